@@ -1,0 +1,6 @@
+# The tools that lock, pack and run. After a change here, run `invoke pins`.
+channels: [conda-forge]
+dependencies:
+  - apptainer
+  - micromamba
+  - squashfs-tools>=4.7

@@ -1,0 +1,10 @@
+"""Where the shipped folders are: inside the package once installed, at the top of a checkout otherwise."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+_TOP = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parents[1]
+
+BENCH = _TOP / "bench"
+CONTAINERS = _TOP / "containers"
+STARTER = _TOP / "envs"

@@ -1,0 +1,1 @@
+"""Conda packages: their lock format, installing them, and the pinned toolchain made of them."""

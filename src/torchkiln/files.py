@@ -1,0 +1,94 @@
+"""Writing, hashing and locking files so that an interruption loses nothing."""
+
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+CHUNK = 1 << 20
+BY_PRODUCTS = shutil.ignore_patterns(".git", ".venv", ".*_cache", "__pycache__", "*.egg-info", "build")
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yield a free path beside `target`; what is put there takes its place only on success."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.part")
+    try:
+        yield draft
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_atomic(target: Path, content: str | bytes, mode: int | None = None) -> None:
+    with replacing(target) as draft, draft.open("wb") as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+        file.flush()
+        os.fsync(file.fileno())
+        if mode is not None:
+            draft.chmod(mode)
+
+
+def sha256_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def tree_digest(folder: Path) -> str:
+    """A sha256 of the names and contents in a source folder."""
+    digests: dict[str, str] = {}
+    for parent, folders, names in os.walk(folder):
+        left_out = BY_PRODUCTS(parent, folders + names)
+        folders[:] = set(folders) - left_out
+        paths = (Path(parent, name) for name in set(names) - left_out)
+        digests |= {str(path.relative_to(folder)): sha256_file(path) for path in paths if path.is_file()}
+    return fingerprint(digests)
+
+
+def fingerprint(value: object) -> str:
+    """A stable sha256 of JSON-like data."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def remove_tree(folder: Path) -> None:
+    """Remove a folder of ours, read-only subfolders included."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():
+        for parent, _, _ in os.walk(folder):
+            with suppress(OSError):
+                Path(parent).chmod(0o700)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def scratch(parent: Path) -> Iterator[Path]:
+    """A private folder that is removed afterwards; those that killed runs left behind go first."""
+    parent.mkdir(parents=True, exist_ok=True)
+    for claim in parent.glob("*.claim"):
+        # A claim that can be locked has no living owner.
+        with suppress(Timeout, OSError):
+            if claim.with_suffix("").is_dir():
+                with FileLock(claim, timeout=0):
+                    _release(claim)
+    claim = parent / f"{secrets.token_hex(6)}.claim"
+    with FileLock(claim):
+        try:
+            claim.with_suffix("").mkdir(mode=0o700)
+            yield claim.with_suffix("")
+        finally:
+            _release(claim)
+
+
+def _release(claim: Path) -> None:
+    remove_tree(claim.with_suffix(""))
+    claim.unlink(missing_ok=True)

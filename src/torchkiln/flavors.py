@@ -1,0 +1,147 @@
+"""Flavors and torch releases, read from flavors.toml."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import tomli
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from torchkiln.errors import InputError, suggest
+
+COMPANIONS = ("torchvision", "torchaudio")
+CORE = ("torch", *COMPANIONS)
+CONDA_NAMES = {"torch": "pytorch", "torchvision": "torchvision", "torchaudio": "torchaudio"}
+TRITONS = ("triton", "pytorch-triton", "pytorch-triton-rocm", "triton-rocm")
+# Compiled for one variant, so taken from PyTorch's index when torch is.
+EXTENSIONS = ("xformers", "torchtext", "torchcodec", "torchao", "torchrec", "torch-tensorrt", "fbgemm-gpu")
+
+# Later ROCm builds leave their libraries to packages that only come as source.
+_LAST_SELF_CONTAINED_ROCM = Version("7.2")
+_TABLES = tomli.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One kind of torch build, named as on PyTorch's index: cpu, cu121, rocm6.2."""
+
+    name: str
+
+    @property
+    def cuda(self) -> str | None:
+        return f"{self.name[2:-1]}.{self.name[-1]}" if self.name.startswith("cu") else None
+
+    @property
+    def rocm(self) -> str | None:
+        return self.name.removeprefix("rocm") if self.name.startswith("rocm") else None
+
+    @property
+    def vendor(self) -> str:
+        return "nvidia" if self.cuda else "amd" if self.rocm else "cpu"
+
+    @property
+    def oldest_driver(self) -> str | None:
+        driver: str | None = _TABLES["variants"].get(self.name, {}).get("driver")
+        return driver
+
+    def architectures(self, torch: Version) -> list[str]:
+        """The GPUs that this release was compiled for; empty where that is not known."""
+        known = _TABLES["variants"].get(self.name, {}).get("gpus", {})
+        return next((gpus.split() for since, gpus in reversed(known.items()) if torch >= Version(since)), [])
+
+
+@dataclass(frozen=True)
+class Flavor:
+    """What the user asks for: one variant, or for `rocm` several, best first."""
+
+    name: str
+    variants: tuple[Variant, ...]
+
+    @property
+    def vendor(self) -> str:
+        return self.variants[0].vendor
+
+    @property
+    def listed(self) -> bool:
+        """An unlisted flavor is valid only if PyTorch's index turns out to have it."""
+        return self.name in FLAVORS
+
+    @property
+    def series(self) -> list["Series"]:
+        return [series for series in SERIES if any(variant in series.variants for variant in self.variants)]
+
+
+@dataclass(frozen=True)
+class Series:
+    """The releases of torch that share a minor version."""
+
+    last: Version
+    pythons: tuple[str, ...]
+    variants: tuple[Variant, ...]
+    pypi: Variant
+
+    @property
+    def releases(self) -> list[Version]:
+        return [Version(f"{self.last.major}.{self.last.minor}.{n}") for n in range(self.last.micro + 1)]
+
+
+def _series(last: str, row: dict[str, str]) -> Series:
+    oldest, newest = (Version(end).minor for end in row["python"].split("-"))
+    pythons = tuple(f"3.{minor}" for minor in range(oldest, newest + 1))
+    variants = tuple(Variant(name) for name in ("cpu", *row["variants"].split()))
+    return Series(Version(last), pythons, variants, Variant(row["pypi"]))
+
+
+SERIES = [_series(last, row) for last, row in _TABLES["series"].items()]
+FLAVORS = {name: Flavor(name, (Variant(name),)) for name in _TABLES["variants"]}
+FLAVORS["rocm"] = Flavor("rocm", tuple(Variant(name) for name in FLAVORS if Variant(name).rocm))
+MAIN_FLAVORS = [name for name in FLAVORS if name in ("cpu", "rocm") or re.fullmatch(r"cu(118|1[2-9]\d)", name)]
+
+
+def find_flavor(name: str) -> Flavor:
+    name = name.strip().lower()
+    if name in FLAVORS:
+        return FLAVORS[name]
+    if not re.fullmatch(r"cu(9\d|[1-9]\d\d)|rocm\d+(\.\d+){1,2}", name):
+        raise unknown_flavor(name)
+    variant = Variant(name)
+    if variant.rocm and Version(variant.rocm) > _LAST_SELF_CONTAINED_ROCM:
+        message = f"{name} is not supported: its torch wheel does not hold the ROCm libraries"
+        raise InputError(message, f"use --flavor rocm, which goes up to rocm{_LAST_SELF_CONTAINED_ROCM}")
+    return Flavor(name, (variant,))
+
+
+def unknown_flavor(name: str, detail: str = "") -> InputError:
+    hint = f"{suggest(name, MAIN_FLAVORS)}; `torchkiln flavors --all` lists more"
+    return InputError(f"unknown flavor {name!r}", hint, detail)
+
+
+def series_of(torch: Version) -> Series | None:
+    return next((series for series in SERIES if series.last.release[:2] == torch.release[:2]), None)
+
+
+def companion_range(name: str, torch: Version, *, any_patch: bool = False) -> SpecifierSet:
+    """The versions of torchvision or torchaudio that go with this torch.
+
+    Outside the table it is left to the companion's own metadata. conda-forge builds a companion
+    for a whole series, which is what `any_patch` is for.
+    """
+    series = series_of(torch)
+    if series is None:
+        return SpecifierSet()
+    rule = _TABLES["series"][str(series.last)][name]
+    if rule.startswith("="):
+        return SpecifierSet(rule)
+    if any_patch:
+        return SpecifierSet(f"=={rule}.*")
+    exceptions = _TABLES["companion_exceptions"].get(torch.base_version, {})
+    return SpecifierSet(exceptions.get(name, f"=={rule}.{torch.micro}"))
+
+
+def fits_pypi_variant(name: str, version: Version, variant: Variant) -> bool:
+    """Whether PyPI's wheel of torch or a companion, which carries no tag, can be of this variant."""
+    if name != "torch":
+        return bool(_TABLES["pypi_companions"].get(f"{name} {version}", variant.name) == variant.name)
+    series = series_of(version)
+    return series is not None and series.pypi == variant

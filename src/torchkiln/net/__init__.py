@@ -1,0 +1,1 @@
+"""Package sources: where they are, what they list, and fetching from them."""

@@ -1,0 +1,90 @@
+"""HTTP with retries, the user's proxy and CA bundle, and failures in plain words."""
+
+import re
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+from requests.adapters import HTTPAdapter
+from requests_file import FileAdapter
+from urllib3.util import Retry
+
+from torchkiln import __version__
+from torchkiln.errors import Unavailable
+from torchkiln.net.mirrors import MIRROR_HINT, Mirrors
+from torchkiln.net.urls import redact
+
+_BUSY = (429, 500, 502, 503, 504)
+_CONNECT_SECONDS = 4
+
+
+class Http:
+    def __init__(self, mirrors: Mirrors) -> None:
+        self._mirrors = mirrors
+        self._logins: dict[str, str] = {}
+        self._patient = self._session(Retry(total=5, connect=2, backoff_factor=0.5, status_forcelist=_BUSY))
+        self._hasty = self._session(
+            Retry(total=3, connect=0, read=1, other=0, backoff_factor=0.3, status_forcelist=_BUSY)
+        )
+
+    def authorize(self, url: str) -> str:
+        """The address with its host's credentials. Those seen once serve the host's other files too."""
+        parts = urlsplit(url)
+        login, _, host = parts.netloc.rpartition("@")
+        key = f"{parts.scheme}://{host}"
+        if login:
+            self._logins[key] = login
+        elif key in self._logins:
+            return parts._replace(netloc=f"{self._logins[key]}@{host}").geturl()
+        return url
+
+    def get(self, url: str, *, hasty: bool = False, stream: bool = False, accept: str = "*/*") -> requests.Response:
+        """The response, whatever its status. With `hasty`, a silent host is given up within seconds."""
+        session = self._hasty if hasty else self._patient
+        try:
+            return session.get(
+                self.authorize(url),
+                headers={"Accept": accept, "Accept-Encoding": "identity" if stream else "gzip"},
+                stream=stream,
+                timeout=(_CONNECT_SECONDS, 5) if hasty else (3 * _CONNECT_SECONDS, 180),
+                # Passed here because requests lets the environment overrule a session's own.
+                verify=self._mirrors.ca_bundle or True,
+            )
+        except (requests.RequestException, ValueError) as error:
+            raise no_answer(url, explain(error)) from error
+
+    def _session(self, retry: Retry) -> requests.Session:
+        session = requests.Session()
+        session.headers["User-Agent"] = f"torchkiln/{__version__}"
+        if self._mirrors.proxy:
+            session.proxies = dict.fromkeys(("http", "https"), self._mirrors.proxy)
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, HTTPAdapter(max_retries=retry, pool_maxsize=16))
+        session.mount("file://", _FolderAdapter())
+        return session
+
+
+class _FolderAdapter(FileAdapter):
+    """Serves a mirror on a shared disk as a web server would."""
+
+    def send(self, request: requests.PreparedRequest, *args: Any, **options: Any) -> Any:
+        if request.url and request.url.endswith("/"):
+            request.url += "index.html"
+        return super().send(request, *args, **options)
+
+
+def no_answer(url: str, reason: str) -> Unavailable:
+    return Unavailable(f"{redact(url)} does not answer: {reason}", MIRROR_HINT)
+
+
+def explain(error: Exception) -> str:
+    """The cause at the bottom of requests' chain of exceptions."""
+    text = str(error)
+    if isinstance(error, requests.exceptions.SSLError):
+        return "its certificate is not trusted (SSL_CERT_FILE names a CA bundle)"
+    if "timed out" in text or "Timeout" in text:
+        return "timed out"
+    if found := re.search(r"too many (\d+) error", text):
+        return f"HTTP {found[1]}"
+    found = re.search(r"\[Errno -?\d+\] ([\w ]+)", text)
+    return found[1].lower() if found else "the connection broke"

@@ -1,0 +1,117 @@
+"""Packages that come as a source tree: a git commit, an archive or a folder."""
+
+import os
+import re
+import shutil
+import tarfile
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import parse_qs
+
+from torchkiln import process
+from torchkiln.errors import InputError, Unavailable
+from torchkiln.files import BY_PRODUCTS, fingerprint
+from torchkiln.net.urls import expand, redact
+from torchkiln.project import Project
+from torchkiln.text import read_text
+
+_COMMIT = re.compile("[0-9a-f]{40}")
+_USES_TORCH = re.compile(r"^\s*(import|from) torch\b|^requires *=[^\]]*[\"']torch\b", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class GitAddress:
+    repository: str
+    ref: str
+    subdirectory: str
+
+    @classmethod
+    def parse(cls, url: str) -> "GitAddress":
+        address = url.removeprefix("git+").partition("#")[0]
+        # pip also took scp's form, and GitHub no longer serves git://.
+        address = re.sub(r"^([\w.-]+@[\w.-]+):", r"ssh://\1/", address)
+        address = address.replace("git://github.com/", "https://github.com/")
+        found = re.fullmatch(r"([a-z]+://[^/]*/[^@]*)(?:@(\w.*))?", address)
+        if not found:
+            raise InputError(f"{redact(url)} is not a git address", "write git+https://HOST/PATH@REF")
+        return cls(found[1], found[2] or "", subdirectory_of(url))
+
+    def __str__(self) -> str:
+        folder = f"#subdirectory={self.subdirectory}" if self.subdirectory else ""
+        return f"git+{self.repository}{'@' if self.ref else ''}{self.ref}{folder}"
+
+
+def is_git(url: str) -> bool:
+    return url.startswith(("git+", "git://"))
+
+
+def subdirectory_of(url: str) -> str:
+    return parse_qs(url.partition("#")[2]).get("subdirectory", [""])[0]
+
+
+def check_out(project: Project, address: GitAddress, folder: Path, *, offline: bool = False) -> str:
+    """Put the ref's files into `folder`, and return its commit."""
+    if not shutil.which("git"):
+        raise Unavailable(f"git is needed for {redact(address.repository)}", "install it, or `module load git`")
+    remote = project.http.authorize(expand(address.repository))
+    mirror = project.settings.cache / "git" / fingerprint(redact(address.repository))[:16]
+    env = os.environ | project.mirrors.network_variables | {"GIT_TERMINAL_PROMPT": "0"}
+
+    def git(where: Path, *arguments: str | Path) -> process.Finished:
+        return process.capture(["git", "-C", where, *arguments], env=env)
+
+    def commit_of(ref: str) -> str:
+        return git(mirror, "rev-parse", "--verify", "--quiet", f"{ref}^{{commit}}").stdout.strip()
+
+    with project.exclusive(mirror):
+        mirror.mkdir(parents=True, exist_ok=True)
+        git(mirror, "init", "--quiet", "--bare").require("git init")
+        commit = commit_of(address.ref) if _COMMIT.fullmatch(address.ref) else ""
+        if not commit:
+            if offline:
+                raise Unavailable(f"--offline, but the cache lacks {redact(str(address))}", "build once online")
+            refs = ("+HEAD:refs/default", "+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
+            fetched = git(mirror, "fetch", "--quiet", "--prune", "--update-head-ok", "--", remote, *refs)
+            if fetched.code:
+                hint = "check the address, and that `git clone` can read it without asking for a password"
+                raise Unavailable(f"cannot fetch {redact(address.repository)}", hint, fetched.tail)
+            commit = commit_of(address.ref or "refs/default")
+        # A pull request's ref, or a commit that is on no branch, has to be asked for by name.
+        if not commit and git(mirror, "fetch", "--quiet", "--", remote, f"+{address.ref}:refs/asked").code == 0:
+            commit = commit_of("refs/asked")
+        if not commit:
+            message = f"{redact(address.repository)} has no branch, tag or commit {address.ref!r}"
+            raise InputError(message, "correct the part after the @")
+        git(mirror, "clone", "--quiet", "--shared", "--no-checkout", ".", folder).require("git clone")
+    git(folder, "checkout", "--quiet", commit).require("git checkout")
+    if (folder / ".gitmodules").exists():
+        git(folder, "remote", "set-url", "origin", remote)
+        git(folder, "submodule", "update", "--init", "--recursive").require("fetching the git submodules")
+    return commit
+
+
+def unpack(archive: Path, folder: Path) -> Path:
+    """Unpack a source archive and return its top folder."""
+    try:
+        if zipfile.is_zipfile(archive):
+            shutil.unpack_archive(archive, folder, "zip")
+        else:
+            with tarfile.open(archive) as tar:
+                tar.extraction_filter = getattr(tarfile, "data_filter", None)
+                inside = [m for m in tar if not m.name.startswith("/") and ".." not in m.name.split("/")]
+                tar.extractall(folder, inside)
+    except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
+        raise InputError(f"{archive.name} is not a source archive: {error}", "check its address") from error
+    entries = list(folder.iterdir())
+    return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
+
+
+def copy_folder(source: Path, folder: Path) -> Path:
+    """A copy to build in, since a build writes into its folder."""
+    return Path(shutil.copytree(source, folder, ignore=BY_PRODUCTS, ignore_dangling_symlinks=True))
+
+
+def builds_against_torch(folder: Path) -> bool:
+    files = [path for name in ("setup.py", "pyproject.toml") if (path := folder / name).is_file()]
+    return any(_USES_TORCH.search(read_text(path, path.name)) for path in files)

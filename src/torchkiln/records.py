@@ -1,0 +1,44 @@
+"""JSON files that users keep: each carries a format number and is validated when read."""
+
+import json
+from typing import TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from torchkiln.errors import InputError, NewerFormat
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+
+class Record(Model):
+    """The top of a stored file. The default of `format` is the newest one that can be read."""
+
+    format: int = 1
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"
+
+
+R = TypeVar("R", bound=Record)
+
+
+def parse_record(kind: type[R], text: str | bytes, label: str, remedy: str) -> R:
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{label} is not valid JSON: {error}", remedy) from error
+    found = data.get("format") if isinstance(data, dict) else None
+    if not isinstance(found, int):
+        raise InputError(f"{label} has no format number, so torchkiln did not write it", remedy)
+    known = kind.model_fields["format"].default
+    if found > known:
+        message = f"{label} has format {found}; this torchkiln reads formats up to {known}"
+        raise NewerFormat(message, "upgrade torchkiln")
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        raise InputError(f"{label} is damaged: {field}: {first['msg']}", remedy) from error

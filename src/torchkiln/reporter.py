@@ -1,0 +1,27 @@
+"""How the steps tell the user what is going on. These classes are silent; the CLI supplies loud ones."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Bar:
+    """The progress of one stage. Its methods may be called from any thread."""
+
+    def extend(self, amount: float) -> None:
+        """More work has come to light."""
+
+    def advance(self, amount: float = 1) -> None:
+        """Some work is done."""
+
+
+class Reporter:
+    def note(self, message: str) -> None:
+        """Something the user may want to know."""
+
+    def warn(self, message: str) -> None:
+        """Something the user may have to act on."""
+
+    @contextmanager
+    def stage(self, label: str, total: float = 0, *, in_bytes: bool = False) -> Iterator[Bar]:
+        """A piece of work that takes a while; one without a total just shows that it is alive."""
+        yield Bar()

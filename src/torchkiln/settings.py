@@ -1,0 +1,127 @@
+"""Settings: the environment wins over torchkiln.toml, which wins over the defaults. Flags win over all."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchkiln.errors import InputError, suggest
+from torchkiln.text import Origin, line_of, parse_toml, read_text
+
+FILE_NAME = "torchkiln.toml"
+SOURCES = ("auto", "pytorch", "pypi", "conda-forge")
+COMPRESSIONS = ("gzip", "zstd")
+
+
+@dataclass(frozen=True)
+class Settings:
+    cache: Path
+    envs_dir: Path
+    out_dir: Path
+    results_dir: Path
+    flavor: str = ""
+    source: str = "auto"
+    torch_index: str = "https://download.pytorch.org/whl"
+    glibc: str = "2.28"
+    compress: str = "gzip"
+    compiler: bool = True
+    runtime: str = ""
+    jobs: int = 0
+
+
+def load_settings(root: Path, environ: Mapping[str, str]) -> Settings:
+    cache_home = Path(environ.get("XDG_CACHE_HOME") or "~/.cache")
+    values: dict[str, Any] = {
+        "cache": cache_home / "torchkiln",
+        "envs_dir": Path("envs"),
+        "out_dir": Path("out"),
+        "results_dir": Path("results"),
+    }
+    given = _read_file(root / FILE_NAME)
+    for key in _PARSERS:
+        variable = f"TORCHKILN_{key.upper()}"
+        if environ.get(variable):
+            given[key] = (environ[variable], variable)
+    for key, (value, where) in given.items():
+        try:
+            values[key] = _PARSERS[key](value.strip())
+        except ValueError as error:
+            raise InputError(f"{value!r} is not a valid {key} ({where})", str(error)) from error
+    values |= {key: root / value.expanduser() for key, value in values.items() if isinstance(value, Path)}
+    return Settings(**values)
+
+
+def _read_file(path: Path) -> dict[str, tuple[str, str]]:
+    """Each key's value as text, with its place."""
+    if not path.exists():
+        return {}
+    text = read_text(path, FILE_NAME)
+    given: dict[str, tuple[str, str]] = {}
+    for written, value in parse_toml(text, FILE_NAME).items():
+        where = str(Origin(FILE_NAME, line_of(text, rf"^[ \t\[\"']*{re.escape(written)}\b")))
+        key = written.strip().lower().replace("-", "_")
+        if key not in _PARSERS:
+            raise InputError(f"unknown setting {written!r} ({where})", suggest(key, _PARSERS))
+        if key in given:
+            raise InputError(f"{key} is set twice ({given[key][1]} and {where})", "keep one of them")
+        if isinstance(value, list) and key == "flavor":
+            value = ",".join(map(str, value))
+        if isinstance(value, list | dict):
+            raise InputError(f"{key} takes a single value ({where})", f'write {key} = "..."')
+        given[key] = (str(value), where)
+    return given
+
+
+def _path(value: str) -> Path:
+    if not value:
+        raise ValueError("name a folder")
+    try:
+        return Path(value).expanduser()
+    except RuntimeError as error:
+        raise ValueError("that home folder does not exist") from error
+
+
+def _choice(choices: tuple[str, ...]) -> Callable[[str], str]:
+    def parse(value: str) -> str:
+        if value.lower() not in choices:
+            raise ValueError(suggest(value, choices))
+        return value.lower()
+
+    return parse
+
+
+def _matching(pattern: str, advice: str) -> Callable[[str], str]:
+    def parse(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(advice)
+        return value.rstrip("/")
+
+    return parse
+
+
+def _boolean(value: str) -> bool:
+    for meaning, words in ((True, ("true", "yes", "on", "1")), (False, ("false", "no", "off", "0"))):
+        if value.lower() in words:
+            return meaning
+    raise ValueError("write true or false")
+
+
+def _count(value: str) -> int:
+    return int(_matching("[0-9]+", "write a whole number")(value))
+
+
+_PARSERS: dict[str, Callable[[str], object]] = {
+    "cache": _path,
+    "envs_dir": _path,
+    "out_dir": _path,
+    "results_dir": _path,
+    "flavor": str,
+    "source": _choice(SOURCES),
+    "torch_index": _matching(r"(https?|file)://\S+", "write the address before /cu121/, with its https://"),
+    "glibc": _matching(r"2\.(17|28|3[1-9])", "write 2.17, 2.28 or one of 2.31 to 2.39"),
+    "compress": _choice(COMPRESSIONS),
+    "compiler": _boolean,
+    "runtime": str,
+    "jobs": _count,
+}

@@ -1,0 +1,83 @@
+"""Reading the text files that people write, however their editor saved them."""
+
+import codecs
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli
+
+from torchkiln.errors import InputError
+
+MAX_BYTES = 4 << 20
+
+# UTF-32's marks begin with UTF-16's, so they come first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+# No-break spaces, zero-width spaces and stray marks come with text pasted from a web page.
+_INVISIBLE = str.maketrans({"\u00a0": " ", "\u200b": None, "\ufeff": None, "\x1a": None})
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A place in a user's file. Line 0 stands for the whole file."""
+
+    file: str
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+
+def read_text(path: Path, label: str) -> str:
+    """The file's text with plain line ends; `label` names it in errors."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {label}: {error.strerror}", "check the path") from error
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{label} is over the limit of {MAX_BYTES >> 20} MiB", "is it the right file?")
+    text = _decode(data)
+    if "\0" in text:
+        raise InputError(f"{label} is not a text file", "save it as UTF-8 text")
+    return re.sub(r"\r+\n?", "\n", text).translate(_INVISIBLE)
+
+
+def _decode(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return data.decode(encoding, errors="replace")
+    if len(data) > 1 and data[:2].count(0) == 1:
+        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def parse_toml(text: str, label: str) -> dict[str, Any]:
+    try:
+        return tomli.loads(text)
+    except tomli.TOMLDecodeError as error:
+        hint = 'fix that line; text goes in straight quotes, as in name = "value"'
+        raise InputError(f"broken TOML: {error.msg} ({Origin(label, error.lineno)})", hint) from error
+    except RecursionError as error:
+        raise InputError(f"{label} is nested too deeply", "flatten it") from error
+
+
+def line_of(text: str, pattern: str) -> int:
+    """The number of the first line on which `pattern` matches, or 0."""
+    found = re.search(pattern, text, re.MULTILINE)
+    return text.count("\n", 0, found.start()) + 1 if found else 0
+
+
+def brief(items: list[str], most: int = 8) -> str:
+    """A comma-separated list that stays short."""
+    rest = len(items) - most
+    return ", ".join(items) if rest <= 1 else f"{', '.join(items[:most])} and {rest} more"

@@ -1,0 +1,55 @@
+"""Running uv with the user's network and none of their other options."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from torchkiln import process
+from torchkiln.project import Project
+
+# Many older setup.py files import pkg_resources, which setuptools 81 and later lack.
+BUILD_CONSTRAINT = "setuptools<81"
+
+
+def run_uv(
+    project: Project,
+    arguments: process.Argv,
+    work: Path,
+    *,
+    indexes: Sequence[str] = (),
+    tables: str = "",
+    env: dict[str, str] | None = None,
+) -> process.Finished:
+    """Run uv in `work`. A package comes from the first of `indexes` that has it, else from PyPI."""
+    # In a private file, since any user of a login node can read a command line.
+    config = work / "uv.toml"
+    entries = [(url, False) for url in indexes] + [(project.mirrors.pip_index, True)]
+    config.write_text(
+        "".join(
+            f"[[index]]\nurl = {toml(url)}\ndefault = {toml(default)}\nignore-error-codes = [403]\n"
+            for url, default in entries
+        )
+        + tables,
+        encoding="utf-8",
+    )
+    environment = project.mirrors.tool_environment() | {
+        "TMPDIR": str(work),
+        "UV_CACHE_DIR": str(project.settings.cache / "uv"),
+        "UV_CONCURRENT_INSTALLS": str(project.jobs),
+        "UV_CONFIG_FILE": str(config),
+        "UV_HTTP_TIMEOUT": "180",
+        "UV_NO_PROGRESS": "1",
+        "UV_NO_WRAP": "1",
+        "UV_PYTHON_DOWNLOADS": "never",
+        "UV_SYSTEM_CERTS": "1",
+        "RAYON_NUM_THREADS": str(project.jobs),
+    }
+    argv = [find_uv_bin(), "--color", "never", *arguments]
+    return process.capture(argv, env=environment | (env or {}), cwd=work)
+
+
+def toml(value: object) -> str:
+    """A string, a boolean or a list of strings in TOML, where JSON's forms are valid."""
+    return json.dumps(value, ensure_ascii=False)
