@@ -1,0 +1,175 @@
+"""What a file says (`Document`), and what that means for a lock (`Spec`)."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Literal
+
+from packaging.markers import Marker, UndefinedComparison, UndefinedEnvironmentName
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from torchkiln.text import Origin, brief
+
+Action = Literal["read", "dropped", "rewrote", "moved", "added"]
+
+
+@dataclass(frozen=True)
+class CondaItem:
+    name: str
+    version: str
+    origin: Origin
+    build: str = ""
+    channel: str = ""
+    for_python: bool = False
+    """Whether its build string showed it to be a Python package."""
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}".strip()
+
+
+@dataclass(frozen=True)
+class PipItem:
+    name: str
+    """Normalized. Empty for an address that does not say what it holds."""
+    specifier: str
+    origin: Origin
+    extras: tuple[str, ...] = ()
+    marker: str = ""
+    url: str = ""
+    """An address, or a path from the project's folder that starts with a dot or a slash."""
+    editable: bool = False
+
+    def __str__(self) -> str:
+        extras = f"[{','.join(self.extras)}]" if self.extras else ""
+        marker = f" ; {self.marker}" if self.marker else ""
+        if self.url:
+            return (f"{self.name}{extras} @ {self.url}" if self.name else self.url) + marker
+        return f"{self.name}{extras}{self.specifier}{marker}"
+
+
+@dataclass(frozen=True)
+class Address:
+    """A conda channel, a package index, or a page of links."""
+
+    kind: Literal["channel", "index", "links"]
+    url: str
+    origin: Origin
+    only: tuple[str, ...] = ()
+    """If any are named, the index serves just these packages."""
+
+
+@dataclass(frozen=True)
+class Pin:
+    """A limit on Python, torch or a companion. Conda's `a|b` is why there can be several ranges."""
+
+    name: str
+    ranges: tuple[str, ...]
+    origin: Origin
+    marker: str = ""
+    requested: bool = True
+    """False for a constraint, which limits a package without asking for it."""
+
+    def allows(self, version: Version) -> bool:
+        return any(SpecifierSet(each).contains(version, prereleases=True) for each in self.ranges)
+
+    def __str__(self) -> str:
+        return f"{self.name}{' or '.join(self.ranges)} ({self.origin})"
+
+
+@dataclass(frozen=True)
+class Hint:
+    """A sign of the variant that the file was written for."""
+
+    variant: str
+    what: str
+    origin: Origin
+    binding: bool = False
+    """Set for a package that is compiled for this variant and works with no other."""
+
+
+@dataclass(frozen=True)
+class Note:
+    action: Action
+    what: str
+    why: str
+    origin: Origin | None = None
+
+
+@dataclass
+class Document:
+    """A file and its includes as written, in one shape for all formats."""
+
+    addresses: list[Address] = field(default_factory=list)
+    conda: list[CondaItem] = field(default_factory=list)
+    pip: list[PipItem] = field(default_factory=list)
+    constraints: list[PipItem] = field(default_factory=list)
+    python: list[Pin] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    exported: bool = False
+    """Whether a tool listed a whole environment, rather than a person what they need."""
+
+
+@dataclass
+class Spec(Document):
+    """A document without anything that chooses torch's build. Its Python and torch are `Pin`s."""
+
+    label: str = ""
+    digest: str = ""
+    """Changes when the files' meaning does, but not with their comments or line ends."""
+    torch: list[Pin] = field(default_factory=list)
+    hints: list[Hint] = field(default_factory=list)
+
+    def of_kind(self, *kinds: str) -> list[Address]:
+        return [address for address in self.addresses if address.kind in kinds]
+
+
+def python_pin(ranges: Iterable[str], origin: Origin) -> Pin:
+    # "==3.10" is written for the series, not for 3.10.0.
+    return Pin("python", tuple(re.sub(r"^==(3\.\d+)$", r"==\1.*", each) for each in ranges), origin)
+
+
+def applies(marker: str, python: str) -> bool:
+    """Whether an environment marker holds in an image with this Python, whatever the host is."""
+    version = python if python.count(".") > 1 else f"{python}.99"
+    image = {
+        "implementation_name": "cpython",
+        "implementation_version": version,
+        "os_name": "posix",
+        "platform_machine": "x86_64",
+        "platform_python_implementation": "CPython",
+        "platform_release": "0",
+        "platform_system": "Linux",
+        "platform_version": "",
+        "python_full_version": version,
+        "python_version": version.rpartition(".")[0],
+        "sys_platform": "linux",
+    }
+    try:
+        return not marker or Marker(marker).evaluate(image)
+    except (UndefinedComparison, UndefinedEnvironmentName):
+        return False
+
+
+def summarize(notes: Iterable[Note]) -> list[str]:
+    """One line for each reason, however many packages it concerns."""
+    groups: dict[tuple[str, str], list[Note]] = {}
+    for note in dict.fromkeys(notes):
+        groups.setdefault((note.action, note.why), []).append(note)
+    lines = []
+    for (action, why), members in groups.items():
+        names = brief(list(dict.fromkeys(note.what for note in members)), 12)
+        places = _places(note.origin for note in members if note.origin)
+        lines.append(f"{action} {names}{f' ({places})' if places else ''}: {why}")
+    return lines
+
+
+def _places(origins: Iterable[Origin]) -> str:
+    ordered = sorted(set(origins), key=lambda origin: (origin.file, origin.line))
+    parts = []
+    for file, group in groupby(ordered, lambda origin: origin.file):
+        lines = [str(origin.line) for origin in group if origin.line]
+        span = f"{lines[0]}-{lines[-1]}" if len(lines) > 6 else ",".join(lines)
+        parts.append(f"{file}:{span}" if lines else file)
+    return "; ".join(parts)

@@ -1,0 +1,66 @@
+"""The state that the readers share while they follow a file and its includes."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torchkiln.errors import InputError
+from torchkiln.spec.model import Document
+from torchkiln.text import Origin, read_text
+
+MAX_DEPTH = 20
+MAX_FILES = 200
+MAX_ITEMS = 20_000
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file's text."""
+
+    path: Path
+    label: str
+    text: str
+
+    def at(self, line: int = 0) -> Origin:
+        return Origin(self.label, line)
+
+
+@dataclass
+class Reading:
+    root: Path
+    document: Document = field(default_factory=Document)
+    _open: list[Source] = field(default_factory=list)
+    _opened: int = 0
+
+    def label(self, path: Path) -> str:
+        """The path from the project's folder, which holds on any machine that has the project."""
+        return os.path.relpath(path, self.root)
+
+    def is_open(self, path: Path) -> bool:
+        return any(source.path.resolve() == path.resolve() for source in self._open)
+
+    @contextmanager
+    def open(self, path: Path, named_at: Origin | None = None) -> Iterator[Source]:
+        label = self.label(path)
+        if named_at and not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+            hint = "an include is found from the folder of the file that names it"
+            raise InputError(f"{label} does not exist ({named_at})", hint)
+        if self.is_open(path):
+            chain = " -> ".join([*(source.label for source in self._open), label])
+            raise InputError(f"the includes form a cycle: {chain} ({named_at})", "remove one of them")
+        self._opened += 1
+        if len(self._open) > MAX_DEPTH or self._opened > MAX_FILES:
+            message = f"too many includes; the limits are {MAX_DEPTH} deep and {MAX_FILES} in all ({named_at})"
+            raise InputError(message, "merge some of the files")
+        self._open.append(Source(path, label, read_text(path, label)))
+        try:
+            yield self._open[-1]
+        finally:
+            self._open.pop()
+
+    def check_size(self, origin: Origin) -> None:
+        document = self.document
+        if len(document.conda) + len(document.pip) + len(document.constraints) + len(document.notes) > MAX_ITEMS:
+            raise InputError(f"over the limit of {MAX_ITEMS} entries ({origin})", "list only what you import")

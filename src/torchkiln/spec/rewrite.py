@@ -1,0 +1,235 @@
+"""Turning a document into a spec: whatever chooses torch's build is taken out, with a note."""
+
+import re
+from dataclasses import replace
+from urllib.parse import unquote, urlsplit
+
+from packaging.specifiers import SpecifierSet
+
+from torchkiln.conda.lockfile import ALIAS
+from torchkiln.errors import InputError
+from torchkiln.flavors import CORE, EXTENSIONS
+from torchkiln.net.mirrors import DEFAULT_CONDA_ALIAS, DEFAULT_PIP_INDEX
+from torchkiln.net.urls import redact
+from torchkiln.spec.conda_syntax import pip_ranges
+from torchkiln.spec.model import (
+    Action,
+    Address,
+    CondaItem,
+    Document,
+    Hint,
+    Note,
+    Pin,
+    PipItem,
+    Spec,
+    applies,
+    python_pin,
+)
+from torchkiln.spec.pip_syntax import wheel_identity
+from torchkiln.spec.rules import RENAMED, matches
+from torchkiln.text import Origin
+
+COMMUNITY = "conda-forge"
+
+_OWNS_TORCH = "the flavor decides which build of torch is taken"
+_OWNS_CUDA = "the flavor's torch brings its own GPU libraries"
+_FOREIGN = "for another system, or a part of conda itself"
+_EXPORT = "the lock follows the export's versions, but not its binaries"
+_PYTHONS = [f"3.{minor}" for minor in range(6, 20)]
+_VARIANT = re.compile(r"(?<![a-z])(?:cu(\d{2,3})(?!\d)|cuda_?(\d\d)\.?(\d)|(rocm\d+(?:\.\d+)+)|(cpu))")
+_TORCH_SERIES = re.compile(r"(?<![a-z])(?:pt(\d)(\d+)|torch-?(\d)\.(\d+))")
+
+
+def rewrite(document: Document) -> Spec:
+    with_build = sum(bool(item.build) and "*" not in item.build for item in document.conda)
+    internals = sum(matches("conda.plumbing", item.name) and bool(item.version) for item in document.conda)
+    spec = Spec(
+        python=list(document.python),
+        notes=list(document.notes),
+        exported=document.exported or with_build >= 3 or internals >= 5,
+    )
+    for address in document.addresses:
+        (_channel if address.kind == "channel" else _index)(spec, address)
+    for conda_item in document.conda:
+        _conda(spec, conda_item)
+    for item in document.pip:
+        spec.pip += _pip(spec, item, requested=True)
+    for item in document.constraints:
+        spec.constraints += _pip(spec, item, requested=False)
+    _add_channel(spec, COMMUNITY, Origin(""))
+    if not any(pin.name == "torch" and pin.requested for pin in spec.torch):
+        spec.notes.append(Note("added", "torch", "every image has the flavor's torch"))
+    return spec
+
+
+def _channel(spec: Spec, address: Address) -> str:
+    """Add the channel to the spec if it is kept, and return what stands for it."""
+    url = address.url.rstrip("/")
+    for alias in (DEFAULT_CONDA_ALIAS, ALIAS):
+        url = url.removeprefix(f"{alias}/")
+    # A mirror's address ends in the channel's name; a label comes after it.
+    name = url.partition("/label/")[0].rpartition("/")[2].lower()
+    shown = f"channel {redact(url)}"
+    if matches("channels.torch", name):
+        spec.notes.append(Note("dropped", shown, _OWNS_TORCH, address.origin))
+        return ""
+    if matches("channels.defaults", name) and ("://" not in url or "/pkgs/" in url):
+        if name != "nodefaults":
+            why = f"{COMMUNITY} takes its place, and needs no terms of service accepted"
+            spec.notes.append(Note("dropped", shown, why, address.origin))
+        return ""
+    if (url.lower() == name and "$" not in url) or (name == COMMUNITY and "/label/" not in url):
+        url = name
+    if not re.fullmatch(r"(https?|file)://\S+|\$\{\w+\}\S*|\w[\w./-]*", url):
+        hint = "write a name such as bioconda, or a whole address"
+        raise InputError(f"{redact(url)!r} is not a channel ({address.origin})", hint)
+    _add_channel(spec, url, address.origin)
+    return url
+
+
+def _add_channel(spec: Spec, url: str, origin: Origin) -> None:
+    if all(known.url != url for known in spec.of_kind("channel")):
+        spec.addresses.append(Address("channel", url, origin))
+
+
+def _index(spec: Spec, address: Address) -> None:
+    shown = redact(address.url)
+    try:
+        parts = urlsplit(address.url)
+    except ValueError as error:
+        raise InputError(f"{shown} is not an address ({address.origin})", "correct it") from error
+    host = parts.hostname or ""
+    only_torch = bool(address.only) and set(address.only) <= set(CORE)
+    if host.endswith("pytorch.org") or only_torch or re.search(r"torch_(stable|lts)|pytorch-wheels", parts.path):
+        _hint(spec, parts.path, shown, address.origin)
+        spec.notes.append(Note("dropped", shown, _OWNS_TORCH, address.origin))
+    elif host == urlsplit(DEFAULT_PIP_INDEX).hostname or matches("indexes.mirrors", host):
+        why = "PyPI is used anyway, through the mirror in your own pip settings"
+        spec.notes.append(Note("dropped", shown, why, address.origin))
+    elif all(known.url != address.url.rstrip("/") for known in spec.addresses):
+        if address.kind == "links" and _TORCH_SERIES.search(parts.path):
+            _bind(spec, unquote(parts.path), shown, address.origin)
+        # A page of links needs its closing slash: its links are relative to it.
+        spec.addresses.append(replace(address, url=address.url.rstrip("/")) if address.kind == "index" else address)
+
+
+def _conda(spec: Spec, item: CondaItem) -> None:
+    def drop(why: str, what: str = item.name) -> None:
+        spec.notes.append(Note("dropped", what, why, item.origin))
+
+    core = next((name for name in CORE if matches(f"conda.{name}", item.name)), None)
+    if core:
+        _hint(spec, f"{item.name} {item.version} {item.build}", f"{item} {item.build}".strip(), item.origin)
+        ranges = tuple(_without_tag(each) for each in pip_ranges(item))
+        spec.torch.append(Pin(core, ranges, item.origin))
+        if item.version or item.name != core:
+            what = f"{item.name} as {core}{' or '.join(ranges)}"
+            spec.notes.append(Note("rewrote", what, _OWNS_TORCH, item.origin))
+    elif item.name == "python":
+        spec.python.append(python_pin(pip_ranges(item), item.origin))
+    elif matches("conda.cuda", item.name):
+        if item.name == "cpuonly" or item.build == "cpu":
+            spec.hints.append(Hint("cpu", item.name, item.origin))
+        elif item.name in ("cudatoolkit", "pytorch-cuda", "cuda-version", "cuda", "cuda-toolkit"):
+            _hint(spec, "cuda" + item.version.lstrip("="), str(item), item.origin)
+        drop(_OWNS_TORCH if item.name in ("cpuonly", "pytorch-mutex", "libtorch") else _OWNS_CUDA)
+    elif matches("conda.foreign", item.name):
+        drop(_FOREIGN)
+    elif spec.exported and matches("conda.plumbing", item.name):
+        drop(_EXPORT)
+    else:
+        channel = _channel(spec, Address("channel", item.channel, item.origin)) if item.channel else ""
+        # A pattern such as *openmpi* is a choice; an exact build string is one channel's binary.
+        chosen = item.build if "*" in item.build else ""
+        if item.build != chosen:
+            drop(_EXPORT, "build strings")
+        spec.conda.append(replace(item, build=chosen, channel=channel, for_python=item.build.startswith("py")))
+
+
+def _pip(spec: Spec, item: PipItem, *, requested: bool) -> list[PipItem]:
+    """What is left of the item for the pip side."""
+
+    def note(action: Action, what: str, why: str) -> None:
+        spec.notes.append(Note(action, what, why, item.origin))
+
+    if not any(applies(item.marker, python) for python in _PYTHONS):
+        note("dropped", item.name or redact(item.url), "its marker does not hold in the image")
+        return []
+    if item.name in RENAMED and not item.url:
+        name = RENAMED[item.name]
+        note("rewrote", f"{item.name} as {name}", "that is its name on PyPI")
+        # The versions of the sklearn placeholder say nothing about scikit-learn's.
+        item = replace(item, name=name, specifier="" if item.specifier.startswith("==0.0") else item.specifier)
+    if item.name in CORE:
+        _torch(spec, item, requested)
+        return []
+    if item.name == "python":
+        spec.python.append(python_pin([item.specifier], item.origin))
+        return []
+    if item.name.startswith("nvidia-cuda-runtime"):
+        _hint(spec, "cuda" + item.specifier.lstrip("="), str(item), item.origin)
+    for rule, why in (
+        ("pip.cuda", _OWNS_CUDA),
+        ("pip.foreign", _FOREIGN),
+        ("pip.leftovers", "left over from the conda or system environment that was frozen"),
+    ):
+        if matches(rule, item.name):
+            note("dropped", item.name, why)
+            return []
+    if item.editable:
+        note(
+            "rewrote",
+            f"-e {item.name or redact(item.url)}",
+            "an image is read-only, so it is installed normally",
+        )
+    wheel = wheel_identity(item.url)
+    tag = (wheel[1] if wheel else item.specifier).partition("+")[2].partition(",")[0]
+    if tag and not item.url and (item.name in EXTENSIONS or matches("pip.site_tags", tag)):
+        _hint(spec, tag, str(item), item.origin)
+        note("rewrote", f"{item} without +{tag}", "that tag names one site's or one variant's build")
+        item = replace(item, specifier=_without_tag(item.specifier))
+    elif tag and requested:
+        _bind(spec, tag, item.name + (f" {wheel[1]}" if wheel else item.specifier), item.origin)
+    return [replace(item, editable=False)]
+
+
+def _torch(spec: Spec, item: PipItem, requested: bool) -> None:
+    wheel = wheel_identity(item.url)
+    if item.url and not wheel:
+        message = f"{item.name} cannot be built from {redact(item.url)}: the flavor supplies it ({item.origin})"
+        raise InputError(message, f"pin a release instead, as in {item.name}==X.Y.Z")
+    written = f"=={wheel[1]}" if wheel else item.specifier
+    plain = _without_tag(written)
+    spec.torch.append(Pin(item.name, (plain,), item.origin, item.marker, requested))
+    if wheel or plain != written:
+        _hint(spec, f"{written.partition('+')[2]} {item.url}", item.name + written, item.origin)
+        what = f"the {item.name} wheel" if wheel else item.name + written
+        spec.notes.append(Note("rewrote", f"{what} as {item.name}{plain}", _OWNS_TORCH, item.origin))
+
+
+def _without_tag(specifier: str) -> str:
+    # Vendors and nightly builds number theirs 2.3.0a0+hash or 2.3.0.dev20240101+cu121.
+    plain = re.sub(r"(a0|\.dev\d+)?\+[^,]*", "", specifier).replace("===", "==")
+    return str(SpecifierSet(plain))
+
+
+def variant_in(text: str) -> str | None:
+    """The variant that a version tag, build string or address names."""
+    found = _VARIANT.search(text.lower())
+    if not found:
+        return None
+    return found[4] or found[5] or f"cu{found[1] or found[2] + found[3]}"
+
+
+def _hint(spec: Spec, text: str, what: str, origin: Origin) -> None:
+    if variant := variant_in(text):
+        spec.hints.append(Hint(variant, what, origin))
+
+
+def _bind(spec: Spec, text: str, what: str, origin: Origin) -> None:
+    """Record that something is compiled for one variant, and perhaps for one torch series."""
+    if variant := variant_in(text):
+        spec.hints.append(Hint(variant, what, origin, binding=True))
+    if found := _TORCH_SERIES.search(text):
+        series = f"=={found[1] or found[3]}.{found[2] or found[4]}.*"
+        spec.torch.append(Pin("torch", (series,), origin, requested=False))

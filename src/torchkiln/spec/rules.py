@@ -1,0 +1,50 @@
+"""The tables in rules.toml."""
+
+import fnmatch
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import tomli
+from packaging.utils import canonicalize_name
+
+_TABLES = tomli.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+
+
+@dataclass(frozen=True)
+class Limit:
+    torch: str
+    limit: str
+    why: str
+    conda: bool = False
+    soft: bool = False
+    """Whether it gives way to the user's own pin."""
+
+
+@dataclass(frozen=True)
+class Libraries:
+    wheels: str
+    conda: str
+    why: str
+
+
+LIMITS = [Limit(**row) for row in _TABLES["limits"]]
+LIBRARIES = [Libraries(**row) for row in _TABLES["libraries"]]
+RENAMED: dict[str, str] = _TABLES["pip"]["renamed"]
+
+
+def matches(rule: str, name: str) -> bool:
+    """Whether the name is in a list such as `conda.cuda`, and not in its `not_` list."""
+    table, key = rule.split(".")
+    return bool(_pattern(table, key).match(name)) and not _pattern(table, f"not_{key}").match(name)
+
+
+@cache
+def _pattern(table: str, key: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, _TABLES[table].get(key, "").split())) or "(?!)")
+
+
+def pypi_name(conda_name: str) -> str:
+    name = canonicalize_name(conda_name)
+    return str(_TABLES["conda"]["pypi_names"].get(name, name))
