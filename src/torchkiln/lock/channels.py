@@ -1,0 +1,112 @@
+"""What the spec's conda channels hold."""
+
+import asyncio
+import os
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import rattler
+from rattler.exceptions import GatewayError, SolverError
+
+from torchkiln.conda.install import conda_address
+from torchkiln.conda.lockfile import ALIAS, PLATFORM, CondaPackage
+from torchkiln.errors import Unavailable
+from torchkiln.net.mirrors import MIRROR_HINT
+from torchkiln.net.urls import redact, storable
+from torchkiln.project import Project
+from torchkiln.spec.model import Address
+
+T = TypeVar("T")
+
+
+class Channels:
+    def __init__(self, project: Project, addresses: Sequence[Address]) -> None:
+        self._project = project
+        self._addresses = addresses
+        self._records: dict[str, list[rattler.RepoDataRecord]] = {}
+        written = [a.url if "://" in a.url or a.url.startswith("$") else f"{ALIAS}/{a.url}" for a in addresses]
+        self.names = [address.url for address in addresses]
+        self.stored = [storable(url) for url in written]
+        """The addresses as a lock holds them."""
+        self._written = written
+
+    @cached_property
+    def urls(self) -> list[str]:
+        """The real addresses, each known to answer."""
+        urls = [conda_address(self._project, url) for url in self._written]
+        for url, address in zip(urls, self._addresses, strict=True):
+            where = f" ({address.origin})" if address.origin.file else ""
+            try:
+                with self._project.http.get(f"{url}/noarch/repodata.json", hasty=True, stream=True) as response:
+                    problem = "" if response.ok else f"{redact(url)} answers HTTP {response.status_code}"
+            except Unavailable as error:
+                problem = error.message
+            if problem:
+                raise Unavailable(f"cannot use the channel {redact(address.url)}{where}: {problem}", MIRROR_HINT)
+        return urls
+
+    def records(self, names: Iterable[str]) -> dict[str, list[rattler.RepoDataRecord]]:
+        names = list(names)
+        if new := [name for name in names if name not in self._records]:
+            found = self._ask(lambda gateway: gateway.query(self.urls, [PLATFORM, "noarch"], new, recursive=False))
+            self._records |= {name: [] for name in new}
+            for record in (record for group in found for record in group):
+                self._records[record.name.normalized].append(record)
+        return {name: self._records[name] for name in names}
+
+    def nearest(self, specs: Sequence[str], virtual: dict[str, str], old: Sequence[CondaPackage]) -> list[str]:
+        """Exact specs for the solution that differs least from an old lock; none if there is no solution.
+
+        conda-lock cannot be told to prefer versions, only to take them.
+        """
+        listed = self.records(package.name for package in old)
+        preferred = [next((r for r in listed[p.name] if r.file_name == p.filename), None) for p in old]
+        host = [
+            rattler.GenericVirtualPackage(
+                rattler.PackageName(name), rattler.Version(version), rattler.BuildString(build or "0")
+            )
+            for name, (version, _, build) in ((name, value.partition(" ")) for name, value in virtual.items())
+        ]
+        try:
+            solution = self._ask(
+                lambda gateway: rattler.solve(
+                    self.urls,
+                    specs,
+                    gateway,
+                    [PLATFORM, "noarch"],
+                    locked_packages=[record for record in preferred if record],
+                    virtual_packages=host,
+                    channel_priority=rattler.ChannelPriority.Disabled,
+                )
+            )
+        except SolverError:
+            return []
+        return [f"{record.name.normalized} =={record.version} {record.build}" for record in solution]
+
+    def _ask(self, question: Callable[[rattler.Gateway], Coroutine[Any, Any, T]]) -> T:
+        _ = self.urls
+        # rattler takes its proxy and CA bundle from this process's environment alone.
+        os.environ.update(self._project.mirrors.network_variables)
+        try:
+            return asyncio.run(question(self._gateway))
+        except GatewayError as error:
+            raise Unavailable("cannot read the conda channels' package lists", MIRROR_HINT, str(error)) from error
+
+    @cached_property
+    def _gateway(self) -> rattler.Gateway:
+        return rattler.Gateway(cache_dir=self._project.settings.cache / "repodata")
+
+
+def is_python_package(record: rattler.RepoDataRecord) -> bool:
+    return any(dependency.split()[0] == "python" for dependency in record.depends)
+
+
+def accepts(record: rattler.RepoDataRecord, name: str, version: str) -> bool:
+    """Whether the record's dependencies allow this version of another package."""
+    ranges = [words[1] for words in map(str.split, record.depends) if words[0] == name and len(words) > 1]
+    return all(rattler.VersionSpec(each).matches(rattler.Version(version)) for each in ranges)
+
+
+def runs_on(record: rattler.RepoDataRecord, python: str) -> bool:
+    return accepts(record, "python", f"{python}.99") and accepts(record, "python_abi", python)

@@ -1,0 +1,88 @@
+"""Solving the conda side with conda-lock."""
+
+import json
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+
+from torchkiln import process
+from torchkiln.conda.lockfile import ALIAS_VARIABLE, PLATFORM
+from torchkiln.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
+from torchkiln.lock.channels import Channels
+from torchkiln.lock.model import CONDA_FILE
+from torchkiln.net.mirrors import MIRROR_HINT
+from torchkiln.net.urls import storable
+from torchkiln.project import Project
+
+
+def virtual_packages(glibc: str, cuda: str | None) -> dict[str, str]:
+    """The machine that the solver is to assume. Left alone, conda-lock assumes CUDA 11.4."""
+    machine = {"__unix": "0", "__linux": "4.18", "__glibc": glibc, "__archspec": "1 x86_64"}
+    return machine | ({"__cuda": cuda} if cuda else {})
+
+
+def solve_conda(
+    project: Project, micromamba: Path, channels: Channels, specs: Sequence[str], virtual: dict[str, str]
+) -> str:
+    """The text of conda-lock.yml."""
+    variables = {f"TORCHKILN_CHANNEL_{number}": url for number, url in enumerate(channels.urls)}
+    inputs = {
+        "environment.yml": {
+            "channels": [f"${{{name}}}" for name in variables],
+            "platforms": [PLATFORM],
+            "dependencies": list(specs),
+        },
+        "virtual.yml": {"subdirs": {PLATFORM: {"packages": virtual}}},
+    }
+    with project.scratch() as work, project.reporter.stage("Solving the conda packages"):
+        for name, content in inputs.items():
+            (work / name).write_text(yaml.safe_dump(content), encoding="utf-8")
+        # Given no table of names, conda-lock downloads one; it is only used for pip packages.
+        (work / "names.json").write_text("{}")
+        env = project.mirrors.tool_environment() | variables
+        env |= {
+            ALIAS_VARIABLE: project.mirrors.conda_alias,
+            "MAMBA_CHANNEL_ALIAS": project.mirrors.conda_alias,
+            "MAMBA_ROOT_PREFIX": str(work / "mamba"),
+            "CONDA_FLAGS": "--no-rc",
+            "CONDA_OVERRIDE_CUDA": virtual.get("__cuda", ""),
+            "CONDA_OVERRIDE_GLIBC": virtual["__glibc"],
+            "TMPDIR": str(work),
+            "XDG_CACHE_HOME": str(project.settings.cache),
+        }
+        if project.mirrors.ca_bundle:
+            env["MAMBA_SSL_VERIFY"] = project.mirrors.ca_bundle
+        argv: process.Argv = [
+            *(sys.executable, "-m", "conda_lock", "lock", "--conda", micromamba, "--file", "environment.yml"),
+            *(
+                "--virtual-package-spec",
+                "virtual.yml",
+                "--pypi_to_conda_lookup_file",
+                f"file://{work}/names.json",
+            ),
+        ]
+        done = process.capture(argv, env=env | _own_python_path(), cwd=work)
+        if done.code:
+            raise _failure(done)
+        text = (work / CONDA_FILE).read_text(encoding="utf-8")
+    for (name, url), stored in zip(variables.items(), channels.stored, strict=True):
+        text = text.replace(f"${{{name}}}", stored).replace(f"{storable(url)}/", f"{stored}/")
+    return text
+
+
+def _own_python_path() -> dict[str, str]:
+    """Lets the child find conda-lock wherever this process does."""
+    return {"PYTHONPATH": ":".join(path for path in sys.path if "-packages" in path)}
+
+
+def _failure(done: process.Finished) -> KilnError:
+    output = done.stdout + done.stderr
+    if found := re.search(r'"solver_problems":\s*(\[.*?\n\s*\])', output, re.DOTALL):
+        problems = "\n".join(json.loads(found[1]))
+        return Unsatisfiable("the conda packages cannot be installed together", "loosen or remove a pin", problems)
+    if re.search(r"Download error|Transfer finalized|[Ss]ubdir .* not loaded", output):
+        return Unavailable("conda-lock could not read the channels", MIRROR_HINT, done.tail)
+    return ToolFailed(f"conda-lock failed with exit code {done.code}", "", done.tail)

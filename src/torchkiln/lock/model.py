@@ -1,0 +1,104 @@
+"""A lock: `lock.json`, `conda-lock.yml` and `requirements.txt`, read as one."""
+
+from dataclasses import dataclass
+from datetime import date
+
+from pydantic import Field
+
+from torchkiln.conda.lockfile import CondaPackage
+from torchkiln.flavors import Variant
+from torchkiln.records import Model, Record
+
+RECORD_FILE = "lock.json"
+CONDA_FILE = "conda-lock.yml"
+PIP_FILE = "requirements.txt"
+
+
+class PipPackage(Model):
+    name: str
+    version: str
+    filename: str = Field(default="", pattern=r"^[^/]*$")
+    """The one wheel or archive that is installed; empty for a git commit or a folder."""
+    index: str = ""
+    """Who serves the file: `pypi`, `pytorch` or the address of another index."""
+    links: str = ""
+    """Or the page of links that does."""
+    url: str = ""
+    """Or where it is: an address, a git commit, or a path from the project's folder."""
+    asked: str = ""
+    """The git address as the spec gives it, with its branch or tag."""
+    sha256: str = Field(default="", exclude=True)
+    """Stored in requirements.txt alone, as is `line`."""
+    line: int = Field(default=0, exclude=True)
+
+    @property
+    def from_source(self) -> bool:
+        return not self.filename.endswith(".whl")
+
+    @property
+    def requirement(self) -> str:
+        if self.url.startswith("."):
+            return self.url
+        return f"{self.name} @ {self.url}" if self.url else f"{self.name}=={self.version}"
+
+
+class SpecChoice(Model):
+    path: str
+    extras: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+
+
+class LockRecord(Record):
+    flavor: str
+    variant: str
+    source: str
+    python: str
+    torch: dict[str, str]
+    """The versions of torch and of the companions that are locked."""
+    spec: SpecChoice
+    as_of: date | None = None
+    glibc: str
+    inputs: str
+    """A hash of all that the lock was made from. The lock is stale when it no longer matches."""
+    conda_inputs: str
+    """The same for the conda side alone, which is kept as it is while this matches."""
+    requested: tuple[str, ...]
+    """The packages that the spec names; a build tries to import them."""
+    pip: tuple[PipPackage, ...]
+
+
+@dataclass(frozen=True)
+class Lock:
+    record: LockRecord
+    conda: tuple[CondaPackage, ...]
+    texts: dict[str, str]
+    """The three files, by name."""
+    label: str
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.record.variant)
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return {package.name: package.version for package in self.conda} | {
+            package.name: package.version for package in self.record.pip
+        }
+
+    def describe(self) -> str:
+        record = self.record
+        torch = ", ".join(f"{name} {version}" for name, version in record.torch.items())
+        return f"{torch} ({record.variant} from {record.source}), Python {record.python}"
+
+
+def changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    """What differs between two sets of versions, one package to an entry."""
+    lines = []
+    for name in sorted(old.keys() | new.keys()):
+        if name not in old:
+            lines.append(f"+{name} {new[name]}")
+        elif name not in new:
+            lines.append(f"-{name} {old[name]}")
+        elif old[name] != new[name]:
+            lines.append(f"{name} {old[name]} -> {new[name]}")
+    return lines

@@ -1,0 +1,159 @@
+"""Deciding, with no network, whether a lock is up to date and what a new one would be made from."""
+
+import re
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+from torchkiln.assets import STARTER
+from torchkiln.errors import InputError, NewerFormat, UsageError
+from torchkiln.files import fingerprint
+from torchkiln.flavors import MAIN_FLAVORS, Flavor, find_flavor
+from torchkiln.lock import store
+from torchkiln.lock.advice import automatic_flavor
+from torchkiln.lock.model import Lock, SpecChoice
+from torchkiln.project import Project
+from torchkiln.spec.discover import STARTER_SPEC, find_spec, is_starter, starter_place
+from torchkiln.spec.load import load_spec
+from torchkiln.spec.model import Spec
+
+
+@dataclass(frozen=True)
+class LockRequest:
+    """The user's options; an empty one means what the existing lock records."""
+
+    flavor: str = ""
+    name: str = ""
+    spec: str = ""
+    extras: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+    source: str = ""
+    as_of: date | None = None
+    upgrade: bool = False
+
+
+@dataclass(frozen=True)
+class LockPlan:
+    name: str
+    folder: Path
+    flavor: Flavor
+    spec: Spec | None
+    """None for a lock whose spec is gone, which is used as it is."""
+    choice: SpecChoice
+    source: str
+    as_of: date | None
+    inputs: str
+    existing: Lock | None
+    keep_versions: bool
+    """Whether a new lock stays as near as it can to the existing one."""
+    reason: str
+    """Why the lock must be made again; empty if it need not be."""
+    needs_starter: bool
+
+
+def plan_lock(project: Project, request: LockRequest) -> LockPlan:
+    if request.name and not re.fullmatch(r"[A-Za-z0-9][\w.-]*", request.name, re.ASCII):
+        raise InputError(f"{request.name!r} cannot be a name", "use letters, digits, dots, dashes and underscores")
+    if not (request.flavor or request.name):
+        raise _no_flavor()
+    flavor = _flavor(project, request) if request.flavor else None
+    name = request.name or (flavor.name if flavor else "")
+    folder = project.settings.envs_dir / name
+    existing = _existing(project, folder, request.upgrade)
+    if not flavor:
+        if not existing:
+            raise _no_flavor()
+        flavor = find_flavor(existing.record.flavor)
+    old = existing.record if existing else None
+    recorded = project.root / old.spec.path if old else None
+    path = project.root / request.spec if request.spec else find_spec(project, recorded)
+    needs_starter = not (path or existing)
+    if needs_starter:
+        path = STARTER_SPEC
+        if store.has_lock(STARTER / name):
+            existing = store.read_lock(STARTER / name, project.label(folder))
+            old, recorded = existing.record, path
+    if not path:
+        assert old
+        if request.upgrade or old.flavor != flavor.name:
+            raise InputError(f"the lock's spec, {old.spec.path}, is gone", "name one with --spec")
+        project.reporter.note(f"{old.spec.path} is gone, so {project.label(folder)} is used as it is")
+        return LockPlan(
+            name, folder, flavor, None, old.spec, old.source, old.as_of, old.inputs, existing, True, "", False
+        )
+
+    # A lock of the starter, or of another flavor, says nothing about the one that replaces it.
+    same = old if old and recorded and old.flavor == flavor.name and _continues(recorded, path) else None
+    choice = SpecChoice(
+        path=project.relative(starter_place(project) if needs_starter else path),
+        extras=_chosen(request.extras, same.spec.extras if same and recorded == path else ()),
+        groups=_chosen(request.groups, same.spec.groups if same and recorded == path else ()),
+    )
+    spec = load_spec(path.parent.parent if needs_starter else project.root, path, choice.extras, choice.groups)
+    kept = None if request.upgrade else same
+    as_of = request.as_of or (kept.as_of if kept else None)
+    source = request.source or project.settings.source
+    if source == "auto" and kept:
+        source = kept.source
+    inputs = fingerprint([spec.digest, flavor.name, str(as_of), project.settings.glibc])
+    if request.upgrade:
+        reason = "--upgrade was given"
+    elif not old:
+        reason = "there is none yet"
+    elif source not in (old.source, "auto"):
+        reason = f"its torch is from {old.source}, not {source}"
+    elif old.inputs != inputs:
+        same_options = (old.flavor, old.as_of, old.glibc) == (flavor.name, as_of, project.settings.glibc)
+        reason = f"{choice.path} has changed" if same_options else "its flavor, date or glibc differs"
+    else:
+        reason = ""
+    keep_versions = bool(kept and kept.as_of == as_of)
+    return LockPlan(
+        name,
+        folder,
+        flavor,
+        spec,
+        choice,
+        source,
+        as_of,
+        inputs,
+        existing,
+        keep_versions,
+        reason,
+        needs_starter,
+    )
+
+
+def _no_flavor() -> UsageError:
+    return UsageError("which flavor?", f"add --flavor, with one of: {', '.join(MAIN_FLAVORS)}, auto")
+
+
+def _flavor(project: Project, request: LockRequest) -> Flavor:
+    if request.flavor.lower() != "auto":
+        return find_flavor(request.flavor)
+    path = project.root / request.spec if request.spec else find_spec(project, None)
+    flavor, evidence = automatic_flavor(load_spec(project.root, path or STARTER_SPEC, request.extras, request.groups))
+    project.reporter.note(f"flavor: {flavor.name}, going by {evidence}")
+    return flavor
+
+
+def _existing(project: Project, folder: Path, upgrade: bool) -> Lock | None:
+    store.refuse_foreign_files(folder, project.label(folder))
+    try:
+        return store.read_lock(folder, project.label(folder)) if store.has_lock(folder) else None
+    except NewerFormat:
+        raise
+    except InputError:
+        if upgrade:  # which is the remedy for a damaged lock
+            return None
+        raise
+
+
+def _continues(recorded: Path, path: Path) -> bool:
+    return recorded == path or not recorded.exists() or not is_starter(recorded) or is_starter(path)
+
+
+def _chosen(given: tuple[str, ...], recorded: tuple[str, ...]) -> tuple[str, ...]:
+    """An empty name, as in --extra '', clears the recorded ones."""
+    names = {name.strip() for each in given for name in each.split(",")}
+    return tuple(sorted(names - {""})) if given else recorded
