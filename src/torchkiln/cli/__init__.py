@@ -1,0 +1,21 @@
+"""The commands, as an Invoke collection. Add it to your own tasks.py to get them there.
+
+Each command imports its step when it runs, which keeps `--help` quick.
+"""
+
+from invoke import Collection
+
+from torchkiln.cli import building, locking, measuring, using
+
+__all__ = ["collection"]
+
+collection = Collection(
+    locking.flavors,
+    locking.lock,
+    building.build,
+    using.inspect,
+    using.run,
+    measuring.doctor,
+    measuring.bench,
+    measuring.compare,
+)

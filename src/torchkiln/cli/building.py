@@ -1,0 +1,114 @@
+"""The command `build`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from torchkiln.cli.command import command, one_of
+from torchkiln.cli.locking import LOCK_HELP, plan_locks
+from torchkiln.errors import DeviceError, UsageError
+
+if TYPE_CHECKING:
+    from torchkiln.cli.summary import Summary
+    from torchkiln.image.plan import BuildPlan
+    from torchkiln.lock.plan import LockPlan
+    from torchkiln.project import Project
+
+
+@command(
+    format="sif, or env for a cluster with no container runtime.",
+    compress="gzip, which every runtime opens, or zstd, which packs faster.",
+    locked="Refuse a stale lock instead of refreshing it.",
+    offline="Use only the lock and the cache.",
+    no_check="Skip the doctor and the benchmark.",
+    **LOCK_HELP,
+)
+def build(
+    project: Project,
+    flavor: str = "",
+    spec: str = "",
+    extra: Sequence[str] = (),
+    group: Sequence[str] = (),
+    name: str = "",
+    source: str = "",
+    upgrade: bool = False,
+    as_of: str = "",
+    format: str = "sif",
+    compress: str = "",
+    locked: bool = False,
+    offline: bool = False,
+    no_check: bool = False,
+    json: bool = False,
+    dry_run: bool = False,
+) -> None:
+    """Lock if needed, build out/F.sif, then check and time it."""
+    from torchkiln.cli.terminal import show, show_json
+    from torchkiln.image import builds
+    from torchkiln.image.plan import plan_build
+    from torchkiln.lock.ensure import ensure_lock, require_fresh
+    from torchkiln.settings import COMPRESSIONS
+
+    kind = one_of("--format", format, builds.KINDS)
+    compress = one_of("--compress", compress or project.settings.compress, COMPRESSIONS)
+    if upgrade and (locked or offline):
+        raise UsageError("--upgrade does not go with --locked or --offline", "leave one out")
+    lock_plans = plan_locks(project, flavor, spec, extra, group, name, source, upgrade, as_of)
+    for lock_plan in lock_plans:
+        builds.refuse_foreign_file(project, builds.current_path(project, lock_plan.name, kind))
+        if locked or offline:
+            require_fresh(project, lock_plan)
+
+    reports, failed = [], []
+    for lock_plan in lock_plans:
+        if dry_run:
+            reports.append(_foresee(project, lock_plan, kind, compress))
+            if not json:
+                show(f"would {' and '.join(reports[-1]['steps'])}")
+            continue
+        start = time.monotonic()
+        plan = plan_build(project, lock_plan.name, ensure_lock(project, lock_plan), kind, compress)
+        summary = _carry_out(project, plan, start, offline=offline, check=not no_check)
+        reports.append(summary.facts())
+        failed += [plan.name] * (summary.check.status == "failed")
+        if not json:
+            summary.show()
+    if json:
+        show_json({"builds": reports})
+    if failed:
+        raise DeviceError(f"the check failed for {', '.join(failed)}", "the findings in the summary say what to do")
+
+
+def _carry_out(project: Project, plan: BuildPlan, start: float, *, offline: bool, check: bool) -> Summary:
+    from torchkiln.cli.summary import Summary
+    from torchkiln.image.builds import make_current
+    from torchkiln.results.check import Check, check_image
+    from torchkiln.results.store import mark_results_folder
+
+    image = plan.finished()
+    reused = image is not None
+    if not image:
+        from torchkiln.image.build import build_image
+
+        project.reporter.note(f"building {plan.name}: {plan.lock.describe()}")
+        image = build_image(project, plan, offline=offline)
+    outcome = check_image(project, image, offline=offline) if check else Check()
+    if not outcome.image_is_broken:
+        image = make_current(project, image)
+        mark_results_folder(project)
+    return Summary(project, plan, image, outcome, reused, time.monotonic() - start)
+
+
+def _foresee(project: Project, lock_plan: LockPlan, kind: str, compress: str) -> dict[str, Any]:
+    from torchkiln.image.builds import current_path
+    from torchkiln.image.plan import plan_build
+
+    path = project.label(current_path(project, lock_plan.name, kind))
+    steps = ["copy the starter"] * lock_plan.needs_starter
+    if lock_plan.reason or not lock_plan.existing:
+        steps += [f"lock {project.label(lock_plan.folder)} ({lock_plan.reason})", f"build {path}"]
+    else:
+        plan = plan_build(project, lock_plan.name, lock_plan.existing, kind, compress)
+        steps.append(f"{'reuse' if plan.finished() else 'build'} {project.label(plan.path)} as {path}")
+    return {"name": lock_plan.name, "path": path, "steps": steps}

@@ -1,0 +1,39 @@
+"""The commands for a checkout of torchkiln itself."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+from torchkiln.assets import CONTAINERS
+from torchkiln.cli.command import command, trailing_words
+
+if TYPE_CHECKING:
+    from torchkiln.project import Project
+
+
+@command(fast="Leave out the tests that solve, build or run something real.")
+def test(project: Project, fast: bool = False) -> int:
+    """Run the tests. Words after -- go to pytest."""
+    return _python("pytest", *(("-m", "not slow") if fast else ()), *trailing_words())
+
+
+@command()
+def lint(project: Project) -> int:
+    """Run ruff on all code, and strict mypy on the source."""
+    return max(_python("ruff", "check"), _python("ruff", "format", "--check"), _python("mypy"))
+
+
+@command()
+def pins(project: Project) -> None:
+    """Solve the locks of the toolchain and the base again."""
+    from torchkiln.conda.toolchain import tool
+    from torchkiln.lock.pins import refresh_pins
+
+    refresh_pins(project, tool(project, "micromamba"))
+
+
+def _python(*arguments: str) -> int:
+    from torchkiln import process
+
+    return process.hand_over([sys.executable, "-m", *arguments], cwd=CONTAINERS.parent)

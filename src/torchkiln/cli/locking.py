@@ -1,0 +1,111 @@
+"""The commands `flavors` and `lock`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import date
+from typing import TYPE_CHECKING
+
+from torchkiln.cli.command import command, one_of
+from torchkiln.errors import InputError, UsageError
+
+if TYPE_CHECKING:
+    from torchkiln.lock.model import Lock
+    from torchkiln.lock.plan import LockPlan
+    from torchkiln.project import Project
+
+LOCK_HELP = {
+    "flavor": "cpu, cu118, cu121, rocm, auto and so on; several with commas. `flavors` lists them.",
+    "spec": "An environment.yml, requirements.txt, pyproject.toml or conda-lock.yml.",
+    "extra": "An extra of pyproject.toml; may be repeated.",
+    "group": "A dependency group of pyproject.toml; may be repeated.",
+    "name": "Takes the flavor's place in names and paths.",
+    "source": "Where torch comes from: auto, pytorch, pypi or conda-forge.",
+    "upgrade": "Solve afresh, with the newest versions and the best source.",
+    "as_of": "Lock the pip side as it stood on this day (YYYY-MM-DD).",
+}
+
+
+@command(all="Include the old CUDA flavors and each ROCm variant.")
+def flavors(project: Project, all: bool = False, json: bool = False) -> None:
+    """List the flavors, with their torch releases, drivers and GPUs."""
+    from torchkiln.cli import views
+    from torchkiln.cli.terminal import show_json
+    from torchkiln.flavors import FLAVORS, MAIN_FLAVORS
+
+    rows = [views.flavor_facts(project, FLAVORS[name]) for name in (FLAVORS if all else MAIN_FLAVORS)]
+    if json:
+        show_json({"flavors": rows})
+    else:
+        views.show_flavors(rows)
+
+
+@command(check="Change nothing, and exit with 5 if a lock is stale.", **LOCK_HELP)
+def lock(
+    project: Project,
+    flavor: str = "",
+    spec: str = "",
+    extra: Sequence[str] = (),
+    group: Sequence[str] = (),
+    name: str = "",
+    source: str = "",
+    upgrade: bool = False,
+    as_of: str = "",
+    check: bool = False,
+    json: bool = False,
+    dry_run: bool = False,
+) -> None:
+    """Write envs/F/: a conda lock, hashed pip requirements and lock.json."""
+    from torchkiln.cli import views
+    from torchkiln.cli.terminal import show, show_json
+    from torchkiln.lock.ensure import ensure_lock, require_fresh
+
+    reports = []
+    found: Lock | None
+    for plan in plan_locks(project, flavor, spec, extra, group, name, source, upgrade, as_of):
+        if check:
+            found, status = require_fresh(project, plan), "up to date"
+        elif dry_run:
+            found, status = None if plan.reason else plan.existing, "stale" if plan.reason else "up to date"
+        else:
+            found, status = ensure_lock(project, plan), "locked" if plan.reason else "up to date"
+        reports.append(views.lock_facts(project, plan, found, status))
+        if not json:
+            outcome = f"{status}: {found.describe()}" if found else f"would be locked: {plan.reason}"
+            show(f"{project.label(plan.folder)} {outcome}")
+    if json:
+        show_json({"locks": reports})
+
+
+def plan_locks(
+    project: Project,
+    flavor: str,
+    spec: str,
+    extra: Sequence[str],
+    group: Sequence[str],
+    name: str,
+    source: str,
+    upgrade: bool,
+    as_of: str,
+) -> list[LockPlan]:
+    """A plan for each flavor, so that bad input is refused before any work starts."""
+    from torchkiln.lock.plan import LockRequest, plan_lock
+    from torchkiln.settings import SOURCES
+
+    given = flavor or project.settings.flavor
+    names = list(dict.fromkeys(each.strip().lower() for each in given.split(",") if each.strip()))
+    if name and len(names) > 1:
+        raise UsageError("--name takes one flavor at a time", "run the command once for each")
+    source = source and one_of("--source", source, SOURCES)
+    requests = [
+        LockRequest(each, name, spec, tuple(extra), tuple(group), source, _day(as_of), upgrade)
+        for each in names or [""]
+    ]
+    return [plan_lock(project, request) for request in requests]
+
+
+def _day(text: str) -> date | None:
+    try:
+        return date.fromisoformat(text) if text else None
+    except ValueError as error:
+        raise InputError(f"--as-of cannot be {text!r}", "write the day as YYYY-MM-DD") from error

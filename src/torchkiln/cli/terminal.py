@@ -1,0 +1,137 @@
+"""Notices and progress on stderr, results on stdout."""
+
+import json
+import re
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from textwrap import indent
+
+from rich import box, filesize
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from torchkiln.cli.command import program_name
+from torchkiln.errors import KilnError
+from torchkiln.net.urls import redact
+from torchkiln.reporter import Bar, Reporter
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_OUR_COMMANDS = re.compile(r"\btorchkiln(?= (?:bench|build|compare|doctor|flavors|inspect|lock|run)\b)")
+# A quicker stage leaves no line behind, unless it had a bar to fill.
+_WORTH_A_LINE = 2.0
+
+
+def _console(*, stderr: bool = False) -> Console:
+    """Users' text is never taken for markup, and a log gets whole lines."""
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if not console.is_terminal:
+        console.width = 240
+    return console
+
+
+def _shown(text: str) -> str:
+    return _CONTROL.sub("?", _OUR_COMMANDS.sub(lambda _: program_name(), redact(text)))
+
+
+class Terminal(Reporter):
+    def __init__(self) -> None:
+        self._console = _console(stderr=True)
+        self._progress: Progress | None = None
+        self._said: set[str] = set()
+
+    def note(self, message: str) -> None:
+        # Several flavors of one spec would each say the same.
+        if message not in self._said:
+            self._said.add(message)
+            self._say("", "", message)
+
+    def warn(self, message: str) -> None:
+        self._say("warning: ", "bold yellow", message)
+
+    def fail(self, error: KilnError) -> None:
+        self._say("error: ", "bold red", error.message.replace("\n", "\n  "))
+        if error.detail:
+            self._say("", "", indent(error.detail, "  | "))
+        if error.hint:
+            self._say("hint: ", "bold cyan", error.hint)
+
+    def _say(self, label: str, style: str, message: str) -> None:
+        self._console.print(Text.assemble((label, style), _shown(message)))
+
+    @contextmanager
+    def stage(self, label: str, total: float = 0, *, in_bytes: bool = False) -> Iterator[Bar]:
+        start = time.monotonic()
+        if total and not self._console.is_terminal:
+            self._say("", "", f"{label} ...")
+        with self._display() as progress:
+            bar = _RichBar(progress, _shown(label), total, in_bytes)
+            try:
+                yield bar
+            finally:
+                progress.remove_task(bar.task)
+        seconds = time.monotonic() - start
+        if bar.total or seconds > _WORTH_A_LINE:
+            amount = f"{filesize.decimal(int(bar.total))} in " if in_bytes and bar.total else ""
+            self._say("", "", f"{label}: {amount}{seconds:.1f} s")
+
+    @contextmanager
+    def _display(self) -> Iterator[Progress]:
+        if self._progress:  # a stage within a stage
+            yield self._progress
+            return
+        columns = (
+            *(TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()),
+            *(TextColumn("{task.fields[amount]}"), TimeElapsedColumn()),
+        )
+        quiet = not self._console.is_terminal
+        self._progress = Progress(*columns, console=self._console, transient=True, disable=quiet)
+        try:
+            with self._progress:
+                yield self._progress
+        finally:
+            self._progress = None
+
+
+class _RichBar(Bar):
+    def __init__(self, progress: Progress, label: str, total: float, in_bytes: bool) -> None:
+        self.total = total
+        self.task = progress.add_task(label, total=total or None, amount="")
+        self._progress, self._in_bytes, self._done = progress, in_bytes, 0.0
+        self._guard = threading.Lock()
+
+    def extend(self, amount: float) -> None:
+        with self._guard:
+            self.total += amount
+            self._progress.update(self.task, total=self.total or None)
+
+    def advance(self, amount: float = 1) -> None:
+        with self._guard:
+            self._done += amount
+            sizes = f"{filesize.decimal(int(self._done))} of {filesize.decimal(int(self.total))}"
+            self._progress.update(self.task, completed=self._done, amount=sizes if self._in_bytes else "")
+
+
+def show(text: str) -> None:
+    print(_shown(text), flush=True)
+
+
+def show_json(value: object) -> None:
+    print(json.dumps(value, indent=2), flush=True)
+
+
+def show_fields(fields: Iterable[tuple[str, str]]) -> None:
+    for name, value in fields:
+        show(f"  {name:<9} {value}".replace("\n", "\n" + " " * 12))
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title in header:
+        table.add_column(Text(_shown(title)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(_shown(cell)) for cell in row))
+    _console().print(table, soft_wrap=False)

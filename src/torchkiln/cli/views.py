@@ -1,0 +1,101 @@
+"""How flavors, locks, manifests and results are shown."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rich import filesize
+
+from torchkiln.cli.terminal import show, show_fields, show_table
+from torchkiln.flavors import Flavor
+from torchkiln.image.manifest import Manifest
+from torchkiln.lock.model import Lock
+from torchkiln.lock.plan import LockPlan
+from torchkiln.lock.store import has_lock
+from torchkiln.project import Project
+from torchkiln.results.model import Finding, Result
+
+
+def flavor_facts(project: Project, flavor: Flavor) -> dict[str, Any]:
+    series, variant = flavor.series, flavor.variants[0]
+    on_pypi = [each for each in series if each.pypi in flavor.variants]
+    return {
+        "name": flavor.name,
+        "vendor": flavor.vendor,
+        "variants": [each.name for each in flavor.variants],
+        "torch": [str(series[0].releases[0]), str(series[-1].last)],
+        "pypi": [str(on_pypi[0].releases[0]), str(on_pypi[-1].last)] if on_pypi else None,
+        "python": [series[0].pythons[0], series[-1].pythons[-1]],
+        "oldest_driver": variant.oldest_driver,
+        "gpus": variant.architectures(series[-1].last),
+        "locked": has_lock(project.settings.envs_dir / flavor.name),
+    }
+
+
+def show_flavors(rows: Sequence[dict[str, Any]]) -> None:
+    def span(ends: Sequence[str] | None) -> str:
+        return f"{ends[0]}-{ends[-1]}" if ends else ""
+
+    show_table(
+        ("flavor", "torch", "on PyPI", "Python", "driver", "GPUs", "locked"),
+        [
+            (
+                *(row["name"], span(row["torch"]), span(row["pypi"]), span(row["python"])),
+                *(row["oldest_driver"] or "", span(row["gpus"]), "yes" if row["locked"] else ""),
+            )
+            for row in rows
+        ],
+    )
+    show("driver: the oldest NVIDIA driver that runs it. GPUs: those that its newest torch is compiled for.")
+
+
+def lock_facts(project: Project, plan: LockPlan, lock: Lock | None, status: str) -> dict[str, Any]:
+    facts = {
+        "name": plan.name,
+        "flavor": plan.flavor.name,
+        "path": project.label(plan.folder),
+        "status": status,
+    }
+    details = lock.record.model_dump(include={"variant", "source", "python", "torch"}) if lock else {}
+    return facts | {"reason": plan.reason or None} | details
+
+
+def show_manifest(label: str, size: int, manifest: Manifest, *, packages: bool) -> None:
+    show(f"{label} ({', '.join(filter(None, (filesize.decimal(size), manifest.compress)))})")
+    show_fields(
+        [
+            ("build", f"{manifest.name} {manifest.id}, by torchkiln {manifest.torchkiln}"),
+            ("flavor", f"{manifest.variant} from {manifest.source}"),
+            ("torch", str(manifest.torch)),
+            ("python", manifest.python),
+            ("compiler", "g++" if manifest.compiler else "none"),
+            ("packages", str(len(manifest.packages)) + ("" if packages else "; --packages lists them")),
+        ]
+    )
+    if packages:
+        show("\n".join(f"{name} {version}" for name, version in manifest.packages.items()))
+
+
+def finding_text(finding: Finding) -> str:
+    return f"{finding.level}: {finding.message} [{finding.id}]" + (f"\n  fix: {finding.fix}" if finding.fix else "")
+
+
+def timing_lines(result: Result) -> list[str]:
+    lines = []
+    for device in result.devices:
+        where = f"CPU timings: {device.name}, {result.threads} threads"
+        lines.append(where if device.type == "cpu" else f"{device.id}: {device.name}")
+        lines += [
+            f"{each.workload:<9}{each.size} x {each.size} {each.precision}{each.median_s * 1e3:10.2f} ms"
+            f"{each.tflops:9.3f} TFLOP/s  {'correct' if each.correct else 'WRONG'}"
+            for each in result.measurements
+            if each.device == device.id
+        ]
+    return lines
+
+
+def show_result(result: Result) -> None:
+    if result.no_gpu:
+        show(f"No GPU is in sight ({result.no_gpu}): these are CPU timings.")
+    name = f"{result.build.name}: " if result.build else ""
+    show(f"{name}torch {result.torch}, Python {result.python}, on {result.host.name}")
+    show("\n".join(f"  {line}" for line in timing_lines(result)))

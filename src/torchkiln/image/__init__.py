@@ -1,0 +1,1 @@
+"""From a lock to an image, and running commands in one."""

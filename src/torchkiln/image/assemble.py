@@ -1,0 +1,94 @@
+"""Installing a lock into a folder: download, install, furnish, compile."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchkiln import process
+from torchkiln.assets import BENCH, CONTAINERS
+from torchkiln.conda.install import conda_artifact, install_conda
+from torchkiln.conda.lockfile import CondaPackage
+from torchkiln.files import remove_tree, write_atomic
+from torchkiln.image.base import BASE_PREFIX
+from torchkiln.image.manifest import SHARE
+from torchkiln.image.shipped import copy_shipped
+from torchkiln.image.source_builds import build_wheel
+from torchkiln.image.staging import Staging
+from torchkiln.image.wheels import install_wheels, pip_artifact, relocate_scripts
+from torchkiln.lock.model import Lock, PipPackage
+from torchkiln.net.downloads import fetch
+from torchkiln.project import Project
+
+# A wheel of this size is installed by itself, so that the bar moves.
+_LARGE = 50 << 20
+
+
+@dataclass(frozen=True)
+class Downloads:
+    base: list[tuple[CondaPackage, Path]]
+    conda: list[tuple[CondaPackage, Path]]
+    pip: dict[PipPackage, Path]
+
+    @property
+    def size(self) -> int:
+        paths = [path for _, path in self.base + self.conda] + list(self.pip.values())
+        return sum(path.stat().st_size for path in paths)
+
+
+def download(project: Project, lock: Lock, base: Sequence[CondaPackage], *, offline: bool) -> Downloads:
+    files = [package for package in lock.record.pip if package.filename]
+    artifacts = [pip_artifact(project, lock, package) for package in files]
+    artifacts += [conda_artifact(project, package) for package in (*lock.conda, *base)]
+    paths = iter(fetch(project, artifacts, "Downloading", offline=offline))
+    return Downloads(
+        pip={package: next(paths) for package in files},
+        conda=[(package, next(paths)) for package in lock.conda],
+        base=[(package, next(paths)) for package in base],
+    )
+
+
+def install(project: Project, staging: Staging, lock: Lock, downloads: Downloads, *, offline: bool) -> None:
+    wheels = [path for package, path in downloads.pip.items() if not package.from_source]
+    large = [path for path in wheels if path.stat().st_size > _LARGE]
+    unpacked = staging.work / "unpacked"
+    with project.reporter.stage("Installing", downloads.size) as bar:
+        if downloads.base:
+            install_conda(downloads.base, staging.work / "root/usr", BASE_PREFIX, unpacked, bar)
+        install_conda(downloads.conda, staging.folder, staging.prefix, unpacked, bar)
+        remove_tree(unpacked)
+        for batch in ([path for path in wheels if path not in large], *([path] for path in large)):
+            install_wheels(project, staging, lock, batch)
+            bar.advance(sum(path.stat().st_size for path in batch))
+    for package in (package for package in lock.record.pip if package.from_source):
+        with project.reporter.stage(f"Building {package.name} from source"):
+            wheel = build_wheel(project, staging, lock, package, downloads.pip.get(package), offline=offline)
+            install_wheels(project, staging, lock, [wheel])
+    relocate_scripts(staging)
+    _furnish(staging, lock)
+    with project.reporter.stage("Compiling bytecode"):
+        _compile_bytecode(project, staging)
+
+
+def _furnish(staging: Staging, lock: Lock) -> None:
+    copy_shipped(CONTAINERS / "prefix", staging.folder)
+    copy_shipped(BENCH, staging.folder / SHARE / "bench", "*.py")
+    for name, text in lock.texts.items():
+        write_atomic(staging.folder / SHARE / "lock" / name, text)
+
+
+def _compile_bytecode(project: Project, staging: Staging) -> None:
+    """A read-only image cannot cache bytecode, and without it `import torch` takes twice as long."""
+    env = {"PATH": os.defpath, "PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", "LC_ALL": "C.UTF-8"}
+    # Packing resets every file's time, so an image's bytecode cannot be tied to it.
+    packed = staging.folder != staging.prefix and staging.series != "3.6"
+    for part in (staging.site_packages.parent.relative_to(staging.folder), SHARE):
+        argv: process.Argv = [
+            *(staging.python, "-s", "-m", "compileall", "-qq", "-f", "-j", str(project.jobs)),
+            *(("--invalidation-mode", "unchecked-hash") if packed else ()),
+            *("-d", staging.prefix / part, staging.folder / part),
+        ]
+        done = process.capture(argv, env=env, cwd=staging.work)
+        # It exits with 1 for the files, in many packages, that are not meant for this Python.
+        if done.code != 1 or "Traceback" in done.stderr:
+            done.require("compiling bytecode")

@@ -1,0 +1,45 @@
+"""What an image says about itself."""
+
+from pathlib import Path
+
+from torchkiln.flavors import Variant
+from torchkiln.records import Model, Record
+
+PREFIX = Path("/opt/env")
+SHARE = Path("share/torchkiln")
+"""Where the manifest, the locks and bench/ are, from the environment's prefix."""
+MANIFEST_FILE = "manifest.json"
+
+
+class TorchBuild(Model):
+    """As torch/version.py has it."""
+
+    version: str
+    cuda: str | None
+    hip: str | None
+
+    def is_of(self, variant: Variant) -> bool:
+        if variant.rocm:  # HIP's own number only roughly follows ROCm's
+            return self.hip is not None and self.hip.split(".")[0] == variant.rocm.split(".")[0]
+        return self.hip is None and self.cuda == variant.cuda
+
+    def __str__(self) -> str:
+        kind = f"ROCm {self.hip}" if self.hip else f"CUDA {self.cuda}" if self.cuda else "CPU only"
+        return f"{self.version} ({kind})"
+
+
+class Manifest(Record):
+    name: str
+    id: str
+    kind: str
+    flavor: str
+    variant: str
+    source: str
+    python: str
+    torch: TorchBuild
+    compress: str | None
+    compiler: bool
+    torchkiln: str
+    imports: tuple[str, ...]
+    """The modules of the packages that the spec names."""
+    packages: dict[str, str]

@@ -1,0 +1,101 @@
+"""The SIF container format: a header, a table of descriptors, then the objects that they describe.
+
+It is written here because Apptainer would copy the whole file system once more, and would stamp
+a random id and the time into the header.
+"""
+
+import struct
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+DEFINITION, JSON = 0x4001, 0x4006
+
+_PARTITION = 0x4004
+_MAGIC = b"SIF_MAGIC\0"
+_LAUNCHER = b"#!/usr/bin/env run-singularity\n"
+_VERSION, _AMD64 = b"01", b"02"
+_SQUASHFS, _PRIMARY_SYSTEM = 1, 2
+_GROUP_ONE = 0xF0000001
+# launcher, magic, version, architecture, id; created, changed; free and all descriptors; table and data extents
+_HEADER = struct.Struct("<32s10s3s3s16s8q")
+# type, used, id, group, link; offset, size, padded size, created, changed, uid, gid; name, extra
+_DESCRIPTOR = struct.Struct("<i?3I7q128s384s")
+_TABLE_START, _SLOTS = 4096, 48
+_DATA_START = _TABLE_START + _SLOTS * _DESCRIPTOR.size
+_ALIGNMENT = 4096
+
+
+@dataclass(frozen=True)
+class Item:
+    kind: int
+    name: str
+    content: bytes
+
+
+def file_system_offset(items: Sequence[Item]) -> int:
+    """Where the file system must start, to leave room for the header and these items."""
+    end = _DATA_START + sum(len(item.content) for item in items)
+    return end + -end % _ALIGNMENT
+
+
+def write_header(path: Path, items: Sequence[Item], identity: str) -> None:
+    """Make a SIF of a file that holds a squashfs from `file_system_offset` on."""
+    start, end = file_system_offset(items), path.stat().st_size
+    rows, offset = [], _DATA_START
+    for item in items:
+        rows.append((item.kind, offset, len(item.content), len(item.content), item.name.encode(), b""))
+        offset += len(item.content)
+    details = struct.pack("<2i3s", _SQUASHFS, _PRIMARY_SYSTEM, _AMD64)
+    rows.append((_PARTITION, start, end - start, end - offset, b"", details))
+    table = b"".join(
+        _DESCRIPTOR.pack(kind, True, number, _GROUP_ONE, 0, at, size, padded, 0, 0, 0, 0, name, extra)
+        for number, (kind, at, size, padded, name, extra) in enumerate(rows, 1)
+    )
+    header = _HEADER.pack(
+        *(_LAUNCHER, _MAGIC, _VERSION, _AMD64, uuid.uuid5(uuid.NAMESPACE_OID, identity).bytes, 0, 0),
+        *(
+            _SLOTS - len(rows),
+            _SLOTS,
+            _TABLE_START,
+            _DATA_START - _TABLE_START,
+            _DATA_START,
+            end - _DATA_START,
+        ),
+    )
+    head = (header.ljust(_TABLE_START, b"\0") + table).ljust(_DATA_START, b"\0")
+    with path.open("r+b") as file:
+        file.write(head + b"".join(item.content for item in items))
+
+
+def is_sif(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(_HEADER.size)[32:42] == _MAGIC
+
+
+def has_item(path: Path, name: str) -> bool:
+    return name in _extents(path)
+
+
+def read_item(path: Path, name: str) -> bytes | None:
+    """The named object; None if there is none, or if the file is not a whole SIF."""
+    extents, size = _extents(path), path.stat().st_size
+    if name not in extents or not all(0 <= at <= at + length <= size for at, length in extents.values()):
+        return None
+    offset, length = extents[name]
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(length)
+
+
+def _extents(path: Path) -> dict[str, tuple[int, int]]:
+    """The offset and size of each object, by its name or else its number."""
+    with path.open("rb") as file:
+        head = file.read(_DATA_START)
+    rows = _DESCRIPTOR.iter_unpack(head[_TABLE_START:]) if len(head) == _DATA_START and is_sif(path) else ()
+    return {
+        name.rstrip(b"\0").decode(errors="replace") or str(number): (offset, size)
+        for _, used, number, _, _, offset, size, *_, name, _ in rows
+        if used
+    }

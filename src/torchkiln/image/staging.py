@@ -1,0 +1,23 @@
+"""An environment while it is being put together."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Staging:
+    folder: Path
+    """Where its files are now."""
+    prefix: Path
+    """Where they will be when it runs."""
+    series: str
+    """Its Python, as in 3.10."""
+    work: Path
+
+    @property
+    def python(self) -> Path:
+        return self.folder / "bin" / "python"
+
+    @property
+    def site_packages(self) -> Path:
+        return self.folder / "lib" / f"python{self.series}" / "site-packages"

@@ -1,0 +1,1 @@
+"""Checking and timing an image, and keeping and comparing the results."""

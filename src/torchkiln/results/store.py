@@ -1,0 +1,73 @@
+"""The results folder, and what a result argument means."""
+
+import re
+from pathlib import Path
+
+from torchkiln.errors import InputError
+from torchkiln.files import write_atomic
+from torchkiln.image.builds import current_path, read_manifest, reference
+from torchkiln.project import Project
+from torchkiln.records import parse_record
+from torchkiln.results.model import Result
+
+# Tells torchkiln-bench, run by hand from the project's folder, that it may save here.
+_MARKER = ".torchkiln"
+_NAMED = re.compile(r"([\w.-]+)(?::(\w+))?(?:~(\d+))?")
+
+
+def mark_results_folder(project: Project) -> None:
+    marker = project.settings.results_dir / _MARKER
+    if not marker.exists():
+        write_atomic(marker, "torchkiln-bench saves its results in a folder that has this file.\n")
+
+
+def save_result(project: Project, result: Result, output: str = "") -> Path:
+    path = project.root / output if output else project.settings.results_dir
+    if not output or output.endswith("/") or path.is_dir():
+        label = f"{result.build.name}-{result.build.id}" if result.build else "python-unlocked"
+        name = f"{label}-{result.created:%Y%m%dT%H%M%S}{result.created.microsecond // 1000:03}-{result.host.name}"
+        path /= re.sub(r"[^\w.-]", "_", name) + ".json"
+    if not output:
+        mark_results_folder(project)
+    write_atomic(path, result.to_json())
+    return path
+
+
+def read_result(project: Project, path: Path) -> Result:
+    return parse_record(Result, path.read_bytes(), project.label(path), "run `torchkiln bench` again")
+
+
+def find_result(project: Project, argument: str) -> Result:
+    """An argument is a path, a build's name, or NAME~N for the Nth build before it."""
+    named = _NAMED.fullmatch(argument)
+    if (project.root / argument).is_file():
+        return read_result(project, project.root / argument)
+    if not named or argument.endswith(".json"):
+        raise InputError(f"there is no result {argument!r}", "give a result's path, or a build's name such as cpu")
+    name, kind, back = named[1], named[2] or "sif", int(named[3] or 0)
+    shown = reference(name, kind)
+    # Each build's newest result, in the order in which the builds were first timed.
+    history: dict[str, Result | None] = {}
+    for result in sorted(_results_of(project, name), key=lambda result: result.created):
+        if result.build and (result.build.name, result.build.kind) == (name, kind):
+            history[result.build.id] = result
+    if current := read_manifest(current_path(project, name, kind)):
+        history[current.id] = history.pop(current.id, None)
+    builds = list(history.values())[::-1]
+    if back and back >= len(builds):
+        message = f"there is no {argument}: {len(builds)} build(s) of {shown} are known"
+        raise InputError(message, f"{shown}~1 is the build before the newest, once there is one")
+    if not builds or not (found := builds[back]):
+        hint = f"time it: torchkiln bench --image {shown}" if builds else "build it first, or give a result's path"
+        raise InputError(f"{shown} has no result in {project.label(project.settings.results_dir)}", hint)
+    return found
+
+
+def _results_of(project: Project, name: str) -> list[Result]:
+    results = []
+    for path in project.settings.results_dir.glob(f"{name}*.json"):
+        try:
+            results.append(read_result(project, path))
+        except InputError as error:
+            project.reporter.warn(f"skipped: {error.message}")
+    return results
