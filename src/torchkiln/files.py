@@ -27,13 +27,19 @@ def replacing(target: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def write_atomic(target: Path, content: str | bytes, mode: int | None = None) -> None:
+def write_atomic(target: Path, content: str | bytes) -> None:
     with replacing(target) as draft, draft.open("wb") as file:
         file.write(content.encode() if isinstance(content, str) else content)
         file.flush()
         os.fsync(file.fileno())
-        if mode is not None:
-            draft.chmod(mode)
+
+
+def overwrite(target: Path, content: str | bytes, mode: int = 0o644) -> None:
+    """Write a file in an unfinished build, leaving alone any other hard link to the old one."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    target.write_bytes(content.encode() if isinstance(content, str) else content)
+    target.chmod(mode)
 
 
 def sha256_file(path: Path) -> str:

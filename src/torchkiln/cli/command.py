@@ -44,16 +44,16 @@ class Command(Task[Body]):
             self.help = help
 
     def arg_opts(self, name: str, default: Any, taken_names: set[str]) -> dict[str, Any]:
-        return super().arg_opts(name, None if default == () else default, taken_names)  # type: ignore[arg-type]
+        options = super().arg_opts(name, None if default == () else default, taken_names)  # type: ignore[arg-type]
+        # Invoke would take "--help" for a positional value.
+        own_words = sys.argv[: len(sys.argv) - len(trailing_words())]
+        return options | {"positional": False} if {"--help", "-h"} & set(own_words) else options
 
     def __call__(self, context: Context, *args: Any, **options: Any) -> None:  # type: ignore[override]
         from torchkiln.cli.terminal import Terminal
         from torchkiln.project import Project
         from torchkiln.settings import load_settings
 
-        if {"--help", "-h"} & set(map(str, options.values())):  # Invoke took it for a positional value
-            self._print_help()
-            return
         if context.config.run.dry and "dry_run" in inspect.signature(self.body).parameters:
             options["dry_run"] = True
         terminal = Terminal()
@@ -73,11 +73,6 @@ class Command(Task[Body]):
         self.times_called += 1
         if code:
             raise Exit(code=code)
-
-    def _print_help(self) -> None:
-        from invoke import Collection, Program
-
-        Program(namespace=Collection(self), binary=program_name()).run(["", "--help", self.name], exit=False)
 
 
 def command(*positional: str, **help: str) -> Callable[[Body], Command]:

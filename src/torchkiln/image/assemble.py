@@ -9,7 +9,7 @@ from torchkiln import process
 from torchkiln.assets import BENCH, CONTAINERS
 from torchkiln.conda.install import conda_artifact, install_conda
 from torchkiln.conda.lockfile import CondaPackage
-from torchkiln.files import remove_tree, write_atomic
+from torchkiln.files import overwrite, remove_tree
 from torchkiln.image.base import BASE_PREFIX
 from torchkiln.image.manifest import SHARE
 from torchkiln.image.shipped import copy_shipped
@@ -74,7 +74,7 @@ def _furnish(staging: Staging, lock: Lock) -> None:
     copy_shipped(CONTAINERS / "prefix", staging.folder)
     copy_shipped(BENCH, staging.folder / SHARE / "bench", "*.py")
     for name, text in lock.texts.items():
-        write_atomic(staging.folder / SHARE / "lock" / name, text)
+        overwrite(staging.folder / SHARE / "lock" / name, text)
 
 
 def _compile_bytecode(project: Project, staging: Staging) -> None:

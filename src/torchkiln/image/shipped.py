@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from torchkiln.assets import BENCH, CONTAINERS
-from torchkiln.files import write_atomic
+from torchkiln.files import overwrite
 
 
 def copy_shipped(folder: Path, target: Path, pattern: str = "*") -> None:
     for path in _files(folder, pattern):
         content = path.read_bytes()
         # An installed wheel may have lost the modes.
-        write_atomic(target / path.relative_to(folder), content, 0o755 if content.startswith(b"#!") else 0o644)
+        overwrite(target / path.relative_to(folder), content, 0o755 if content.startswith(b"#!") else 0o644)
 
 
 def shipped_inputs() -> list[Path]:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from torchkiln.errors import Unavailable
-from torchkiln.files import write_atomic
+from torchkiln.files import overwrite
 from torchkiln.image.staging import Staging
 from torchkiln.lock.model import PIP_FILE, Lock, PipPackage
 from torchkiln.lock.other_indexes import real_address
@@ -82,8 +82,8 @@ def relocate_scripts(staging: Staging) -> None:
                 first = _SHEBANG.match(content)
                 if first and any(path in first[0] for path in staged):
                     content = f"#!{staging.prefix}/bin/python\n".encode() + content[first.end() :]
-                    write_atomic(script, content, 0o755)
+                    overwrite(script, content, 0o755)
                     digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
                     rows[number], changed = f"{name},sha256={digest},{len(content)}", True
         if changed:
-            write_atomic(record, "\n".join(rows) + "\n")
+            overwrite(record, "\n".join(rows) + "\n")

@@ -26,7 +26,6 @@ class Channels:
         self._addresses = addresses
         self._records: dict[str, list[rattler.RepoDataRecord]] = {}
         written = [a.url if "://" in a.url or a.url.startswith("$") else f"{ALIAS}/{a.url}" for a in addresses]
-        self.names = [address.url for address in addresses]
         self.stored = [storable(url) for url in written]
         """The addresses as a lock holds them."""
         self._written = written
@@ -45,6 +44,10 @@ class Channels:
             if problem:
                 raise Unavailable(f"cannot use the channel {redact(address.url)}{where}: {problem}", MIRROR_HINT)
         return urls
+
+    def address_of(self, name: str) -> str:
+        """How the addresses of a channel's packages begin, without credentials."""
+        return storable(self.urls[[address.url for address in self._addresses].index(name)]) + "/"
 
     def records(self, names: Iterable[str]) -> dict[str, list[rattler.RepoDataRecord]]:
         names = list(names)

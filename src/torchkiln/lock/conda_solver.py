@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 
 from torchkiln import process
-from torchkiln.conda.lockfile import ALIAS_VARIABLE, PLATFORM
+from torchkiln.conda.lockfile import PLATFORM
 from torchkiln.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
 from torchkiln.lock.channels import Channels
 from torchkiln.lock.model import CONDA_FILE
@@ -44,8 +44,6 @@ def solve_conda(
         (work / "names.json").write_text("{}")
         env = project.mirrors.tool_environment() | variables
         env |= {
-            ALIAS_VARIABLE: project.mirrors.conda_alias,
-            "MAMBA_CHANNEL_ALIAS": project.mirrors.conda_alias,
             "MAMBA_ROOT_PREFIX": str(work / "mamba"),
             "CONDA_FLAGS": "--no-rc",
             "CONDA_OVERRIDE_CUDA": virtual.get("__cuda", ""),
@@ -80,9 +78,13 @@ def _own_python_path() -> dict[str, str]:
 
 def _failure(done: process.Finished) -> KilnError:
     output = done.stdout + done.stderr
+    # conda-lock ends with a traceback of its own; the solver's words come before it.
+    logged = [json.loads(message) for message in re.findall(r'"message": (".*"),?$', output, re.MULTILINE)]
+    lines = "\n".join(logged).splitlines()[:3] or output.partition("Traceback")[0].strip().splitlines()[-12:]
+    words = "\n".join(lines or output.strip().splitlines()[-1:])
     if found := re.search(r'"solver_problems":\s*(\[.*?\n\s*\])', output, re.DOTALL):
         problems = "\n".join(json.loads(found[1]))
         return Unsatisfiable("the conda packages cannot be installed together", "loosen or remove a pin", problems)
     if re.search(r"Download error|Transfer finalized|[Ss]ubdir .* not loaded", output):
-        return Unavailable("conda-lock could not read the channels", MIRROR_HINT, done.tail)
-    return ToolFailed(f"conda-lock failed with exit code {done.code}", "", done.tail)
+        return Unavailable("conda-lock could not read the channels", MIRROR_HINT, words)
+    return ToolFailed(f"conda-lock failed with exit code {done.code}", "", words)

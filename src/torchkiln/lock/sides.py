@@ -14,6 +14,7 @@ from torchkiln.lock.channels import Channels, is_python_package, runs_on
 from torchkiln.lock.choose import Pick, wanted
 from torchkiln.lock.model import PipPackage
 from torchkiln.lock.provided import Provided
+from torchkiln.net.urls import storable
 from torchkiln.spec.conda_syntax import conda_range, pip_ranges
 from torchkiln.spec.model import Action, CondaItem, Note, PipItem, Spec, applies
 from torchkiln.spec.pip_syntax import parse_requirement
@@ -54,12 +55,10 @@ class Sides:
 
     def conda_specs(self) -> list[str]:
         ranges: dict[str, list[str]] = {name: [] for name in self._libraries}
-        builds, channels = {}, {}
-        for item in self.conda:
+        builds = {}
+        for item in map(self._from_its_channel, self.conda):
             ranges.setdefault(item.name, []).append(item.version)
             builds[item.name] = item.build
-            if item.channel not in ("", self._channels.names[0]):
-                channels[item.name] = f"{item.channel}::"
         for name, caps in self._caps.items():
             ranges.setdefault(name, []).extend(caps)
         if self.conda_owns_torch:
@@ -70,7 +69,7 @@ class Sides:
                     builds[CONDA_NAMES[offer.name]] = offer.build
             if cuda := self._pick.torch.variant.cuda:
                 ranges["cuda-version"] = [f"{cuda}.*"]
-        specs = (f"{channels.get(n, '')}{n} {_all_of(r)} {builds.get(n, '')}" for n, r in sorted(ranges.items()))
+        specs = (f"{name} {_all_of(each)} {builds.get(name, '')}" for name, each in sorted(ranges.items()))
         return [self._python, *(spec.strip().removesuffix(" *") for spec in specs)]
 
     def pip_items(self) -> list[PipItem]:
@@ -164,11 +163,25 @@ class Sides:
             self._note("rewrote", f"python{pin.ranges[0]} as {series}.*", why, pin.origin)
         return f"python {series}.*" if allowed in (listed, []) else f"python =={allowed[-1]}"
 
+    def _from_its_channel(self, item: CondaItem) -> CondaItem:
+        """conda-lock loses `channel::` behind a mirror, so where channels compete, name that channel's build."""
+        if not item.channel:
+            return item
+        listed, prefix = self._usable(item), self._channels.address_of(item.channel)
+        own = [record for record in listed if storable(record.url).startswith(prefix)]
+        if len(own) in (0, len(listed)):
+            return item
+        best = max(own, key=lambda record: (record.version, record.build_number))
+        return replace(item, version=f"=={best.version}", build=str(best.build))
+
+    def _usable(self, item: CondaItem) -> list[rattler.RepoDataRecord]:
+        in_range = (record for record in self._records[item.name] if _within(str(record.version), item.version))
+        return [record for record in in_range if runs_on(record, self._pick.python)]
+
     def _place_conda_items(self) -> None:
         pinned_for_pip = {item.name for item in self.pip if item.specifier or item.url}
         for item in list(self.conda):
-            records = self._records[item.name]
-            available = any(_within(str(r.version), item.version) and runs_on(r, self._pick.python) for r in records)
+            available = bool(self._usable(item))
             if matches("conda.need_torch", item.name) and not (self.conda_owns_torch and available):
                 self._move(item, _NOT_ON_CONDA if self.conda_owns_torch else _SECOND_TORCH)
             elif pypi_name(item.name) in pinned_for_pip and self._is_python(item):
@@ -187,7 +200,7 @@ class Sides:
                 self.conda.remove(item)
                 self._note("dropped", str(item), "a part of the export that the channels lack", item.origin)
             else:
-                raise _not_listed(item, records)
+                raise _not_listed(item, self._records[item.name])
 
     def _add_limits(self) -> None:
         pinned = {item.name for item in self.pip + self.limits if item.specifier}

@@ -76,7 +76,7 @@ def _conda_offers(channels: Channels, flavor: Flavor) -> Iterator[Offer]:
                 continue
             for python in PYTHONS:
                 built = [r for r in records if str(r.version) == text and runs_on(r, python)]
-                right = [r for r in built if conda_variant(str(r.build), r.depends) == variant]
+                right = [r for r in built if conda_variant(name, str(r.build), r.depends) == variant]
                 if right and not version.is_prerelease:
                     best = str(max(right, key=lambda record: record.build_number).build)
                     # The solver may choose among the builds, unless the name lumps in another variant's.

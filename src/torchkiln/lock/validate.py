@@ -29,11 +29,11 @@ def check_torch(lock: Lock) -> None:
         raise InputError(message, "lock again with --upgrade, or with another --source")
 
 
-def conda_variant(build: str, depends: Iterable[str]) -> Variant | None:
+def conda_variant(package: str, build: str, depends: Iterable[str]) -> Variant | None:
     """The variant of a conda-forge torch package. Some CUDA builds of torchaudio are named cpu."""
     for dependency in depends:
         name, _, versions = dependency.partition(" ")
-        if name == "cudatoolkit" and build.startswith("cpu"):
+        if (package, name) == ("torchaudio", "cudatoolkit") and build.startswith("cpu"):
             build = "cuda" + versions.lstrip(">=")
     name = variant_in(build) or ""
     return Variant(name) if name else None
@@ -52,7 +52,7 @@ def _problems(lock: Lock) -> Iterator[str]:
             yield f"it has two copies of {name}"
         elif built:
             versions[name] = Version(built.version)
-            found = conda_variant(built.build, [" ".join(pair) for pair in built.depends.items()])
+            found = conda_variant(name, built.build, [" ".join(pair) for pair in built.depends.items()])
             if found != variant or record.source != "conda-forge":
                 yield f"{built.filename} is not {record.source}'s {variant.name} build ({built.origin})"
         elif wheels:

@@ -2,14 +2,12 @@
 # The runtime hides the host's variables while it reads this file, and afterwards restores each one
 # that is not set here. Setting a variable to nothing is therefore how to drop it. A value given with
 # --env or APPTAINERENV_ is applied later, and wins.
-export PYTHONPATH='' PYTHONHOME='' VIRTUAL_ENV='' BASH_ENV=''
-
-# The only locale in the image.
-export LANG=C.UTF-8 LC_ALL='' LC_CTYPE=''
-
-# Drop the host's paths to certificates and compilers that lead nowhere in here.
 while IFS='=' read -r torchkiln_name torchkiln_value; do
     case $torchkiln_name=$torchkiln_value in
+    PYTHONPATH=* | PYTHONHOME=* | VIRTUAL_ENV=* | BASH_ENV=* | LC_*)
+        export "$torchkiln_name="
+        ;;
+    # Certificates and compilers are dropped when their path leads nowhere in here.
     SSL_CERT_FILE=* | SSL_CERT_DIR=* | REQUESTS_CA_BUNDLE=* | CURL_CA_BUNDLE=* | PIP_CERT=* | \
         GIT_SSL_CAINFO=* | AWS_CA_BUNDLE=* | HTTPLIB2_CA_CERTS=* | GRPC_DEFAULT_SSL_ROOTS_FILE_PATH=* | \
         CC=/* | CXX=/*)
@@ -21,6 +19,9 @@ while IFS='=' read -r torchkiln_name torchkiln_value; do
     esac
 done <<<"${__exported_env__:-}"
 unset torchkiln_name torchkiln_value
+
+# The only locale in the image.
+export LANG=C.UTF-8
 
 # Triton looks for the driver in the linker's cache, which cannot know what --nv binds.
 export TRITON_LIBCUDA_PATH=/.singularity.d/libs

@@ -1,0 +1,100 @@
+import os
+import shutil
+import socket
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.server import Server
+from tests.support.user import User
+from tests.support.wheels import torch_family, wheel
+from torchkiln.conda.toolchain import tool
+from torchkiln.project import Project
+from torchkiln.reporter import Reporter
+from torchkiln.settings import load_settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+
+RELEASES = {
+    "cpu": ("2.3.1", "2.4.1", "2.5.1", "2.6.0"),
+    "cu118": ("2.1.2", "2.3.1", "2.4.1", "2.5.1", "2.6.0"),
+    "cu121": ("2.1.2", "2.3.1", "2.4.1", "2.5.1"),
+    "rocm6.1": ("2.4.1", "2.5.1"),
+    "rocm6.2": ("2.5.1",),
+}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI must have every component: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def dead_address():
+    """A loopback port that refuses connections."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_settings(request, dead_address):
+    """No test reaches PyTorch's index or the user's cache. The tests' own cache lasts between runs."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("TORCHKILN_")]:
+            patch.delenv(name)
+        patch.setenv("TORCHKILN_CACHE", str(request.config.cache.mkdir("torchkiln")))
+        patch.setenv("TORCHKILN_TORCH_INDEX", f"{dead_address}/whl")
+        yield
+
+
+@pytest.fixture(scope="session")
+def torch_index():
+    """Laid out as PyTorch's is: 403s, linux_x86_64 tags, missing hashes, files on another host, stale copies."""
+    with Server() as index, Server() as files:
+        for variant, releases in RELEASES.items():
+            made = {name: data for r in releases for py in (310, 311) for name, data in torch_family(variant, r, py)}
+            for filename, content in made.items():
+                hashed = not filename.startswith(("torch-2.5.1", "pytorch_triton"))
+                host = files if filename.startswith("torchvision") else None
+                index.publish(f"/whl/{variant}", filename, content, hashed=hashed, host=host)
+            for stale in ("filelock", "requests", "markupsafe"):
+                index.publish(f"/whl/{variant}", *wheel(stale, "0.0.1"))
+        yield index
+
+
+@pytest.fixture(scope="session")
+def toolchain():
+    return tool(Project(Path.cwd(), load_settings(Path.cwd(), os.environ), Reporter()), "apptainer").parent
+
+
+@pytest.fixture
+def server():
+    with Server() as running:
+        yield running
+
+
+@pytest.fixture
+def user(tmp_path, torch_index):
+    """One whose PyTorch index has made-up wheels. Their images leave out the compiler, to be quick."""
+    yield User(tmp_path / "project", TORCHKILN_TORCH_INDEX=f"{torch_index.url}/whl", TORCHKILN_COMPILER="false")
+    shutil.rmtree(tmp_path / "project" / "out", ignore_errors=True)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path, load_settings(tmp_path, os.environ | {"TORCHKILN_CACHE": "cache"}), Reporter())
+
+
+@pytest.fixture(scope="session")
+def real(tmp_path_factory):
+    """A user who has built the real cpu starter in an empty folder; `built` is what that printed."""
+    owner = User(tmp_path_factory.mktemp("real") / "my projéct")
+    owner.built = owner("build", "--flavor", "cpu")
+    yield owner
+    shutil.rmtree(owner.folder)

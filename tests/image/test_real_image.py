@@ -1,0 +1,164 @@
+"""The real cpu starter, built once for all of these."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.user import REPOSITORY, User
+
+pytestmark = pytest.mark.slow
+
+ENVIRONMENT = "import json, os, site; print(json.dumps({**os.environ, 'user_site': site.ENABLE_USER_SITE}))"
+
+
+@pytest.fixture(scope="session")
+def singularity(toolchain, request):
+    prefix = request.config.cache.mkdir("singularityce") / "env"
+    if not (prefix / "bin/singularity").exists():
+        create = [toolchain / "micromamba", "create", "-qy", "-r", prefix.parent, "-p", prefix]
+        subprocess.run([*create, "--override-channels", "-c", "conda-forge", "singularityce"], check=True)
+    return prefix / "bin/singularity"
+
+
+def plainly(real, runtime, *arguments, **env):
+    """`RUNTIME exec IMAGE ...` with no torchkiln, and only the flag that a test host needs."""
+    mode = ["--no-privs"] if os.geteuid() == 0 else []
+    return real.shell(runtime, "exec", *mode, *arguments, PATH=f"{os.environ['PATH']}:{runtime.parent}", **env).stdout
+
+
+def test_the_summary(real):
+    for part in ("Built out/cpu.sif", "(CPU only) from conda-forge", "check     passed", "TFLOP/s  correct", "next "):
+        assert part in real.built.stdout
+    assert "imported numpy, torchaudio, torchvision" in real.built.stdout
+    for stage in ("the starter and its locks were copied", "Installing", "Packing"):
+        assert stage in real.built.stderr
+
+
+def test_building_again_reuses_the_image(real):
+    [build] = real.json("build", "--flavor", "cpu", "--no-check", "--offline")["builds"]
+    assert (build["reused"], build["check"]) == (True, "unchecked")
+
+
+def test_inspect(real, toolchain):
+    manifest = real.json("inspect", "cpu")
+    assert (manifest["torch"]["cuda"], manifest["compress"]) == (None, "gzip")
+    assert manifest["packages"] == real.read_lock("cpu").versions
+    assert f"torchkiln.id: {manifest['id']}" in real.shell(toolchain / "apptainer", "inspect", "out/cpu.sif").stdout
+
+
+def test_what_the_image_holds(real):
+    script = """
+        set -e
+        cmp envs/cpu/conda-lock.yml /opt/env/share/torchkiln/lock/conda-lock.yml
+        for tool in pip awk curl find grep less ps sed tar g++ make ldd; do command -v $tool; done
+        ls /opt/env/lib/python3.10/site-packages/torch/__pycache__/__init__.*.pyc
+        python -c 'import ssl; assert ssl.create_default_context().get_ca_certs()'
+        ! grep -rl "$TORCHKILN_CACHE" /opt/env/bin /opt/env/conda-meta /usr/conda-meta /etc
+    """
+    assert "/usr/bin/g++" in real("run", "--image", "cpu", "--", "bash", "-c", script).stdout
+
+
+def test_torch_compile(real, tmp_path):
+    code = "import torch; print(torch.compile(lambda x: x * 2 + 1)(torch.ones(2)).tolist())"
+    assert real.python("cpu", code, TORCHINDUCTOR_CACHE_DIR=str(tmp_path), CXX="/gone/g++") == "[3.0, 3.0]"
+
+
+def test_triton_can_link_with_the_driver_that_nv_binds(real, toolchain, tmp_path):
+    (tmp_path / "driver.c").write_text("int cuInit(int flags) { return 42; }")
+    (tmp_path / "use.c").write_text("int cuInit(int); int main(void) { return cuInit(0) != 42; }")
+    driver = tmp_path / "libcuda.so.1"
+    build = ["gcc", "-shared", "-Wl,-soname,libcuda.so.1", "-o", driver, tmp_path / "driver.c"]
+    real("run", "--image", "cpu", "--", *build, APPTAINER_BIND=str(tmp_path))
+    script = f'cd {tmp_path} && gcc use.c -L"$TRITON_LIBCUDA_PATH" -lcuda && ./a.out && echo linked'
+    binds = f"{tmp_path},{driver}:/.singularity.d/libs/libcuda.so.1"
+    assert real("run", "--image", "cpu", "--", "sh", "-c", script, APPTAINER_BIND=binds).stdout == "linked\n"
+
+
+@pytest.mark.parametrize("name", ["apptainer", "singularity"])
+def test_the_host_does_not_leak_in(real, toolchain, singularity, name):
+    runtime = singularity if name == "singularity" else toolchain / name
+    host = {"PYTHONPATH": "/x", "SSL_CERT_FILE": "/gone", "LC_ALL": "de_DE", "PIP_CERT": "/etc/hosts", "MINE": "1"}
+    inside = json.loads(plainly(real, runtime, "out/cpu.sif", "python", "-c", ENVIRONMENT, **host))
+    assert host.keys() & inside.keys() == {"PIP_CERT", "MINE"}
+    assert inside["user_site"] is False
+    on_purpose = plainly(real, runtime, "--env", "PYTHONPATH=/y", "out/cpu.sif", "python", "-c", ENVIRONMENT)
+    assert json.loads(on_purpose)["PYTHONPATH"] == "/y"
+
+
+def test_the_doctor_under_singularity(real, singularity):
+    found = real.json("doctor", "--image", "cpu", TORCHKILN_RUNTIME=str(singularity))["findings"]
+    assert [finding["id"] for finding in found] == ["device-works", "packages-import"]
+
+
+def test_run_keeps_the_arguments_and_the_exit_code(real):
+    words = ["a b", "", "$HOME", "`x`", "'\"", "*", "--help", "--", "two\nlines", "é"]
+    code = "import json, sys; print(json.dumps(sys.argv[1:])); sys.exit(42)"
+    assert json.loads(real("run", "--image", "cpu", "--", "python", "-c", code, *words, code=42).stdout) == words
+
+
+def test_bench_by_hand_then_compare(real):
+    assert "correct" in real("run", "--image", "cpu", "--", "torchkiln-bench", "--quick", "--threads", "1").stdout
+    result = real.json("bench", "--image", "out/cpu.sif", "--output", "mine.json")
+    assert [(each["workload"], len(each["samples_s"]), each["correct"]) for each in result["measurements"]] == [
+        ("matmul", 21, True),
+        ("backward", 21, True),
+    ]
+    compared = real.json("compare", "cpu", "mine.json")
+    assert compared["setup"]["threads"][0] == "1"
+    assert compared["rows"][0]["ratio"] == result["measurements"][0]["median_s"] / compared["rows"][0]["a"]["median_s"]
+
+
+@pytest.mark.parametrize(("device", "cause"), [("cuda", "CPU only"), ("mps", "not available")])
+def test_a_named_device_that_is_missing_is_an_error(real, device, cause):
+    done = real("bench", "--image", "cpu", "--device", device, code=6)
+    assert cause in done.stderr
+    assert not done.stdout
+
+
+def test_a_wrong_product_is_caught(real):
+    code = (
+        "import runpy, sys, torch; right = torch.matmul;"
+        "torch.matmul = lambda a, b, out: right(a, b, out=out).mul_(1.001);"
+        "sys.argv[1:] = ['--quick', '--output='];"
+        "runpy.run_path('/opt/env/share/torchkiln/bench/__main__.py')"
+    )
+    assert "WRONG" in real("run", "--image", "cpu", "--", "python", "-c", code, code=6).stdout
+
+
+def test_a_host_that_blocks_user_namespaces_keeps_the_image(real):
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-r", "true"]).returncode:
+        pytest.skip("needs unshare")
+    # The limit is set inside a new namespace, so the machine itself is not changed.
+    block = 'echo 1 > /proc/sys/user/max_user_namespaces && exec unshare --map-user=1000 --map-group=1000 "$@"'
+    done = real.shell("unshare", "-r", "sh", "-c", block, "sh", *real.program, "build", "--flavor", "cpu")
+    assert "unchecked: this host cannot run containers" in done.stdout
+    assert "--format env" in done.stdout
+
+
+def test_an_unprivileged_user_can_run_it(real, toolchain):
+    if os.geteuid() != 0:
+        assert real.python("cpu", "import os; print(os.getuid())") == str(os.getuid())
+        return
+    # This user can enter neither root's home nor pytest's folders, so everything is put where they can.
+    with tempfile.TemporaryDirectory() as name:
+        home = Path(name)
+        nobody = User(home, HOME=home, TORCHKILN_CACHE=home / "cache", PYTHONPATH=home / "site")
+        python = f"python={sys.version_info.major}.{sys.version_info.minor}"
+        create = [toolchain / "micromamba", "create", "-qy", "-r", home / "mamba", "-p", home / "python"]
+        nobody.shell(*create, "--override-channels", "-c", "conda-forge", python)
+        nobody.shell(
+            sys.executable, "-m", "uv", "pip", "install", "-q", "--system-certs", "--target", home / "site", REPOSITORY
+        )
+        shutil.copy(real.folder / "out/cpu.sif", home)
+        nobody.shell("chown", "-R", "nobody:", home)
+        become = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+        nobody.program = [*become, home / "python/bin/python", "-m", "torchkiln"]
+        assert (
+            nobody.python("cpu.sif", "import os, torch; print(os.getuid(), torch.ones(2).sum().item())") == "65534 2.0"
+        )

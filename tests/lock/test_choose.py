@@ -1,0 +1,93 @@
+import pytest
+from packaging.version import Version
+
+from torchkiln.errors import InputError
+from torchkiln.flavors import FLAVORS, Variant, companion_range, find_flavor, fits_pypi_variant
+from torchkiln.lock.advice import automatic_flavor, fitting_flavors
+from torchkiln.lock.choose import known_offers, picks
+from torchkiln.lock.target import Target
+from torchkiln.spec.load import load_spec
+
+
+@pytest.fixture
+def spec(tmp_path):
+    def load(text):
+        (tmp_path / "spec").write_text(text)
+        return load_spec(tmp_path, tmp_path / "spec")
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("torch", "vision", "audio"),
+    [
+        ("1.10.2", "0.11.3", "0.10.2"),
+        ("2.0.1", "0.15.2", "2.0.2"),
+        ("2.5.1", "0.20.1", "2.5.1"),
+        ("2.13.0", "0.28.0", "2.11.0"),
+        ("2.16.0", "0.29.2", "2.11.1"),
+    ],
+)
+def test_companions(torch, vision, audio):
+    assert vision in companion_range("torchvision", Version(torch))
+    assert audio in companion_range("torchaudio", Version(torch))
+    assert "0.19.1" not in companion_range("torchvision", Version(torch))
+
+
+def test_pypis_torchaudio_is_of_one_variant():
+    assert fits_pypi_variant("torchaudio", Version("2.11.0"), Variant("cu130"))
+    assert not fits_pypi_variant("torchaudio", Version("2.11.0"), Variant("cu132"))
+
+
+@pytest.mark.parametrize(
+    ("text", "flavor", "best"),
+    [
+        ("torch", "cu121", ("cu121", "2.5.1", "3.12")),
+        ("torch", "rocm", ("rocm7.2", "2.14.1", "3.14")),
+        ("torch<2.6", "rocm", ("rocm6.2", "2.5.1", "3.12")),
+        ("torchvision==0.17.1", "cu118", ("cu118", "2.2.1", "3.12")),
+        ("dependencies: [python=3.8]", "cpu", ("cpu", "2.4.1", "3.8")),
+        ('torch==2.1.0; sys_platform=="linux"\ntorch==2.2.0; sys_platform=="darwin"', "cpu", ("cpu", "2.1.0", "3.11")),
+    ],
+)
+def test_the_best_pick(spec, text, flavor, best):
+    torch = picks(known_offers(FLAVORS[flavor]), spec(text))[0].torch
+    assert (torch.variant.name, str(torch.version), torch.python) == best
+
+
+@pytest.mark.parametrize(
+    ("text", "flavor"),
+    [
+        ("torch==1.12.1+cu113", "cu113"),
+        ("torch==2.4.1", "cu121"),
+        ("torch\nnvidia-cuda-runtime-cu12==12.4.127", "cu124"),
+        ("dependencies: [pytorch=1.12, cudatoolkit=11.2]", "cu113"),
+        ("-i https://download.pytorch.org/whl/rocm6.2\ntorch", "rocm6.2"),
+    ],
+)
+def test_auto_follows_the_file(spec, text, flavor):
+    assert automatic_flavor(spec(text))[0].name == flavor
+
+
+def test_auto_does_not_guess(spec):
+    with pytest.raises(InputError, match="gives no sign of a flavor"):
+        automatic_flavor(spec("torch>=2"))
+
+
+def test_fitting_flavors(spec):
+    assert fitting_flavors(spec("torch==2.5.1")) == ["cpu", "cu118", "cu121", "cu124", "rocm"]
+
+
+@pytest.mark.parametrize(("name", "hint"), [("cuda121", "did you mean cu121"), ("rocm7.14", "use --flavor rocm")])
+def test_refused_flavors(name, hint):
+    with pytest.raises(InputError) as caught:
+        find_flavor(name)
+    assert hint in caught.value.hint
+
+
+def test_the_target_and_not_the_host_decides_which_wheel_fits():
+    tags = ["cp310-cp310-manylinux_2_34_x86_64", "cp310-cp310-linux_x86_64", "cp311-cp311-manylinux1_x86_64"]
+    wheels = [f"a-1-{tag}.whl" for tag in tags]
+    assert Target("3.10", "2.28").best_wheel(wheels) == wheels[1]
+    assert Target("3.10", "2.34").best_wheel(wheels) == wheels[0]
+    assert Target("3.12", "2.28").best_wheel(wheels) is None

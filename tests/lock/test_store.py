@@ -1,0 +1,73 @@
+import json
+import shutil
+
+import pytest
+
+from torchkiln.assets import STARTER
+from torchkiln.errors import InputError
+from torchkiln.lock import store
+from torchkiln.lock.plan import LockRequest, plan_lock
+
+
+def edited(flavor, file, old, new):
+    texts = dict(store.read_lock(STARTER / flavor, flavor).texts)
+    for name in file.split():
+        assert old in texts[name]
+        texts[name] = texts[name].replace(old, new)
+    return texts
+
+
+@pytest.mark.parametrize(("flavor", "source"), [("cpu", "conda-forge"), ("cu118", "conda-forge"), ("cu121", "pypi")])
+def test_the_starter_locks_are_fresh_and_complete(project, flavor, source):
+    plan = plan_lock(project, LockRequest(flavor))
+    assert not plan.reason
+    assert plan.existing.record.source == source
+    assert list(plan.existing.record.torch) == ["torch", "torchvision", "torchaudio"]
+    assert all(len(package.sha256) == 64 for package in (*plan.existing.conda, *plan.existing.record.pip))
+    assert all(package.url.startswith("${CONDA_CHANNEL_ALIAS}/") for package in plan.existing.conda)
+
+
+@pytest.mark.parametrize(
+    ("flavor", "file", "old", "new", "cause"),
+    [
+        ("cu118", "conda-lock.yml", "pytorch-2.5.1-cuda118", "pytorch-2.5.1-cpu_mkl", "is not conda-forge's cu118"),
+        ("cu121", "lock.json requirements.txt", "2.4.1", "2.5.1", "torch 2.5.1 is not pypi's cu121 build"),
+        ("cu121", "lock.json requirements.txt", "0.19.1", "0.18.1", "torchvision 0.18.1 does not go with torch"),
+        ("cu121", "conda-lock.yml", "- name: numpy", "- name: pytorch", "two copies of torch"),
+        ("cu121", "requirements.txt", "torch==2.4.1", "torch==2.4.0", r"not what lock.json records \(x/requirements"),
+        ("cu121", "lock.json", '"format": 1', '"format": 2', "has format 2; this torchkiln reads formats up to 1"),
+        ("cpu", "conda-lock.yml", "sha256: ", "sha256: x", "no valid sha256"),
+        ("cpu", "lock.json", '"glibc"', '"other"', "damaged: glibc"),
+    ],
+)
+def test_a_wrong_lock_is_refused(flavor, file, old, new, cause):
+    with pytest.raises(InputError, match=cause):
+        store.parse_lock(edited(flavor, file, old, new), "x")
+
+
+def test_a_write_that_is_cut_short_leaves_one_whole_lock(tmp_path):
+    old, new = (store.read_lock(STARTER / name, name) for name in ("cpu", "cu121"))
+    store.write_lock(tmp_path, old)
+    shutil.copytree(STARTER / "cu121", tmp_path / ".draft")
+    assert store.read_lock(tmp_path, "x").texts == old.texts
+    (tmp_path / ".draft").rename(tmp_path / ".ready")
+    (tmp_path / ".ready/conda-lock.yml").replace(tmp_path / "conda-lock.yml")
+    assert store.read_lock(tmp_path, "x").texts == new.texts
+    store.write_lock(tmp_path, old)
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(store.FILES)
+
+
+def test_a_users_own_file_is_never_overwritten(user):
+    mine = user.write("envs/cpu/requirements.txt", "mine\n")
+    assert "is in the way" in user("lock", "--flavor", "cpu", "--upgrade", code=2).stderr
+    assert mine.read_text() == "mine\n"
+
+
+def test_the_starter_is_copied_and_then_gives_way_to_the_users_file(user):
+    assert "would be" not in user("lock", "--flavor", "cpu", "--dry-run").stdout
+    assert not user.snapshot()
+    assert "the starter and its locks were copied" in user("lock", "--flavor", "cpu").stderr
+    assert json.loads((user.folder / "envs/cu121/lock.json").read_text())["source"] == "pypi"
+    user.write("requirements.txt", "torch\n")
+    said = user("lock", "--flavor", "cpu", "--check", code=5).stderr
+    assert "spec: requirements.txt (passed over: envs/environment.yml)" in said

@@ -1,0 +1,76 @@
+import hashlib
+
+import pytest
+
+from torchkiln.errors import InputError, Unavailable
+from torchkiln.net.downloads import Artifact, fetch
+from torchkiln.net.index import project_links
+from torchkiln.net.mirrors import DEFAULT_PIP_INDEX, find_mirrors
+from torchkiln.net.urls import redact, storable
+
+CONTENT = bytes(range(256)) * 64
+
+
+@pytest.fixture
+def artifact(server):
+    server.files["/a.whl"] = CONTENT
+    return Artifact("a.whl", hashlib.sha256(CONTENT).hexdigest(), lambda: f"{server.url}/a.whl", "lock:3")
+
+
+@pytest.mark.parametrize("faults", [[429], [503, 503], ["cut"], ["altered"]])
+def test_a_passing_fault_is_retried(project, server, artifact, faults):
+    server.faults["/a.whl"] = faults
+    assert fetch(project, [artifact], "")[0].read_bytes() == CONTENT
+
+
+def test_wrong_bytes_never_reach_the_cache(project, server, artifact):
+    server.files["/a.whl"] = b"something else"
+    with pytest.raises(InputError, match=r"a.whl does not have the sha256 that is locked for it \(lock:3\)"):
+        fetch(project, [artifact], "")
+    assert not list(project.settings.cache.rglob("*.whl"))
+
+
+def test_the_cache_is_used_and_checked(project, server, artifact):
+    [path] = fetch(project, [artifact], "")
+    assert fetch(project, [artifact], "", offline=True) == [path]
+    assert len(server.requests) == 1
+    path.write_bytes(b"damaged")
+    with pytest.raises(Unavailable, match=r"the cache lacks 1 of the files: a\.whl"):
+        fetch(project, [artifact], "", offline=True)
+    assert fetch(project, [artifact], "")[0].read_bytes() == CONTENT
+
+
+def test_a_mirror_can_be_a_folder(project, tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/index.html").write_text('<a href="../torch-1%2Bcpu-py3-none-any.whl#sha256=ab">x</a>')
+    [link] = project_links(project.http, tmp_path.as_uri(), "torch")
+    assert (link.filename, link.sha256) == ("torch-1+cpu-py3-none-any.whl", "ab")
+    assert project_links(project.http, tmp_path.as_uri(), "other") == []
+
+
+def test_mirrors_come_from_the_usual_settings(tmp_path):
+    environ = {"HOME": str(tmp_path), "PIP_CONFIG_FILE": str(tmp_path / "pip.conf")}
+    (tmp_path / ".condarc").write_text("channel_alias: https://conda.example/\nchannels: [other]\n")
+    (tmp_path / "pip.conf").write_text("[global]\nindex_url = https://pip.example/simple/\nproxy = http://p.example\n")
+    mirrors = find_mirrors(environ)
+    assert (mirrors.conda_alias, mirrors.pip_index) == ("https://conda.example", "https://pip.example/simple")
+    assert mirrors.network_variables["https_proxy"] == "http://p.example"
+    assert find_mirrors(environ | {"PIP_INDEX_URL": DEFAULT_PIP_INDEX}).pip_index == DEFAULT_PIP_INDEX
+
+
+def test_other_options_do_not_reach_the_solvers(project, monkeypatch):
+    for name in ("PIP_FIND_LINKS", "UV_EXTRA_INDEX_URL", "CONDA_CHANNELS", "PYTHONPATH"):
+        monkeypatch.setenv(name, "leak")
+    assert "leak" not in project.mirrors.tool_environment().values()
+
+
+@pytest.mark.parametrize(
+    "url", ["https://me:secret@h.example/a", "https://secret@h.example/a", "https://h.example/t/secret/a"]
+)
+def test_credentials_are_neither_shown_nor_stored(url):
+    assert "secret" not in redact(f"cannot fetch {url}: no")
+    assert storable(url) == "https://h.example/a"
+
+
+def test_a_placeholder_is_stored():
+    assert storable("https://me:${TOKEN}@h.example/a") == "https://me:${TOKEN}@h.example/a"

@@ -1,0 +1,171 @@
+import pytest
+
+from torchkiln.errors import InputError
+from torchkiln.spec.load import load_spec
+from torchkiln.spec.model import summarize
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Files have no telling names here: the content must say what they are."""
+
+    def load(text, others=None, **options):
+        for name, content in {"spec": text, **(others or {})}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(content)
+        return load_spec(tmp_path, tmp_path / "spec", **options)
+
+    return load
+
+
+def listed(items):
+    return [str(item) for item in items]
+
+
+@pytest.mark.parametrize(
+    ("text", "pip"),
+    [
+        ("Scikit_Learn >= 1.2 # why", ["scikit-learn>=1.2"]),
+        ("a==1 \\\n  --hash=sha256:00 \\\n  --hash=sha256:11\nb", ["a==1", "b"]),
+        ("--pre a", ["a"]),
+        ("a>=1.2.*", ["a>=1.2"]),
+        ("sklearn==0.0\npkg-resources==0.0.0\npywin32==306", ["scikit-learn"]),
+        ("scipy==1.11.2+computecanada\nxformers==0.0.23+cu118", ["scipy==1.11.2", "xformers==0.0.23"]),
+        ('a; sys_platform == "win32"\nb; python_version < "3.9"', ['b ; python_version < "3.9"']),
+        ("git+https://h.example/r.git@v1#egg=Pkg[x]", ["pkg[x] @ git+https://h.example/r.git@v1"]),
+        ("https://h.example/a_b-1.0-py3-none-any.whl", ["a-b @ https://h.example/a_b-1.0-py3-none-any.whl"]),
+        ("a @ file:///C:/ci/a_123/work", ["a"]),
+        ("Package    Version\n---------- -------\nsix        1.16.0\n", ["six==1.16.0"]),
+        ("dependencies:\n- pip: [a]\n- pip\n- pip:\n  - b\n- pip:\n", ["a", "b"]),
+        ("# Name  Version  Build  Channel\nsix  1.16.0  pypi_0  pypi\n", ["six==1.16.0"]),
+    ],
+)
+def test_the_pip_side(read, text, pip):
+    assert listed(read(text).pip) == pip
+
+
+@pytest.mark.parametrize(
+    ("text", "conda"),
+    [
+        ("dependencies:\n- NumPy = 1.26\n- scipy >=1.1, <2", ["numpy 1.26.*", "scipy >=1.1,<2"]),
+        ("Dependencies:\n- numpy: 1.20", ["numpy 1.20.*"]),
+        ("dependencies:\n- a # [win]\n- b # [not osx]\n- sel(osx): c\n- d # [sic]", ["b", "d"]),
+        ("dependencies:\n- vc=14.2=h21ff451_1\n- libgcc=7=h1_0\n- six=1.16.0=pyhd3eb1b0_1", ["six ==1.16.0"]),
+        ("dependencies: [libsndfile, cuda-nvcc, cuda-python]", ["libsndfile", "cuda-python"]),
+        ("numpy=1.26\nscipy\n", ["numpy 1.26.*", "scipy"]),
+        ("@EXPLICIT\nhttps://h.example/conda-forge/noarch/six-1.16.0-pyh6_0.tar.bz2#00\n", ["six ==1.16.0"]),
+    ],
+)
+def test_the_conda_side(read, text, conda):
+    assert listed(read(text).conda) == conda
+
+
+@pytest.mark.parametrize("written", ["python=3.10", "python==3.10", "python 3.10", "python: 3.10", "'python=3.10.*'"])
+def test_python_3_10_is_not_3_1(read, written):
+    assert read(f"dependencies:\n  - {written}\n").python[0].ranges == ("==3.10.*",)
+
+
+def test_channels(read):
+    mirror = "https://mirror.example/anaconda"
+    names = f"[nvidia/label/cuda-12.1.0, {mirror}/pkgs/main/, Bioconda, {mirror}/cloud/conda-forge, {mirror}/lab]"
+    spec = read(f"channels: {names}\ndependencies: []")
+    assert [address.url for address in spec.addresses] == ["bioconda", "conda-forge", f"{mirror}/lab"]
+
+
+def test_a_conda_lock_is_read_as_exact_pins(read):
+    entry = "- {{name: {}, version: '{}', manager: {}, platform: {}, url: 'https://h.example/pytorch/x/{}'}}\n".format
+    spec = read(
+        "version: 1\npackage:\n"
+        + entry("pytorch", "2.1.0", "conda", "linux-64", "pytorch-2.1.0-py3.10_cuda11.8_0.tar.bz2")
+        + entry("numpy", "1.20", "conda", "linux-64", "numpy-1.20-py310_0.conda")
+        + entry("numpy", "1.21", "conda", "osx-64", "numpy-1.21-py310_0.conda")
+        + entry("einops", "0.7.0", "pip", "linux-64", "einops-0.7.0-py3-none-any.whl")
+    )
+    assert (listed(spec.conda), listed(spec.pip)) == (["numpy ==1.20"], ["einops==0.7.0"])
+    assert (listed(spec.torch), spec.hints[0].variant) == (["torch==2.1.0 (spec:3)"], "cu118")
+
+
+PYPROJECT = """
+[project]
+name = "mine"
+dependencies = ["a", "g"]
+[project.optional-dependencies]
+Plots = ["b"]
+all = ["mine[plots]", "c"]
+[dependency-groups]
+test = ["d"]
+dev = [{include-group = "test"}, {include-group = "dev"}, "e"]
+[tool.uv.sources]
+g = { git = "https://h.example/g", tag = "v1" }
+"""
+
+
+def test_extras_and_groups(read):
+    assert listed(read(PYPROJECT).pip) == ["a", "g @ git+https://h.example/g@v1"]
+    assert sorted(item.name for item in read(PYPROJECT, extras=["all"], groups=["dev"]).pip) == list("abcdeg")
+    with pytest.raises(InputError, match="has no extra 'plot'"):
+        read(PYPROJECT, extras=["plot"])
+
+
+def test_poetry(read):
+    spec = read(
+        '[tool.poetry.dependencies]\npython = "^3.10"\ntorch = {version = "~2.1", source = "gpu"}\n'
+        'a = "^0.3.1"\nb = {version = "*", optional = true}\n'
+        '[[tool.poetry.source]]\nname = "gpu"\nurl = "https://h.example/cu118"\npriority = "explicit"\n'
+    )
+    assert listed(spec.python + spec.torch + spec.pip) == [
+        "python<4,>=3.10 (spec:2)",
+        "torch<2.2,>=2.1 (spec:3)",
+        "a<0.4,>=0.3.1",
+    ]
+    assert not spec.of_kind("index")
+
+
+def test_a_project_that_keeps_its_dependencies_elsewhere(read):
+    dynamic = '[project]\nname="x"\ndynamic=["dependencies"]\n[tool.setuptools.dynamic]\ndependencies={file=["r.txt"]}'
+    assert listed(read(dynamic, {"r.txt": "a\n-e .\n", "setup.py": "setup()"}).pip) == ["a"]
+    script = "import os\nos.abort()\nNEEDS = ['b>1']\nsetup(install_requires=NEEDS, extras_require={'x': ['c']})"
+    assert listed(read("-e .[x]", {"setup.py": script}).pip) == ["b>1", "c"]
+
+
+def test_a_folder_to_build_is_part_of_the_digest(read):
+    before = read("./vendor/ops", {"vendor/ops/setup.py": "1"})
+    assert listed(before.pip) == ["./vendor/ops"]
+    assert read("./vendor/ops", {"vendor/ops/build/lib.o": ""}).digest == before.digest
+    assert read("./vendor/ops", {"vendor/ops/setup.py": "2"}).digest != before.digest
+
+
+def test_notes_are_grouped_by_reason(read):
+    notes = summarize(read("torch\n" + "".join(f"nvidia-cublas-cu{n}\n" for n in range(30))).notes)
+    assert len(notes) == 1
+    assert "and 18 more (spec:2-31)" in notes[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "others", "cause"),
+    [
+        ("a==1\nb=2", {}, r"'b=2' is not a pip requirement \(spec:2\)"),
+        ("a\n--frobnicate", {}, r"unknown pip option --frobnicate \(spec:2\)"),
+        ("dependencies:\n  - a\n - b", {}, r"broken YAML: .* \(spec:3\)"),
+        ("dependencies:\n  - a\n\t- b", {}, r"broken YAML: .* \(spec:3\)"),
+        ("name: x\ndependancies: [a]", {}, r"unknown key 'dependancies' \(spec:2\)"),
+        ("dependencies:\n  - ray[tune]", {}, r"not a conda package \(spec:2\)"),
+        ("dependencies: numpy", {}, r"expected a list here \(spec:1\)"),
+        ("[project]\nname = x", {}, r"broken TOML: .* \(spec:2\)"),
+        ('[project]\ndependencies = "a"', {}, "wrong shape"),
+        ("torch @ git+https://h.example/pytorch", {}, r"the flavor supplies it \(spec:1\)"),
+        ("./gone", {}, r"\./gone does not exist \(spec:1\)"),
+        ("-r b", {"b": "-c spec"}, r"cycle: spec -> b -> spec \(b:1\)"),
+        ("-r 0", {str(n): f"-r {n + 1}" for n in range(30)}, "too many includes"),
+        ("-r 0", {str(n): f"-r {n + 1}\n" * 9 for n in range(9)} | {"9": ""}, "too many includes"),
+        ("a: &a [x]\ndependencies: [" + "*a," * 200 + "]", {}, "over the YAML limits"),
+        ("dependencies: " + "[" * 30 + "]" * 30, {}, "over the YAML limits"),
+        ("#" * (5 << 20), {}, "over the limit of 4 MiB"),
+        ("a\n" * 30_000, {}, "over the limit of 20000 entries"),
+    ],
+    ids=lambda value: value[:24] if isinstance(value, str) else "",
+)
+def test_bad_input(read, text, others, cause):
+    with pytest.raises(InputError, match=cause) as caught:
+        read(text, others)
+    assert caught.value.hint

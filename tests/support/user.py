@@ -1,0 +1,78 @@
+"""A user at a shell, in a folder of their own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from torchkiln.lock.store import read_lock
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+
+
+class User:
+    def __init__(self, folder, **env):
+        self.folder = folder
+        self.env = {name: str(value) for name, value in env.items()}
+        self.program = [sys.executable, "-m", "torchkiln"]
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
+    def copy(self, folder):
+        shutil.copytree(folder, self.folder, dirs_exist_ok=True)
+
+    def shell(self, *argv, code=0, **env):
+        argv = list(map(str, argv))
+        done = subprocess.run(argv, cwd=self.folder, env=os.environ | self.env | env, capture_output=True, text=True)
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
+
+    def __call__(self, *arguments, code=0, **env):
+        done = self.shell(*self.program, *arguments, code=code, **env)
+        assert "Traceback" not in done.stderr.replace("| Traceback", "")
+        return done
+
+    def json(self, *arguments, **options):
+        return json.loads(self(*arguments, "--json", **options).stdout)
+
+    def python(self, image, code, **env):
+        """What a line of Python prints in an image."""
+        return self("run", "--image", image, "--", "python", "-c", code, **env).stdout.strip()
+
+    def lock(self, flavor, *options, **env):
+        """Lock, and return the lock with what was said on the way."""
+        done = self("lock", "--flavor", flavor, "--json", *options, **env)
+        return self.read_lock(json.loads(done.stdout)["locks"][0]["name"]), done.stderr
+
+    def read_lock(self, name):
+        return read_lock(self.folder / "envs" / name, name)
+
+    def snapshot(self, subfolder="."):
+        return {p: p.read_bytes() for p in (self.folder / subfolder).rglob("*") if p.is_file()}
+
+
+def pip_side(lock):
+    return {package.name: package.version for package in lock.record.pip}
+
+
+def conda_side(lock):
+    return {package.name: package.version for package in lock.conda}
+
+
+def git_repository(folder, files, tag=None):
+    """Commit the files, and return the commit."""
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    steps = [["init", "-qb", "main"], ["add", "."], ["commit", "-qm", "change"]] + [["tag", tag]] * bool(tag)
+    for step in steps:
+        subprocess.run([*git, *step], check=True, capture_output=True)
+    return subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()

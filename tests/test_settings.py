@@ -1,0 +1,29 @@
+import pytest
+
+from torchkiln.errors import InputError
+from torchkiln.settings import load_settings
+
+
+def test_the_environment_wins_over_the_file_and_the_file_over_the_default(tmp_path):
+    text = 'Out-Dir = "images"\r\ncompress = "zstd"  # fast\r\nCOMPILER = false\r\nflavor = ["cpu", "cu121"]\r\n'
+    (tmp_path / "torchkiln.toml").write_bytes(text.encode("utf-16"))
+    settings = load_settings(tmp_path, {"TORCHKILN_COMPRESS": "GZIP"})
+    assert (settings.out_dir, settings.envs_dir) == (tmp_path / "images", tmp_path / "envs")
+    assert (settings.compress, settings.compiler, settings.flavor) == ("gzip", False, "cpu,cu121")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause", "hint"),
+    [
+        ("compiller = true", "unknown setting 'compiller'", "did you mean compiler"),
+        ('compress = "xz"', "'xz' is not a valid compress", "gzip, zstd"),
+        ("jobs = -1", "not a valid jobs", "whole number"),
+        ("cache = /scratch", "broken TOML", "quotes"),
+        ("[cache]", "takes a single value", "cache = "),
+    ],
+)
+def test_bad_settings(tmp_path, line, cause, hint):
+    (tmp_path / "torchkiln.toml").write_text(f"# mine\n{line}\n")
+    with pytest.raises(InputError, match=rf"{cause}.* \(torchkiln.toml:2\)") as caught:
+        load_settings(tmp_path, {})
+    assert hint in caught.value.hint
