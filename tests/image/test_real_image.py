@@ -11,18 +11,24 @@ from pathlib import Path
 import pytest
 
 from tests.support.user import REPOSITORY, User
+from torchkiln.net.mirrors import find_mirrors
 
 pytestmark = pytest.mark.slow
 
 ENVIRONMENT = "import json, os, site; print(json.dumps({**os.environ, 'user_site': site.ENABLE_USER_SITE}))"
 
 
+def conda_create(toolchain, prefix, package):
+    certificates = ["--ssl-verify", bundle] if (bundle := find_mirrors(os.environ).ca_bundle) else []
+    create = [toolchain / "micromamba", "create", "-y", "-r", prefix.with_name("mamba"), "-p", prefix, *certificates]
+    subprocess.run([*create, "--override-channels", "-c", "conda-forge", package], check=True)
+
+
 @pytest.fixture(scope="session")
 def singularity(toolchain, request):
     prefix = request.config.cache.mkdir("singularityce") / "env"
     if not (prefix / "bin/singularity").exists():
-        create = [toolchain / "micromamba", "create", "-qy", "-r", prefix.parent, "-p", prefix]
-        subprocess.run([*create, "--override-channels", "-c", "conda-forge", "singularityce"], check=True)
+        conda_create(toolchain, prefix, "singularityce")
     return prefix / "bin/singularity"
 
 
@@ -149,9 +155,7 @@ def test_an_unprivileged_user_can_run_it(real, toolchain):
     with tempfile.TemporaryDirectory() as name:
         home = Path(name)
         nobody = User(home, HOME=home, TORCHKILN_CACHE=home / "cache", PYTHONPATH=home / "site")
-        python = f"python={sys.version_info.major}.{sys.version_info.minor}"
-        create = [toolchain / "micromamba", "create", "-qy", "-r", home / "mamba", "-p", home / "python"]
-        nobody.shell(*create, "--override-channels", "-c", "conda-forge", python)
+        conda_create(toolchain, home / "python", f"python={sys.version_info.major}.{sys.version_info.minor}")
         nobody.shell(
             sys.executable, "-m", "uv", "pip", "install", "-q", "--system-certs", "--target", home / "site", REPOSITORY
         )

@@ -35,7 +35,7 @@ def test_every_case_has_a_test(folder):
 @pytest.mark.usefixtures("toolchain")
 def test_channel_prefix_and_build_glob(case):
     with Server(missing=404) as mirror:
-        mirror.publish_channel("conda-forge", conda_package("python", "3.11.9"))
+        mirror.publish_channel("conda-forge", conda_package("python", "3.11.9"), conda_package("pip", "25.0"))
         mirror.publish_channel("bioconda", conda_package("samtools", "1.17"), conda_package("samtools", "1.21"))
         lock, said = case.lock("cu121", CONDA_CHANNEL_ALIAS=mirror.url)
     assert lock.record.torch == {"torch": "2.3.1+cu121"}

@@ -51,7 +51,7 @@ def parse_conda_lock(text: str, label: str) -> tuple[CondaPackage, ...]:
                 version=entry["version"],
                 url=entry["url"],
                 sha256=entry["hash"].get("sha256", ""),
-                depends=dict(entry["dependencies"]),
+                depends=dict(entry["dependencies"] or {}),
                 origin=Origin(label, lines.get(entry["name"], 0)),
             )
             for entry in yaml.load(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))["package"]

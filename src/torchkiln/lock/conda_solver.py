@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 
 from torchkiln import process
-from torchkiln.conda.lockfile import PLATFORM
+from torchkiln.conda.lockfile import PLATFORM, needed_by, parse_conda_lock
 from torchkiln.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
 from torchkiln.lock.channels import Channels
 from torchkiln.lock.model import CONDA_FILE
@@ -68,7 +68,16 @@ def solve_conda(
         text = (work / CONDA_FILE).read_text(encoding="utf-8")
     for (name, url), stored in zip(variables.items(), channels.stored, strict=True):
         text = text.replace(f"${{{name}}}", stored).replace(f"{storable(url)}/", f"{stored}/")
-    return text
+    return _without_implied_pip(text, specs)
+
+
+def _without_implied_pip(text: str, specs: Sequence[str]) -> str:
+    """micromamba makes Python depend on pip, which brings in packages that a freeze would rather pin itself."""
+    header, *blocks = re.split(r"(?m)^(?=- name: )", text)
+    blocks = [block.replace("    pip: ''\n", "") if block.startswith("- name: python\n") else block for block in blocks]
+    packages = parse_conda_lock(header + "".join(blocks), CONDA_FILE)
+    needed = needed_by((spec.split()[0] for spec in specs), packages)
+    return header + "".join(block for block, package in zip(blocks, packages, strict=True) if package in needed)
 
 
 def _own_python_path() -> dict[str, str]:
@@ -78,13 +87,14 @@ def _own_python_path() -> dict[str, str]:
 
 def _failure(done: process.Finished) -> KilnError:
     output = done.stdout + done.stderr
-    # conda-lock ends with a traceback of its own; the solver's words come before it.
+    # conda-lock shows the solver's JSON log, and then a traceback of its own.
     logged = [json.loads(message) for message in re.findall(r'"message": (".*"),?$', output, re.MULTILINE)]
-    lines = "\n".join(logged).splitlines()[:3] or output.partition("Traceback")[0].strip().splitlines()[-12:]
-    words = "\n".join(lines or output.strip().splitlines()[-1:])
-    if found := re.search(r'"solver_problems":\s*(\[.*?\n\s*\])', output, re.DOTALL):
-        problems = "\n".join(json.loads(found[1]))
-        return Unsatisfiable("the conda packages cannot be installed together", "loosen or remove a pin", problems)
+    lines = max(logged, key=len, default=output.partition("Traceback")[0] or done.tail).strip().splitlines()
+    if '"solver_problems"' in output:
+        # The top of the solver's tree names the packages that clash; the rest lists every build it tried.
+        top = [line.strip()[:200] for line in lines if re.match(r"\s*[├└]", line)]
+        message = "the conda packages cannot be installed together"
+        return Unsatisfiable(message, "loosen or remove a pin", "\n".join(top[:20] or lines[:20]))
     if re.search(r"Download error|Transfer finalized|[Ss]ubdir .* not loaded", output):
-        return Unavailable("conda-lock could not read the channels", MIRROR_HINT, words)
-    return ToolFailed(f"conda-lock failed with exit code {done.code}", "", words)
+        return Unavailable("conda-lock could not read the channels", MIRROR_HINT, "\n".join(lines[:3]))
+    return ToolFailed(f"conda-lock failed with exit code {done.code}", "", "\n".join(lines[-12:]))

@@ -105,7 +105,7 @@ def _solve(project: Project, plan: LockPlan, spec: Spec) -> Lock:
         glibc=project.settings.glibc,
         inputs=plan.inputs,
         conda_inputs=solution.conda_inputs,
-        requested=tuple(sorted({*solution.sides.requested, *(p.name for p in solution.pip if p.asked)})),
+        requested=tuple(sorted({*solution.sides.requested, *(p.name for p in solution.pip if p.url)})),
         pip=solution.pip,
     )
     lock = store.render_lock(record, solution.conda_text, project.label(plan.folder))
