@@ -73,7 +73,7 @@ def _packages(facts: dict[str, Any]) -> Iterator[Finding]:
     imports = facts.get("imports", {})
     for name, failure in imports.items():
         if failure:
-            fix = "add or pin what it needs in the spec, and build again"
+            fix = "add or pin what it needs in the spec; for an old project, try --as-of with a date of its time"
             yield Finding("package-import-failed", "warning", f"`import {name}` fails: {failure}", fix)
     working = [name for name, failure in imports.items() if not failure]
     if working:

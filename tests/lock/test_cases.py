@@ -102,7 +102,7 @@ def test_freeze_file_urls(case):
     lock, said = case.lock("cpu")
     assert pip_side(lock)["numpy"] == "1.26.4"
     assert "mkl-service" not in lock.versions
-    assert "filelock @ file as filelock" in said
+    assert "dropped the path of filelock, the path of numpy==1.26.4" in said
 
 
 def test_freeze_nvidia_pins(case):

@@ -109,7 +109,24 @@ def test_an_unpinned_python_steps_back_to_where_the_wheels_are(user):
     user.write("requirements.txt", "torch==2.4.1\nnumpy==1.22.4\n")
     lock, said = user.lock("cpu")
     assert lock.record.python.startswith("3.10.")
-    assert "numpy 1.22.4 has no wheel for Python 3.11" in said
+    assert "Python 3.11 has no wheel of numpy 1.22.4" in said
+
+
+def test_an_old_project_gets_what_its_packages_need_but_do_not_say(user):
+    pip = ["torch==1.9.0", "pandas==1.3.0", "tensorboard==2.8.0", "gym==0.21.0"]
+    user.write("environment.yml", environment("python=3.7", pip=pip))
+    lock, _ = user.lock("auto", "--source", "pypi")
+    assert pip_side(lock)["pandas"] == "1.3.0"  # which needs Python 3.7.1
+    assert pip_side(lock)["protobuf"].startswith("3.20")
+    assert "cloudpickle" in pip_side(lock)  # gym's, whose setup.py no longer runs
+
+
+def test_an_exports_pin_gives_way_to_torchs_wheel(user):
+    conda = ["python=3.11.9=h1_0", "pytorch=2.5.1=py3.11_cuda12.4_0", "sympy=1.13.2=py311_0", "six=1.16.0=pyh1_0"]
+    user.write("environment.yml", environment(*conda, pip=[]))
+    lock, said = user.lock("auto", "--source", "pypi")
+    assert (lock.record.flavor, lock.versions["sympy"], lock.versions["six"]) == ("cu124", "1.13.1", "1.16.0")
+    assert "dropped the pin sympy==1.13.2 (environment.yml:4)" in said
 
 
 def test_a_variant_that_only_the_index_knows_is_a_flavor(user, server):

@@ -28,6 +28,7 @@ def listed(items):
         ("Scikit_Learn >= 1.2 # why", ["scikit-learn>=1.2"]),
         ("a==1 \\\n  --hash=sha256:00 \\\n  --hash=sha256:11\nb", ["a==1", "b"]),
         ("--pre a", ["a"]),
+        ("# platform: osx-arm64\na~=1.5", ["a~=1.5"]),
         ("a>=1.2.*", ["a>=1.2"]),
         ("sklearn==0.0\npkg-resources==0.0.0\npywin32==306", ["scikit-learn"]),
         ("scipy==1.11.2+computecanada\nxformers==0.0.23+cu118", ["scipy==1.11.2", "xformers==0.0.23"]),

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from pathlib import Path
+from tempfile import mkdtemp
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -20,6 +21,9 @@ from torchkiln.text import parse_toml, read_text
 from torchkiln.uv import BUILD_CONSTRAINT, run_uv
 
 _USUAL_BUILD_TOOLS = ("setuptools", "wheel", "ninja", "packaging", "psutil")
+# The last build tools that take the sloppy versions in packages such as gym 0.21.
+_LENIENT_TOOLS = "setuptools<66\nwheel<0.39\n"
+_TOO_STRICT = re.compile(r"valid project/version|InvalidRequirement|InvalidVersion|InvalidSpecifier")
 
 
 def require_gpu_compiler(lock: Lock) -> None:
@@ -57,7 +61,19 @@ def build_wheel(
     work = staging.work / "sources" / package.name
     work.mkdir(parents=True)
     tree = _source_tree(project, package, archive, work / "tree", offline)
-    (work / "build.in").write_text(BUILD_CONSTRAINT)
+    try:
+        return _build(project, staging, lock, package, tree, BUILD_CONSTRAINT, offline)
+    except ToolFailed as error:
+        if not _TOO_STRICT.search(error.detail):
+            raise
+        return _build(project, staging, lock, package, tree, _LENIENT_TOOLS, offline)
+
+
+def _build(
+    project: Project, staging: Staging, lock: Lock, package: PipPackage, tree: Path, limits: str, offline: bool
+) -> Path:
+    work = Path(mkdtemp(dir=staging.work))
+    (work / "build.in").write_text(limits)
     env = _build_variables(project, staging, lock)
     common = ["--offline"] if offline else []
 

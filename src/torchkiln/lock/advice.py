@@ -1,5 +1,7 @@
 """Why pins do not fit a flavor, and which flavors they do fit."""
 
+import re
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 
 from packaging.version import Version
@@ -7,7 +9,7 @@ from packaging.version import Version
 from torchkiln.errors import InputError, Unsatisfiable
 from torchkiln.flavors import CORE, FLAVORS, Flavor, Variant, series_of
 from torchkiln.lock.choose import Offer, allows_python, known_offers, picks
-from torchkiln.spec.model import Spec
+from torchkiln.spec.model import Pin, Spec
 from torchkiln.spec.rules import matches
 
 
@@ -54,11 +56,13 @@ def misfit(spec: Spec, flavor: Flavor, detail: str = "") -> Unsatisfiable:
 def shortfalls(spec: Spec, offers: Sequence[Offer], who: str) -> Iterator[str]:
     """Each pin that no offer meets; failing that, the pins that do not go together."""
     alone = True
+    matched = {offer for pick in picks(offers, Spec()) for offer in pick.offers}
     for pin in spec.torch:
         releases = sorted({offer.release for offer in offers if offer.name == pin.name})
+        usable = sorted({offer.release for offer in matched if offer.name == pin.name})
         if (pin.requested or pin.name == "torch") and not any(map(pin.allows, releases)):
             alone = False
-            yield f"{who} has no {pin}" + (f"; {_span('its builds', releases)}" if releases else "")
+            yield f"{who} has no {pin}" + (f"; {_choices(pin, usable)}" if usable else "")
     pythons = sorted({Version(offer.python) for offer in offers if offer.name == "torch"})
     for pin in spec.python:
         if not any(allows_python(pin, str(python)) for python in pythons):
@@ -70,8 +74,16 @@ def shortfalls(spec: Spec, offers: Sequence[Offer], who: str) -> Iterator[str]:
             newest = picks(offers, Spec(torch=[pin]))[:1]
             if newest and any(pin.ranges):
                 family = ", ".join(f"{offer.name} {offer.release}" for offer in newest[0].offers)
-                usable = sorted({Version(o.python) for o in offers if o.version == newest[0].torch.version})
-                yield f"{family} go together, on Python {usable[0]} to {usable[-1]}"
+                served = sorted({Version(o.python) for o in offers if o.version == newest[0].torch.version})
+                yield f"{family} go together, on Python {served[0]} to {served[-1]}"
+
+
+def _choices(pin: Pin, releases: Sequence[Version]) -> str:
+    """The range of the releases; if the pin falls into a gap in it, the nearest on either side."""
+    for text in re.findall(r"==(\d+(?:\.\d+)*)", "".join(pin.ranges))[:1]:
+        if 0 < (place := bisect(releases, Version(text))) < len(releases):
+            return f"the nearest are {releases[place - 1]} and {releases[place]}"
+    return _span("its builds", releases)
 
 
 def _span(what: str, versions: Sequence[Version]) -> str:

@@ -51,7 +51,7 @@ def picks(offers: Sequence[Offer], spec: Spec) -> list[Pick]:
     shelves: dict[tuple[str, Variant, str], list[Offer]] = {}
     pythons = [python for python in PYTHONS if all(allows_python(pin, python) for pin in spec.python)]
     for offer in sorted(offers, key=lambda offer: offer.version, reverse=True):
-        if offer.python in pythons and all(p.allows(offer.release) for p in pins_on(spec, offer.name, offer.python)):
+        if offer.python in pythons and _allowed(offer, pins_on(spec, offer.name, offer.python)):
             shelves.setdefault((offer.name, offer.variant, offer.python), []).append(offer)
     found = []
     for torch in (offer for shelf in shelves.values() for offer in shelf if offer.name == "torch"):
@@ -64,6 +64,12 @@ def picks(offers: Sequence[Offer], spec: Spec) -> list[Pick]:
             found.append(Pick(torch, tuple(companions)))
     found.sort(key=lambda pick: (pick.torch.version, Version(pick.python)), reverse=True)
     return sorted(found, key=lambda pick: variants.index(pick.torch.variant))
+
+
+def _allowed(offer: Offer, pins: Sequence[Pin]) -> bool:
+    # As with pip, a withdrawn release is taken only when it is asked for exactly.
+    withdrawn = offer.link and offer.link.yanked and not any(f"=={offer.release}" in pin.ranges for pin in pins)
+    return not withdrawn and all(pin.allows(offer.release) for pin in pins)
 
 
 def pins_on(spec: Spec, name: str, python: str) -> list[Pin]:

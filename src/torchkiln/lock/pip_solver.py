@@ -37,6 +37,8 @@ _BUILD_FAILURE = re.compile(r"Failed to (?:download and )?build `(?:([\w.-]+)==(
 @dataclass(frozen=True)
 class PipProblem:
     target: Target
+    python: str
+    """With its patch number, which packages' own limits can depend on."""
     items: Sequence[PipItem]
     constraints: Sequence[str]
     source: str
@@ -57,7 +59,7 @@ class PipSolver:
     _unbuildable: list[Stub] = field(default_factory=list)
 
     def solve(self, problem: PipProblem) -> tuple[PipPackage, ...]:
-        items = [item for item in problem.items if applies(item.marker, problem.target.python)]
+        items = [item for item in problem.items if applies(item.marker, problem.python)]
         for item in items:
             if item.url and item not in self._direct:
                 self._direct[item] = obtain(self.project, item, self.work, self.previous)
@@ -103,7 +105,7 @@ class PipSolver:
                 "build.in",
             ),
             *("--find-links", "links.html", "--no-sources", "--output-file", "pylock.toml", "--quiet"),
-            *("--python", sys.executable, "--python-version", problem.target.python),
+            *("--python", sys.executable, "--python-version", problem.python),
             *("--python-platform", problem.target.uv_platform),
             *(("--exclude-newer", f"{self.as_of}T23:59:59Z") if self.as_of else ()),
         ]
@@ -189,8 +191,11 @@ def _failure(done: Finished, items: Sequence[PipItem]) -> KilnError:
     involved = f": {', '.join(named[:6])}" if named else ""
     if "No solution found" in text or "conflicting URLs" in text:
         reasons = text.removeprefix("No solution found when resolving dependencies").strip().lstrip(":").strip()
+        reasons = re.sub(r"(?s)\s*hint: .*`--.*", "", reasons)  # advice about uv's own options
         hint = "correct the name, or loosen or remove a pin"
         return Unsatisfiable(f"the pip packages cannot be installed together{involved}", hint, reasons[-1500:])
     if re.search(r"Failed to fetch|Request failed|error sending request", text):
         return Unavailable(f"a package index does not answer{involved}", MIRROR_HINT, text[-1500:])
-    return ToolFailed(f"uv could not solve the pip packages{involved}", "", done.tail)
+    return ToolFailed(
+        "uv could not solve the pip packages", "", "\n".join(line[:300] for line in done.tail.splitlines())
+    )

@@ -1,9 +1,11 @@
 """Which packages go to conda and which to pip, for one torch. What the solvers find can move them."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import rattler
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
@@ -44,9 +46,9 @@ class Sides:
         self._caps: dict[str, list[str]] = {}
         self._libraries: list[str] = []
         self._records = channels.records(["python", *(item.name for item in self.conda)])
-        self._python = self._python_spec()
+        self.python, self._python_spec = self._choose_python()
         self._place_conda_items()
-        self._add_limits()
+        self.add_limits({"torch": str(pick.torch.release)})
         self.add_libraries(item.name for item in self.pip)
 
     @property
@@ -70,7 +72,7 @@ class Sides:
             if cuda := self._pick.torch.variant.cuda:
                 ranges["cuda-version"] = [f"{cuda}.*"]
         specs = (f"{name} {_all_of(each)} {builds.get(name, '')}" for name, each in sorted(ranges.items()))
-        return [self._python, *(spec.strip().removesuffix(" *") for spec in specs)]
+        return [self._python_spec, *(spec.strip().removesuffix(" *") for spec in specs)]
 
     def pip_items(self) -> list[PipItem]:
         """torch leads, so that the solver settles it first."""
@@ -136,6 +138,36 @@ class Sides:
                 self._note("added", ", ".join(rule.conda.split()), rule.why)
         return len(self._libraries) > before
 
+    def add_limits(self, versions: Mapping[str, str]) -> bool:
+        """Add the limits that packages at these versions need but do not declare."""
+        pinned = {item.name for item in self.pip + self.limits if item.specifier}
+        pinned |= {item.name for item in self.conda if item.version}
+        before = len(self.limits)
+        for rule in LIMITS:
+            limit, package = parse_requirement(rule.limit, OURS), Requirement(rule.beside)
+            relevant = package.name in versions and versions[package.name] in package.specifier
+            if not relevant or limit in self.limits or (rule.conda and not self.conda_owns_torch):
+                continue
+            if not (rule.soft and limit.name in pinned):
+                self._refuse_pins_beyond(limit, rule.why)
+                self.limits.append(limit)
+                pinned.add(limit.name)
+                self._note("added", rule.limit, rule.why)
+                if any(item.name == limit.name for item in self.conda):
+                    self._caps[limit.name] = [conda_range(limit.specifier)]
+        return len(self.limits) > before
+
+    def yield_to_torch(self, explanation: str) -> bool:
+        """A conda export's pins suited conda's torch, and the wheel may insist on others."""
+        demanded = set(re.findall(r"\btorch(?:==\S+)? depends? on ([\w.-]+)", explanation))
+        exported = {item.origin for item in self._spec.conda if self._spec.exported}
+        clashing = [item for item in self.pip if item.name in demanded and item.origin in exported]
+        for item in clashing:
+            self.pip.remove(item)
+            why = f"the wheel of torch {self._pick.torch.release} needs another version than conda's torch did"
+            self._note("dropped", f"the pin {item}", why, item.origin)
+        return bool(clashing)
+
     def give_way(self) -> bool:
         """After a conflict that is not the user's own, leave less to conda. No Python package changes version."""
         movable = [item for item in self.conda if self._is_python(item)] if self._rearranged else []
@@ -150,7 +182,8 @@ class Sides:
             self._note("dropped", f"the pin {item}", "the export's programs conflict on these channels", item.origin)
         return bool(pinned)
 
-    def _python_spec(self) -> str:
+    def _choose_python(self) -> tuple[str, str]:
+        """The release that conda will probably take, and the spec for it."""
         series = self._pick.python
         texts = {str(record.version) for record in self._records["python"]}
         listed = sorted(Version(text) for text in texts if text.removeprefix(f"{series}.").isdigit())
@@ -161,7 +194,8 @@ class Sides:
             pin = self._spec.python[0]
             why = "the conda channels lack that patch release"
             self._note("rewrote", f"python{pin.ranges[0]} as {series}.*", why, pin.origin)
-        return f"python {series}.*" if allowed in (listed, []) else f"python =={allowed[-1]}"
+        newest = str((allowed or listed)[-1])
+        return newest, f"python {series}.*" if allowed in (listed, []) else f"python =={newest}"
 
     def _from_its_channel(self, item: CondaItem) -> CondaItem:
         """conda-lock loses `channel::` behind a mirror, so where channels compete, name that channel's build."""
@@ -202,21 +236,6 @@ class Sides:
             else:
                 raise _not_listed(item, self._records[item.name])
 
-    def _add_limits(self) -> None:
-        pinned = {item.name for item in self.pip + self.limits if item.specifier}
-        pinned |= {item.name for item in self.conda if item.version}
-        for rule in LIMITS:
-            limit = parse_requirement(rule.limit, OURS)
-            relevant = self._pick.torch.release in SpecifierSet(rule.torch) and (
-                self.conda_owns_torch or not rule.conda
-            )
-            if relevant and not (rule.soft and limit.name in pinned):
-                self._refuse_pins_beyond(limit, rule.why)
-                self.limits.append(limit)
-                self._note("added", rule.limit, rule.why)
-                if any(item.name == limit.name for item in self.conda):
-                    self._caps[limit.name] = [conda_range(limit.specifier)]
-
     def _refuse_pins_beyond(self, limit: PipItem, why: str) -> None:
         on_conda = [_as_pip(item) for item in self.conda if item.name == limit.name]
         for item in (item for item in self.pip + on_conda if item.name == limit.name):
@@ -254,7 +273,10 @@ class Sides:
 
 def _as_pip(item: CondaItem) -> PipItem:
     # pip cannot say "or"; of several alternatives, the last is the newest by convention.
-    return PipItem(pypi_name(item.name), pip_ranges(item)[-1], item.origin)
+    name, specifier = pypi_name(item.name), pip_ranges(item)[-1]
+    if name.startswith("opencv-"):  # its wheels add a fourth number
+        specifier = re.sub(r"^==\d+\.\d+\.\d+$", r"\g<0>.*", specifier)
+    return PipItem(name, specifier, item.origin)
 
 
 def _within(version: str, versions: str) -> bool:

@@ -26,7 +26,7 @@ from torchkiln.lock.target import Target
 from torchkiln.net.downloads import Artifact, fetch
 from torchkiln.net.index import Link
 from torchkiln.project import Project
-from torchkiln.spec.model import Note, Spec
+from torchkiln.spec.model import Note, Spec, summarize
 from torchkiln.spec.pip_syntax import wheel_identity
 
 _MOST_ROUNDS = 12
@@ -102,7 +102,7 @@ class Solver:
             if all(map(self._target(pick).best_wheel, compiled.values())):
                 with suppress(Unsatisfiable):
                     better = self._attempt(pick)
-                    why = f"{', '.join(compiled)} has no wheel for Python {torch.python}"
+                    why = f"Python {torch.python} has no wheel of {', '.join(compiled)}"
                     better.sides.notes.append(Note("added", f"python={pick.python}", why))
                     return better
         return solution
@@ -113,6 +113,7 @@ class Solver:
         for _ in range(_MOST_ROUNDS):
             try:
                 inputs, text, locked = self._solve_conda(pick, sides)
+                sides.python = next(package.version for package in locked if package.name == "python")
                 if sides.expel_second_torch(locked):
                     continue
                 provided = provided_by(self.project, locked) if sides.pip_items() or sides.limits else {}
@@ -127,12 +128,18 @@ class Solver:
             except Unsatisfiable:
                 # If this fails too, conda is not to blame, and its message is the true cause.
                 torch_only = {name: each for name, each in provided.items() if name in CORE}
-                unhindered = self.pip.solve(self._problem([pick], sides, torch_only))
+                try:
+                    unhindered = self.pip.solve(self._problem([pick], sides, torch_only))
+                except Unsatisfiable as error:
+                    if sides.yield_to_torch(error.detail):
+                        continue
+                    raise _explained(error, pick, sides) from error
                 if sides.follow_pip(unhindered, provided) or sides.give_way():
                     continue
                 raise
             names = [package.name for package in pip]
-            if not (sides.adopt_companions(names) | sides.add_libraries(names)):
+            versions = {p.name: p.version for p in locked} | {p.name: p.version for p in pip}
+            if not (sides.adopt_companions(names) | sides.add_libraries(names) | sides.add_limits(versions)):
                 return Solution(pick, sides, text, inputs, pip)
         raise Unsatisfiable("the conda and pip sides do not settle", "move the conda packages under `pip:`")
 
@@ -157,7 +164,9 @@ class Solver:
                 # With an empty page uv would go on to PyPI, whose build is of another release or variant.
                 constraints.append(f"{name}=={_first_version(name, picks[0])}+{picks[0].torch.variant.name}")
         stubs = [each.stub for each in provided.values()]
-        return PipProblem(self._target(picks[0]), sides.pip_items(), constraints, self.source, pages, stubs)
+        return PipProblem(
+            self._target(picks[0]), sides.python, sides.pip_items(), constraints, self.source, pages, stubs
+        )
 
     def _link(self, offer: Offer) -> Link:
         if offer.link:
@@ -180,6 +189,13 @@ class Solver:
 def _first_version(name: str, pick: Pick) -> str:
     """The version that the missing companion would have, for uv to name in its message."""
     return min(re.findall(r"\d+(?:\.\d+)+", str(companion_range(name, pick.torch.release))), default="0")
+
+
+def _explained(error: Unsatisfiable, pick: Pick, sides: Sides) -> Unsatisfiable:
+    """With what was tried: uv saw only one torch, and lines that the file has on the conda side."""
+    moved = summarize(note for note in sides.notes if note.action == "moved")
+    lines = [error.message, f"tried with torch {pick.torch.version} on Python {pick.python}", *moved]
+    return Unsatisfiable("\n".join(lines), error.hint, error.detail)
 
 
 def _with_lines(error: Unsatisfiable, sides: Sides) -> Unsatisfiable:

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 from urllib.parse import parse_qs
 
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import VERSION_PATTERN
 
@@ -114,7 +115,17 @@ def static_metadata(folder: Path) -> tuple[Stub, bool]:
 
 def _stub(name: str | None, version: str | None, requires: list[str]) -> Stub:
     valid = version and re.fullmatch(VERSION_PATTERN, version, re.VERBOSE | re.IGNORECASE)
-    return Stub(canonicalize_name(name or ""), str(version) if valid else "0", tuple(requires))
+    return Stub(
+        canonicalize_name(name or ""), str(version) if valid else "0", tuple(filter(None, map(_mended, requires)))
+    )
+
+
+def _mended(line: str) -> str:
+    """Old setuptools let versions such as ">=3." and ">=1.2.*" through. What is still invalid is left out."""
+    try:
+        return str(Requirement(re.sub(r"([<>]=?\s*\d[\d.]*?)\.\*?(?![\w.*])", r"\1", line)))
+    except InvalidRequirement:
+        return ""
 
 
 def _egg_requirements(folder: Path) -> list[str]:

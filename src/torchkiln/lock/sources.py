@@ -52,7 +52,7 @@ def _wheel_offers(project: Project, source: str, variant: Variant) -> list[Offer
     for name in CORE:
         by_version: dict[Version, dict[str, Link]] = {}
         for link in project_links(project.http, index_address(project, source, variant), name, hasty=True):
-            if not link.yanked and (wheel := wheel_identity(link.url)):
+            if wheel := wheel_identity(link.url):
                 by_version.setdefault(Version(wheel[1]), {})[link.filename] = link
         for version, links in by_version.items():
             if not version.is_prerelease and wheel_fits(name, version, variant, source):

@@ -8,7 +8,7 @@ from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.reading import Reading, Source
 
 _SIGNS = re.compile(
-    r"^@EXPLICIT|^# *platform: *\w+-\w+ *$|^# Name +Version +Build|^ *[\w.-]+=[\w.+!*]+=[\w.*]+ *(#|$)",
+    r"^@EXPLICIT|^# Name +Version +Build|^ *[\w.-]+=[\w.+!*]+=[\w.*]+ *(#|$)",
     re.MULTILINE | re.IGNORECASE,
 )
 _TABLE_ROW = re.compile(r"([\w.-]+)\s+(\d\S*)\s+(\S+)(?:\s+(\S+))?")

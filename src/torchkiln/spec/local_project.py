@@ -58,8 +58,8 @@ def _from_a_freeze(reading: Reading, item: PipItem) -> PipItem:
         raise InputError(f"{item.url} does not exist ({item.origin})", hint)
     wheel = wheel_identity(item.url)
     plain = replace(item, url="", editable=False, specifier=f"=={wheel[1]}" if wheel else "")
-    why = "the path is from another machine, and only a wheel's name holds a version"
-    reading.document.notes.append(Note("rewrote", f"{item.name} @ file as {plain}", why, item.origin))
+    why = "it is from another machine; a version is kept where it named a wheel"
+    reading.document.notes.append(Note("dropped", f"the path of {plain}", why, item.origin))
     reading.document.exported = True
     return plain
 

@@ -122,7 +122,7 @@ def _conda(spec: Spec, item: CondaItem) -> None:
         _hint(spec, f"{item.name} {item.version} {item.build}", f"{item} {item.build}".strip(), item.origin)
         ranges = tuple(_without_tag(each) for each in pip_ranges(item))
         spec.torch.append(Pin(core, ranges, item.origin))
-        if item.version or item.name != core:
+        if item.name != core or "+" in item.version:
             what = f"{item.name} as {core}{' or '.join(ranges)}"
             spec.notes.append(Note("rewrote", what, _OWNS_TORCH, item.origin))
     elif item.name == "python":
@@ -142,7 +142,7 @@ def _conda(spec: Spec, item: CondaItem) -> None:
         # A pattern such as *openmpi* is a choice; an exact build string is one channel's binary.
         chosen = item.build if "*" in item.build else ""
         if item.build != chosen:
-            drop(_EXPORT, "build strings")
+            drop("each names one channel's binary", "build strings")
         spec.conda.append(replace(item, build=chosen, channel=channel, for_python=item.build.startswith("py")))
 
 

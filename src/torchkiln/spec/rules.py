@@ -14,7 +14,7 @@ _TABLES = tomli.loads(Path(__file__).with_suffix(".toml").read_text(encoding="ut
 
 @dataclass(frozen=True)
 class Limit:
-    torch: str
+    beside: str
     limit: str
     why: str
     conda: bool = False
