@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.containers import RICH, busybox_layer, running_dockerd, running_registry
 from tests.support.server import Server
 from tests.support.user import User
 from tests.support.wheels import torch_family, wheel
@@ -98,3 +99,16 @@ def real(tmp_path_factory):
     owner.built = owner("build", "--flavor", "cpu")
     yield owner
     shutil.rmtree(owner.folder)
+
+
+@pytest.fixture(scope="session")
+def registry(tmp_path_factory):
+    with running_registry(tmp_path_factory.mktemp("registry")) as running:
+        running.push("rich", busybox_layer(), RICH)
+        yield running
+
+
+@pytest.fixture(scope="session")
+def dockerd(tmp_path_factory):
+    with running_dockerd(tmp_path_factory.mktemp("docker")) as host:
+        yield host

@@ -34,8 +34,8 @@ class Origin:
         return f"{self.file}:{self.line}" if self.line else self.file
 
 
-def read_text(path: Path, label: str) -> str:
-    """The file's text with plain line ends; `label` names it in errors."""
+def read_text(path: Path, label: str, *, verbatim: bool = False) -> str:
+    """The file's text with plain line ends, and unless `verbatim` plain spaces; `label` names it in errors."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -46,7 +46,8 @@ def read_text(path: Path, label: str) -> str:
     text = _decode(data)
     if "\0" in text:
         raise InputError(f"{label} is not a text file", "save it as UTF-8 text")
-    return re.sub(r"\r+\n?", "\n", text).translate(_INVISIBLE)
+    text = re.sub(r"\r+\n?", "\n", text.removeprefix("\ufeff"))
+    return text if verbatim else text.translate(_INVISIBLE)
 
 
 def _decode(data: bytes) -> str:

@@ -38,13 +38,16 @@ class Http:
             return parts._replace(netloc=f"{self._logins[key]}@{host}").geturl()
         return url
 
-    def get(self, url: str, *, hasty: bool = False, stream: bool = False, accept: str = "*/*") -> requests.Response:
+    def get(
+        self, url: str, *, hasty: bool = False, stream: bool = False, accept: str = "*/*", authorization: str = ""
+    ) -> requests.Response:
         """The response, whatever its status. With `hasty`, a silent host is given up within seconds."""
         session = self._hasty if hasty else self._patient
+        headers = {"Accept": accept, "Accept-Encoding": "identity" if stream else "gzip"}
         try:
             return session.get(
                 self.authorize(url),
-                headers={"Accept": accept, "Accept-Encoding": "identity" if stream else "gzip"},
+                headers=headers | ({"Authorization": authorization} if authorization else {}),
                 stream=stream,
                 timeout=(_CONNECT_SECONDS, 5) if hasty else (3 * _CONNECT_SECONDS, 180),
                 # Passed here because requests lets the environment overrule a session's own.

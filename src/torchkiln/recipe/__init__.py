@@ -1,0 +1,1 @@
+"""From a Dockerfile to an Apptainer definition: parse, expand, translate, emit."""

@@ -1,0 +1,6 @@
+ARG GLOBAL=g
+FROM --platform=$BUILDPLATFORM localhost/base:1
+ARG TARGETARCH UID=1000
+RUN echo "$TARGETARCH $UID [$GLOBAL] [$TARGETOS]" > /out
+ARG GLOBAL
+RUN echo $GLOBAL >> /out

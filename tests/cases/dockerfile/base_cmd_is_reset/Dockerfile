@@ -1,0 +1,3 @@
+ARG REGISTRY
+FROM ${REGISTRY}/rich:1
+ENTRYPOINT ["echo", "new"]
