@@ -1,6 +1,11 @@
 """From lock to image through a loopback index. The base, Python and the runtime are real."""
 
+import os
 import re
+import shutil
+import signal
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +16,11 @@ from torchkiln.assets import STARTER
 pytestmark = pytest.mark.slow
 
 SMALL = "torch==2.5.1\n"
+
+
+def cached(lock, name):
+    [package] = [package for package in lock.record.pip if package.name == name]
+    return Path(os.environ["TORCHKILN_CACHE"], "downloads", package.sha256)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +101,8 @@ def test_a_plain_environment_with_packages_from_everywhere(user, server, tmp_pat
     lines = [f"--extra-index-url {index}/simple", "fused", "crashing", f"git+{tmp_path.as_uri()}/repo"]
     user.write("requirements.txt", SMALL + "\n".join([*lines, "./vendor/local", filename]))
 
+    user.lock("cpu")  # so that the build has only the spec to take the password from
+    shutil.rmtree(cached(user.read_lock("cpu"), "crashing"), ignore_errors=True)
     done = user("build", "--flavor", "cpu", "--format", "env", code=6)
     assert "`import crashing` fails: it crashed with signal 6" in done.stdout
     assert "imported fromgit, fused, local, loose" in done.stdout
@@ -100,6 +112,16 @@ def test_a_plain_environment_with_packages_from_everywhere(user, server, tmp_pat
     )
     assert activated.stdout == "[]\nran\n"
     assert "secret" not in done.stdout + done.stderr + "".join(user.read_lock("cpu").texts.values())
+
+
+def test_ctrl_c_while_packing_leaves_nothing_behind(user):
+    user.write("requirements.txt", SMALL)
+    argv = [*user.program, "build", "--flavor", "cpu"]
+    with subprocess.Popen(argv, cwd=user.folder, env=os.environ | user.env, stderr=subprocess.PIPE, text=True) as build:
+        assert "Packing ...\n" in build.stderr
+        build.send_signal(signal.SIGINT)
+        assert (build.stderr.read(), build.wait()) == ("interrupted\n", 130)
+    assert not user.snapshot("out")
 
 
 def test_a_users_own_image_is_never_overwritten(user):

@@ -90,8 +90,9 @@ def test_triton_can_link_with_the_driver_that_nv_binds(real, toolchain, tmp_path
 def test_the_host_does_not_leak_in(real, toolchain, singularity, name):
     runtime = singularity if name == "singularity" else toolchain / name
     host = {"PYTHONPATH": "/x", "SSL_CERT_FILE": "/gone", "LC_ALL": "de_DE", "PIP_CERT": "/etc/hosts", "MINE": "1"}
+    host["BASH_FUNC_module%%"] = "() {  eval $LMOD_CMD;\n LC_ALL=x\n}"  # as on any cluster with Lmod
     inside = json.loads(plainly(real, runtime, "out/cpu.sif", "python", "-c", ENVIRONMENT, **host))
-    assert host.keys() & inside.keys() == {"PIP_CERT", "MINE"}
+    assert host.keys() & inside.keys() - {"BASH_FUNC_module%%"} == {"PIP_CERT", "MINE"}
     assert inside["user_site"] is False
     on_purpose = plainly(real, runtime, "--env", "PYTHONPATH=/y", "out/cpu.sif", "python", "-c", ENVIRONMENT)
     assert json.loads(on_purpose)["PYTHONPATH"] == "/y"

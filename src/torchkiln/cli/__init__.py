@@ -5,7 +5,7 @@ Each command imports its step when it runs, which keeps `--help` quick.
 
 from invoke import Collection
 
-from torchkiln.cli import building, locking, measuring, using
+from torchkiln.cli import building, converting, locking, measuring, using
 
 __all__ = ["collection"]
 
@@ -13,6 +13,8 @@ collection = Collection(
     locking.flavors,
     locking.lock,
     building.build,
+    converting.convert,
+    converting.export,
     using.inspect,
     using.run,
     measuring.doctor,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torchkiln.cli.command import command, one_of
+from torchkiln.cli.converting import parse_build_args
 from torchkiln.cli.locking import LOCK_HELP, plan_locks
 from torchkiln.errors import DeviceError, UsageError
 
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
 
 
 @command(
-    format="sif, or env for a cluster with no container runtime.",
+    format="sif, docker, or env for a cluster with no container runtime.",
+    base="Build on a registry image, a SIF, an archive or a Dockerfile instead of the built-in base.",
+    build_arg="NAME=VALUE for an ARG of that Dockerfile; may be repeated.",
     compress="gzip, which every runtime opens, or zstd, which packs faster.",
     locked="Refuse a stale lock instead of refreshing it.",
     offline="Use only the lock and the cache.",
@@ -36,6 +39,8 @@ def build(
     upgrade: bool = False,
     as_of: str = "",
     format: str = "sif",
+    base: str = "",
+    build_arg: Sequence[str] = (),
     compress: str = "",
     locked: bool = False,
     offline: bool = False,
@@ -46,14 +51,21 @@ def build(
     """Lock if needed, build out/F.sif, then check and time it."""
     from torchkiln.cli.terminal import show, show_json
     from torchkiln.image import builds
+    from torchkiln.image.other_base import find_base
     from torchkiln.image.plan import plan_build
-    from torchkiln.lock.ensure import ensure_lock, require_fresh
+    from torchkiln.lock.ensure import amend_lock, ensure_lock, require_fresh
     from torchkiln.settings import COMPRESSIONS
 
     kind = one_of("--format", format, builds.KINDS)
     compress = one_of("--compress", compress or project.settings.compress, COMPRESSIONS)
     if upgrade and (locked or offline):
         raise UsageError("--upgrade does not go with --locked or --offline", "leave one out")
+    if base and kind == "env":
+        raise UsageError("a plain environment has no base", "leave out --base or --format env")
+    if kind == "docker" and not dry_run:
+        from torchkiln.image.docker_daemon import connect
+
+        connect()
     lock_plans = plan_locks(project, flavor, spec, extra, group, name, source, upgrade, as_of)
     for lock_plan in lock_plans:
         builds.refuse_foreign_file(project, builds.current_path(project, lock_plan.name, kind))
@@ -63,12 +75,16 @@ def build(
     reports, failed = [], []
     for lock_plan in lock_plans:
         if dry_run:
-            reports.append(_foresee(project, lock_plan, kind, compress))
+            reports.append(_foresee(project, lock_plan, kind, compress, base))
             if not json:
                 show(f"would {' and '.join(reports[-1]['steps'])}")
             continue
         start = time.monotonic()
-        plan = plan_build(project, lock_plan.name, ensure_lock(project, lock_plan), kind, compress)
+        lock, found = ensure_lock(project, lock_plan), None
+        if base:
+            found = find_base(project, base, lock.record.bases, parse_build_args(build_arg), frozen=locked or offline)
+            lock = amend_lock(project, lock_plan, lock, bases=lock.record.bases | found.digests)
+        plan = plan_build(project, lock_plan.name, lock, kind, compress, found)
         summary = _carry_out(project, plan, start, offline=offline, check=not no_check)
         reports.append(summary.facts())
         failed += [plan.name] * (summary.check.status == "failed")
@@ -100,7 +116,7 @@ def _carry_out(project: Project, plan: BuildPlan, start: float, *, offline: bool
     return Summary(project, plan, image, outcome, reused, time.monotonic() - start)
 
 
-def _foresee(project: Project, lock_plan: LockPlan, kind: str, compress: str) -> dict[str, Any]:
+def _foresee(project: Project, lock_plan: LockPlan, kind: str, compress: str, base: str) -> dict[str, Any]:
     from torchkiln.image.builds import current_path
     from torchkiln.image.plan import plan_build
 
@@ -108,6 +124,8 @@ def _foresee(project: Project, lock_plan: LockPlan, kind: str, compress: str) ->
     steps = ["copy the starter"] * lock_plan.needs_starter
     if lock_plan.reason or not lock_plan.existing:
         steps += [f"lock {project.label(lock_plan.folder)} ({lock_plan.reason})", f"build {path}"]
+    elif base or kind == "docker":  # whether it exists already is for a registry or the daemon to say
+        steps.append(f"build {path}")
     else:
         plan = plan_build(project, lock_plan.name, lock_plan.existing, kind, compress)
         steps.append(f"{'reuse' if plan.finished() else 'build'} {project.label(plan.path)} as {path}")

@@ -22,7 +22,7 @@ Body = Callable[..., int | None]
 _COMMON_HELP = {
     "json": "Print the result as JSON.",
     "dry_run": "Say what would be done, and change nothing.",
-    "image": "A SIF's path, or a build's name: F or F:env.",
+    "image": "A SIF's path, or a build's name: F, F:env or F:docker.",
 }
 
 
@@ -49,7 +49,7 @@ class Command(Task[Body]):
         own_words = sys.argv[: len(sys.argv) - len(trailing_words())]
         return options | {"positional": False} if {"--help", "-h"} & set(own_words) else options
 
-    def __call__(self, context: Context, *args: Any, **options: Any) -> None:  # type: ignore[override]
+    def __call__(self, context: Context, /, *args: Any, **options: Any) -> None:  # type: ignore[override]
         from torchkiln.cli.terminal import Terminal
         from torchkiln.project import Project
         from torchkiln.settings import load_settings

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 @command(fast="Leave out the tests that solve, build or run something real.")
 def test(project: Project, fast: bool = False) -> int:
     """Run the tests. Words after -- go to pytest."""
-    return _python("pytest", *(("-m", "not slow") if fast else ()), *trailing_words())
+    return _python(
+        "pytest", "--numprocesses=2", "--dist=loadfile", *(("-m", "not slow") if fast else ()), *trailing_words()
+    )
 
 
 @command()

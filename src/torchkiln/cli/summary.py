@@ -31,6 +31,7 @@ class Summary:
         return {
             **manifest.model_dump(mode="json", include={"name", "id", "kind", "flavor", "variant", "torch"}),
             "path": self.project.label(self.image.path),
+            "tag": self.image.tag or None,
             "kept": self.project.label(self.plan.path),
             "bytes": self.image.size,
             "reused": self.reused,
@@ -48,7 +49,8 @@ class Summary:
         assert manifest
         verb = "Rejected" if check.image_is_broken else "Reused" if self.reused else "Built"
         size = filesize.decimal(self.image.size)
-        show(f"{verb} {self.project.label(self.image.path)} ({size}, build {manifest.id}) in {self.seconds:.0f} s")
+        name = self.image.tag or self.project.label(self.image.path)
+        show(f"{verb} {name} ({size}, build {manifest.id}) in {self.seconds:.0f} s")
         status = check.status
         if check.obstacle:
             status += f": {check.obstacle.message}\nfix: {check.obstacle.hint}"
@@ -76,6 +78,6 @@ class Summary:
         if self.image.is_plain_environment:
             return f"source {shlex.quote(f'{path}/bin/activate')} && {shlex.join(command)}"
         # A compute node needs only its own runtime; here, ours may be the only one.
-        if site or self._awaits_gpu:
+        if not self.image.tag and (site or self._awaits_gpu):
             return shlex.join([site[0].name if site else "apptainer", "exec", *gpu_flags(self.image), path, *command])
         return f"{program_name()} run --image {reference(self.plan.name, self.plan.kind)} -- {shlex.join(command)}"

@@ -42,6 +42,6 @@ def run(project: Project, image: str = "", dry_run: bool = False) -> int:
         raise UsageError("there is no command to run", "put it after two dashes: run --image cpu -- python train.py")
     with launcher(project, find_image(project, image)) as found:
         if dry_run:
-            show(shlex.join([*map(str, found.prefix), *words]))
+            show(shlex.join(found.command_line(words)))
             return 0
         return found.hand_over(words)

@@ -67,7 +67,8 @@ def show_manifest(label: str, size: int, manifest: Manifest, *, packages: bool) 
             ("flavor", f"{manifest.variant} from {manifest.source}"),
             ("torch", str(manifest.torch)),
             ("python", manifest.python),
-            ("compiler", "g++" if manifest.compiler else "none"),
+            ("base", manifest.base or ("none" if manifest.kind == "env" else "built in")),
+            ("compiler", "g++" if manifest.compiler else "none of its own"),
             ("packages", str(len(manifest.packages)) + ("" if packages else "; --packages lists them")),
         ]
     )

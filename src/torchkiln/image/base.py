@@ -53,6 +53,8 @@ def arrange_system(root: Path, *, compiler: bool) -> None:
     copy_shipped(CONTAINERS / "root", root)
     for name in _FOLDERS:
         (root / name).mkdir(parents=True, exist_ok=True)
+    for name in ("tmp", "var/tmp"):
+        (root / name).chmod(0o1777)
     for name in _FILES:
         (root / name).touch()
     for name, target in _LINKS.items():

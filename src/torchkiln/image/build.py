@@ -11,6 +11,7 @@ from torchkiln.conda.toolchain import tool
 from torchkiln.errors import InputError
 from torchkiln.files import remove_tree, replacing, write_atomic
 from torchkiln.image import assemble, base, contents
+from torchkiln.image.base_root import adapt_base, check_base, unpack_base
 from torchkiln.image.builds import Image
 from torchkiln.image.manifest import MANIFEST_FILE, PREFIX, SHARE, Manifest
 from torchkiln.image.pack import pack_sif
@@ -26,21 +27,43 @@ def build_image(project: Project, plan: BuildPlan, *, offline: bool) -> Image:
     with project.exclusive(plan.path), project.scratch() as work:
         if built := plan.finished():  # by the process that we waited for
             return built
-        make = _build_sif if plan.kind == "sif" else _build_environment
+        make = {"sif": _build_sif, "docker": _build_for_docker, "env": _build_environment}[plan.kind]
         return Image(plan.path, make(project, plan, work, offline))
+
+
+def _assemble_root(project: Project, plan: BuildPlan, work: Path, offline: bool) -> tuple[Staging, Manifest]:
+    """Fill `work/root` with a base and the environment."""
+    root = work / "root"
+    if plan.base:
+        unpack_base(project, plan.base, root, offline=offline)
+        check_base(project, root, plan.base.label, plan.lock)
+    packages = () if plan.base else base.base_packages(compiler=plan.compiler)
+    downloads = assemble.download(project, plan.lock, packages, offline=offline)
+    staging = Staging(root / PREFIX.relative_to("/"), PREFIX, plan.python_series, work)
+    manifest = _install(project, plan, staging, downloads, offline)
+    if plan.base:
+        adapt_base(root)
+    else:
+        base.arrange_system(root, compiler=plan.compiler)
+    return staging, manifest
+
+
+def _build_for_docker(project: Project, plan: BuildPlan, work: Path, offline: bool) -> Manifest:
+    from torchkiln.image.docker_layers import load_into_docker
+
+    staging, manifest = _assemble_root(project, plan, work, offline)
+    load_into_docker(project, work / "root", staging, manifest)
+    write_atomic(plan.path, manifest.to_json())
+    return manifest
 
 
 def _build_sif(project: Project, plan: BuildPlan, work: Path, offline: bool) -> Manifest:
     mksquashfs = tool(project, "mksquashfs", offline=offline)
-    root = work / "root"
-    downloads = assemble.download(project, plan.lock, base.base_packages(compiler=plan.compiler), offline=offline)
-    staging = Staging(root / PREFIX.relative_to("/"), PREFIX, plan.python_series, work)
-    manifest = _install(project, plan, staging, downloads, offline)
-    base.arrange_system(root, compiler=plan.compiler)
+    _, manifest = _assemble_root(project, plan, work, offline)
     for leftover in plan.path.parent.glob(f".{plan.path.name}.*.part"):
         leftover.unlink()
     with replacing(plan.path) as draft:
-        pack_sif(project, mksquashfs, root, manifest, draft)
+        pack_sif(project, mksquashfs, work / "root", manifest, draft)
         with draft.open("rb") as file:
             os.fsync(file.fileno())
         draft.chmod(0o555)
@@ -78,6 +101,7 @@ def _install(
         torch=contents.installed_torch(staging, lock),
         compress=plan.compress,
         compiler=plan.compiler,
+        base=plan.base.label if plan.base else None,
         torchkiln=__version__,
         imports=contents.requested_modules(staging, lock),
         packages=dict(sorted(lock.versions.items())),

@@ -1,6 +1,8 @@
 """Where builds are kept, and what an image argument means."""
 
 import os
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +13,9 @@ from torchkiln.image.manifest import MANIFEST_FILE, SHARE, Manifest
 from torchkiln.project import Project
 from torchkiln.records import parse_record
 
-KINDS = ("sif", "env")
+KINDS = ("sif", "docker", "env")
+
+_IN_THE_DAEMON = "docker-daemon:"
 
 
 @dataclass(frozen=True)
@@ -20,12 +24,24 @@ class Image:
     manifest: Manifest | None
     """None for an image that torchkiln did not build."""
 
+    foreign_tag: str = ""
+    """Set for such an image in the Docker daemon."""
+
+    @property
+    def tag(self) -> str:
+        """Its name in the Docker daemon; empty for any other kind."""
+        return docker_tag(self.manifest) if self.manifest and self.manifest.kind == "docker" else self.foreign_tag
+
     @property
     def is_plain_environment(self) -> bool:
         return self.manifest is not None and self.manifest.kind == "env"
 
     @property
     def size(self) -> int:
+        if self.tag:
+            from torchkiln.image.docker_daemon import image_size
+
+            return image_size(self.tag)
         files = [self.path] if self.path.is_file() else self.path.resolve().rglob("*")
         return sum(file.lstat().st_size for file in files)
 
@@ -33,6 +49,10 @@ class Image:
 def reference(name: str, kind: str) -> str:
     """How a build is named on the command line."""
     return name if kind == "sif" else f"{name}:{kind}"
+
+
+def docker_tag(manifest: Manifest) -> str:
+    return f"torchkiln/{re.sub('[^a-z0-9]+', '-', manifest.name.lower()).strip('-')}:{manifest.id}"
 
 
 def current_path(project: Project, name: str, kind: str) -> Path:
@@ -44,7 +64,9 @@ def kept_path(project: Project, name: str, kind: str, build_id: str) -> Path:
 
 
 def read_manifest(path: Path) -> Manifest | None:
-    if path.is_file():
+    if path.suffix == ".docker":  # the daemon has the image, and this file its manifest
+        content = path.read_bytes() if path.is_file() else None
+    elif path.is_file():
         content = sif.read_item(path, MANIFEST_FILE)
     else:
         file = path / SHARE / MANIFEST_FILE
@@ -53,7 +75,9 @@ def read_manifest(path: Path) -> Manifest | None:
 
 
 def find_image(project: Project, argument: str) -> Image:
-    """An argument is a path, or a build's name: F or F:env."""
+    """An argument is a path, or a build's name: F, F:env or F:docker."""
+    if argument.startswith(_IN_THE_DAEMON):
+        return Image(Path(argument), None, argument.removeprefix(_IN_THE_DAEMON))
     name, _, kind = argument.partition(":")
     named = current_path(project, name, kind or "sif")
     given = project.root / argument
@@ -82,8 +106,13 @@ def make_current(project: Project, image: Image) -> Image:
     assert image.manifest
     current = current_path(project, image.manifest.name, image.manifest.kind)
     with replacing(current) as draft:
-        try:
-            draft.hardlink_to(image.path)
-        except OSError:  # a folder, or a file system without hard links
+        if image.manifest.kind == "sif":
+            with suppress(OSError):  # some file systems have no hard links
+                draft.hardlink_to(image.path)
+        if not draft.exists():
             draft.symlink_to(image.path.relative_to(current.parent))
+    if image.tag:
+        from torchkiln.image.docker_daemon import tag_as_latest
+
+        tag_as_latest(image.tag)
     return Image(current, image.manifest)

@@ -39,7 +39,15 @@ class Manifest(Record):
     torch: TorchBuild
     compress: str | None
     compiler: bool
+    base: str | None = None
+    """What --base named; None for the built-in base."""
     torchkiln: str
     imports: tuple[str, ...]
     """The modules of the packages that the spec names."""
     packages: dict[str, str]
+
+    @property
+    def labels(self) -> dict[str, str]:
+        labels = {key: getattr(self, key) for key in ("name", "id", "variant", "source", "python")}
+        labels |= {"torch": self.torch.version, "version": self.torchkiln}
+        return {f"torchkiln.{key}": value for key, value in labels.items()}

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from torchkiln import process
+from torchkiln.files import overwrite
 from torchkiln.image import sif
 from torchkiln.image.manifest import MANIFEST_FILE, Manifest
 from torchkiln.project import Project
@@ -43,18 +44,17 @@ def pack_sif(project: Project, mksquashfs: Path, root: Path, manifest: Manifest,
 def _describe(root: Path, manifest: Manifest) -> list[sif.Item]:
     """What `apptainer inspect` and `torchkiln inspect` read without mounting the image."""
     folder = root / ".singularity.d"
-    labels = {f"torchkiln.{key}": getattr(manifest, key) for key in ("name", "id", "variant", "source", "python")}
-    labels |= {"torchkiln.torch": manifest.torch.version, "torchkiln.version": manifest.torchkiln}
+    labels = json.loads(_text(folder / "labels.json") or "{}") | manifest.labels
     definition = "Bootstrap: scratch\n# Assembled by torchkiln from the locks in /opt/env/share/torchkiln/lock.\n"
-    (folder / "labels.json").write_text(json.dumps(labels, indent=2) + "\n", encoding="utf-8")
-    (folder / "Singularity").write_text(definition, encoding="utf-8")
+    overwrite(folder / "labels.json", json.dumps(labels, indent=2) + "\n")
+    overwrite(folder / "Singularity", definition)
     attributes = {
         "labels": labels,
         "deffile": definition,
-        "environment": {f"/{p.relative_to(root)}": p.read_text() for p in sorted(folder.glob("env/9[01]-*"))},
-        "runscript": (folder / "runscript").read_text(),
-        "test": (folder / "test").read_text(),
-        "helpfile": (folder / "runscript.help").read_text(),
+        "environment": {f"/{p.relative_to(root)}": _text(p) for p in sorted(folder.glob("env/9[016]-*"))},
+        "runscript": _text(folder / "runscript"),
+        "test": _text(folder / "test"),
+        "helpfile": _text(folder / "runscript.help"),
     }
     metadata = json.dumps({"data": {"attributes": attributes}, "type": "container"})
     return [
@@ -62,3 +62,7 @@ def _describe(root: Path, manifest: Manifest) -> list[sif.Item]:
         sif.Item(sif.JSON, "inspect-metadata.json", metadata.encode()),
         sif.Item(sif.JSON, MANIFEST_FILE, manifest.to_json().encode()),
     ]
+
+
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() and not path.is_symlink() else ""

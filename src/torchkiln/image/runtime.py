@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from torchkiln import process
 from torchkiln.conda.toolchain import tool
@@ -17,9 +18,9 @@ from torchkiln.project import Project
 
 GPU_FLAGS = {"nvidia": "--nv", "amd": "--rocm"}
 
-# Root without every capability, as in many CI containers, needs the second.
-_MODES: tuple[tuple[str, ...], ...] = ((), ("--userns",))
-_NO_NAMESPACES = re.compile(r"user namespace|max_user_namespaces|No setuid installation|uid_map|setgroups")
+# Root without every capability, as in many CI containers, needs one of the last two.
+_MODES: tuple[tuple[str, ...], ...] = ((), ("--userns",), ("--no-privs",))
+NO_NAMESPACES = re.compile(r"user namespace|max_user_namespaces|No setuid installation|uid_map")
 _NO_MOUNT = re.compile(r"fuse|squashfs|loop device", re.IGNORECASE)
 
 
@@ -27,9 +28,20 @@ class CannotRun(Unavailable):
     """This host cannot start containers."""
 
 
+class Launcher(Protocol):
+    """Runs commands in one image."""
+
+    def capture(self, command: Sequence[str]) -> process.Finished: ...
+
+    def hand_over(self, command: Sequence[str]) -> int: ...
+
+    def command_line(self, command: Sequence[str]) -> list[str]:
+        """The same as a user would type it."""
+
+
 @dataclass(frozen=True)
-class Launcher:
-    """What goes before a command to run it in an image."""
+class Prefixed:
+    """A launcher that puts some words before the command."""
 
     prefix: tuple[str | Path, ...]
     env: dict[str, str]
@@ -40,13 +52,19 @@ class Launcher:
     def hand_over(self, command: Sequence[str]) -> int:
         return process.hand_over([*self.prefix, *command], env=self.env)
 
+    def command_line(self, command: Sequence[str]) -> list[str]:
+        return [*map(str, self.prefix), *command]
+
+
+def gpu_vendor(image: Image) -> str:
+    if image.manifest:
+        return Variant(image.manifest.variant).vendor
+    # Someone else's image gets this host's GPUs.
+    return "nvidia" if Path("/dev/nvidiactl").exists() else "amd" if Path("/dev/kfd").exists() else "cpu"
+
 
 def gpu_flags(image: Image) -> list[str]:
-    if image.manifest:
-        vendor = Variant(image.manifest.variant).vendor
-    else:  # someone else's image gets this host's GPUs
-        vendor = "nvidia" if Path("/dev/nvidiactl").exists() else "amd" if Path("/dev/kfd").exists() else "cpu"
-    return [GPU_FLAGS[vendor]] if vendor in GPU_FLAGS else []
+    return [flag for vendor, flag in GPU_FLAGS.items() if vendor == gpu_vendor(image)]
 
 
 def site_runtimes(project: Project) -> list[Path]:
@@ -57,7 +75,13 @@ def site_runtimes(project: Project) -> list[Path]:
 @contextmanager
 def launcher(project: Project, image: Image, binds: Sequence[str] = (), *, offline: bool = False) -> Iterator[Launcher]:
     if image.is_plain_environment:
-        yield Launcher((image.path.resolve() / "bin/torchkiln-exec",), dict(os.environ))
+        yield Prefixed((image.path.resolve() / "bin/torchkiln-exec",), dict(os.environ))
+        return
+    if image.tag:
+        from torchkiln.image.docker_run import DockerLauncher
+
+        folders = [f"{folder}:{folder}" for folder in _current_folder()]
+        yield DockerLauncher(project.reporter, image, gpu_vendor(image), folders, binds)
         return
     with project.scratch() as work:
         # An image that has to be unpacked would fill a small /tmp.
@@ -73,15 +97,15 @@ def _find_launcher(
     for program in _runtimes(project, offline):
         # Apptainer looks for squashfuse and its other helpers on PATH.
         helped = env | {"PATH": f"{env.get('PATH', os.defpath)}:{program.parent}"}
-        for mode in _MODES:
-            probe = Launcher((program, "exec", *mode, image.path), helped).capture(["/bin/sh", "-c", ":"])
+        for mode in _MODES if os.geteuid() == 0 else _MODES[:2]:
+            probe = Prefixed((program, "--quiet", "exec", *mode, image.path), helped).capture(["/bin/sh", "-c", ":"])
             if probe.code == 0:
-                return Launcher((program, "exec", *mode, *options, image.path), helped)
+                return Prefixed((program, "--quiet", "exec", *mode, *options, image.path), helped)
         said = probe.tail
-        if _NO_MOUNT.search(said) and not _NO_NAMESPACES.search(said):
+        if _NO_MOUNT.search(said) and not NO_NAMESPACES.search(said):
             project.reporter.note("this host cannot mount images, so each run unpacks it first, which is slow")
-            return Launcher((program, "exec", "--unsquash", *options, image.path), helped)
-    if _NO_NAMESPACES.search(said):
+            return Prefixed((program, "--quiet", "exec", "--unsquash", *options, image.path), helped)
+    if NO_NAMESPACES.search(said):
         raise CannotRun(
             "this host cannot run containers: it blocks user namespaces",
             "load the site's own runtime (module load apptainer), try a compute node, or build with --format env",

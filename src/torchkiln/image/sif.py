@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 DEFINITION, JSON = 0x4001, 0x4006
 
@@ -74,6 +75,12 @@ def is_sif(path: Path) -> bool:
         return file.read(_HEADER.size)[32:42] == _MAGIC
 
 
+def file_system_start(path: Path) -> int | None:
+    """Where the root file system of any SIF is, if it is a squashfs."""
+    wanted = struct.pack("<2i", _SQUASHFS, _PRIMARY_SYSTEM)
+    return next((row[5] for row in _descriptors(path) if row[0] == _PARTITION and row[-1].startswith(wanted)), None)
+
+
 def has_item(path: Path, name: str) -> bool:
     return name in _extents(path)
 
@@ -91,11 +98,14 @@ def read_item(path: Path, name: str) -> bytes | None:
 
 def _extents(path: Path) -> dict[str, tuple[int, int]]:
     """The offset and size of each object, by its name or else its number."""
-    with path.open("rb") as file:
-        head = file.read(_DATA_START)
-    rows = _DESCRIPTOR.iter_unpack(head[_TABLE_START:]) if len(head) == _DATA_START and is_sif(path) else ()
     return {
         name.rstrip(b"\0").decode(errors="replace") or str(number): (offset, size)
-        for _, used, number, _, _, offset, size, *_, name, _ in rows
-        if used
+        for _, _, number, _, _, offset, size, *_, name, _ in _descriptors(path)
     }
+
+
+def _descriptors(path: Path) -> list[tuple[Any, ...]]:
+    with path.open("rb") as file:
+        head = file.read(_DATA_START)
+    whole = len(head) == _DATA_START and is_sif(path)
+    return [row for row in _DESCRIPTOR.iter_unpack(head[_TABLE_START:] if whole else b"") if row[1]]

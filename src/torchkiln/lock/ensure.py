@@ -32,12 +32,7 @@ def ensure_lock(project: Project, plan: LockPlan) -> Lock:
     if plan.needs_starter:
         _copy_starter(project)
     if plan.existing and not plan.reason:
-        lock = plan.existing
-        if lock.record.spec != plan.choice:  # the same packages from another file
-            record = lock.record.model_copy(update={"spec": plan.choice})
-            lock = store.render_lock(record, lock.texts[CONDA_FILE], lock.label)
-            _write(project, plan, lock)
-        return lock
+        return amend_lock(project, plan, plan.existing, spec=plan.choice)  # another file may hold the same spec
     assert plan.spec
     require_supported_host()
     project.reporter.note(f"locking {plan.name}: {plan.reason}")
@@ -46,6 +41,14 @@ def ensure_lock(project: Project, plan: LockPlan) -> Lock:
     if plan.existing:
         differences = changes(plan.existing.versions, lock.versions)
         project.reporter.note(f"changes: {brief(differences, 40) or 'none'}")
+    return lock
+
+
+def amend_lock(project: Project, plan: LockPlan, lock: Lock, **fields: object) -> Lock:
+    """Change what lock.json records beside the packages."""
+    if any(getattr(lock.record, name) != value for name, value in fields.items()):
+        lock = store.render_lock(lock.record.model_copy(update=fields), lock.texts[CONDA_FILE], lock.label)
+        _write(project, plan, lock)
     return lock
 
 
@@ -106,6 +109,7 @@ def _solve(project: Project, plan: LockPlan, spec: Spec) -> Lock:
         inputs=plan.inputs,
         conda_inputs=solution.conda_inputs,
         requested=tuple(sorted({*solution.sides.requested, *(p.name for p in solution.pip if p.url)})),
+        bases=previous.record.bases if previous else {},
         pip=solution.pip,
     )
     lock = store.render_lock(record, solution.conda_text, project.label(plan.folder))
@@ -113,6 +117,8 @@ def _solve(project: Project, plan: LockPlan, spec: Spec) -> Lock:
         reporter.note(line)
     if built := [f"{package.name} {package.version}" for package in solution.pip if package.from_source]:
         reporter.note(f"to be built from source, after torch is installed: {', '.join(built)}")
+    if len(opencv := [f"{name} {version}" for name, version in wheels.items() if name.startswith("opencv-")]) > 1:
+        reporter.warn(f"{' and '.join(opencv)} overwrite each other's cv2; pin them all to one version")
     for problem in selection.silent:
         reporter.warn(f"{problem}; took torch {record.torch['torch']} from {TITLES[selection.source]} instead")
     return lock

@@ -64,6 +64,8 @@ class LockRecord(Record):
     """The same for the conda side alone, which is kept as it is while this matches."""
     requested: tuple[str, ...]
     """The packages that the spec names; a build tries to import them."""
+    bases: dict[str, str] = Field(default_factory=dict)
+    """The digest of each registry image that --base has named."""
     pip: tuple[PipPackage, ...]
 
 

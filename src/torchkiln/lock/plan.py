@@ -12,6 +12,7 @@ from torchkiln.flavors import MAIN_FLAVORS, Flavor, find_flavor
 from torchkiln.lock import store
 from torchkiln.lock.advice import automatic_flavor
 from torchkiln.lock.model import Lock, SpecChoice
+from torchkiln.net.urls import storable
 from torchkiln.project import Project
 from torchkiln.spec.discover import STARTER_SPEC, find_spec, is_starter, starter_place
 from torchkiln.spec.load import load_spec
@@ -90,6 +91,9 @@ def plan_lock(project: Project, request: LockRequest) -> LockPlan:
         groups=_chosen(request.groups, same.spec.groups if same and recorded == path else ()),
     )
     spec = load_spec(path.parent.parent if needs_starter else project.root, path, choice.extras, choice.groups)
+    for url in [address.url for address in spec.addresses] + [item.url for item in spec.pip]:
+        if storable(url) != url:  # the lock lacks these credentials, and a build will need them
+            project.http.authorize(url.removeprefix("git+"))
     kept = None if request.upgrade else same
     as_of = request.as_of or (kept.as_of if kept else None)
     source = request.source or project.settings.source

@@ -12,7 +12,7 @@ from typing import TypeVar
 from torchkiln.assets import BENCH
 from torchkiln.errors import DeviceError, InputError, ToolFailed
 from torchkiln.image.builds import Image
-from torchkiln.image.runtime import Launcher, launcher
+from torchkiln.image.runtime import Launcher, Prefixed, launcher
 from torchkiln.project import Project
 from torchkiln.records import Record, parse_record
 from torchkiln.results.model import Diagnosis, Result
@@ -61,4 +61,4 @@ def under_python(project: Project, python: str) -> Iterator[Subject]:
     program = shutil.which(Path(python, "bin/python") if Path(python).is_dir() else python)
     if not program:
         raise InputError(f"{python} is not a Python that can be run", "give the path of an environment's bin/python")
-    yield Subject(project, Launcher((), dict(os.environ)), (str(program), str(BENCH)))
+    yield Subject(project, Prefixed((), dict(os.environ)), (str(program), str(BENCH)))

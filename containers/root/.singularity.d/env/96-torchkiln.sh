@@ -3,6 +3,10 @@
 # that is not set here. Setting a variable to nothing is therefore how to drop it. A value given with
 # --env or APPTAINERENV_ is applied later, and wins.
 while IFS='=' read -r torchkiln_name torchkiln_value; do
+    # What a base image has set is not the host's.
+    if test -v "$torchkiln_name"; then
+        continue
+    fi
     case $torchkiln_name=$torchkiln_value in
     PYTHONPATH=* | PYTHONHOME=* | VIRTUAL_ENV=* | BASH_ENV=* | LC_*)
         export "$torchkiln_name="
@@ -20,12 +24,13 @@ while IFS='=' read -r torchkiln_name torchkiln_value; do
 done <<<"${__exported_env__:-}"
 unset torchkiln_name torchkiln_value
 
-# The only locale in the image.
-export LANG=C.UTF-8
+# The host's locale is not in the image.
+export LANG="${LANG:-C.UTF-8}"
 
 # Triton looks for the driver in the linker's cache, which cannot know what --nv binds.
 export TRITON_LIBCUDA_PATH=/.singularity.d/libs
 
+export PATH="${PATH:-/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin}"
 export CONDA_PREFIX=/opt/env
 # shellcheck source=/dev/null
 . "$CONDA_PREFIX/share/torchkiln/environment.sh"
