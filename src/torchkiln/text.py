@@ -47,6 +47,8 @@ def read_text(path: Path, label: str, *, verbatim: bool = False) -> str:
     if "\0" in text:
         raise InputError(f"{label} is not a text file", "save it as UTF-8 text")
     text = re.sub(r"\r+\n?", "\n", text.removeprefix("\ufeff"))
+    if text.startswith("```"):
+        raise InputError(f"a Markdown fence was copied with the text ({Origin(label, 1)})", "remove the ``` lines")
     return text if verbatim else text.translate(_INVISIBLE)
 
 

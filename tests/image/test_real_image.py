@@ -34,7 +34,7 @@ def singularity(toolchain, request):
 
 def plainly(real, runtime, *arguments, **env):
     """`RUNTIME exec IMAGE ...` with no torchkiln, and only the flag that a test host needs."""
-    mode = ["--no-privs"] if os.geteuid() == 0 else []
+    mode = ["--no-privs"] if os.geteuid() == 0 else [] if os.access("/dev/fuse", os.W_OK) else ["--unsquash"]
     return real.shell(runtime, "exec", *mode, *arguments, PATH=f"{os.environ['PATH']}:{runtime.parent}", **env).stdout
 
 

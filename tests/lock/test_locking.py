@@ -45,6 +45,7 @@ def test_a_silent_index_gives_way_to_pypi_which_is_then_kept(user, dead_address)
     assert lock.record.python.startswith("3.12.")
     assert "warning: PyTorch's index" in said
     assert "took torch 2.4.1 from PyPI instead" in said
+    assert "lists no cu124 torch; took torch 2.6.0 from PyPI" in user.lock("cu124")[1]
     user.write("requirements.txt", "torch\n")
     assert user.lock("cu121")[0].record.source == "pypi"
     assert user.lock("cu121", "--upgrade")[0].record.torch == {"torch": "2.5.1+cu121"}

@@ -1,4 +1,5 @@
 import hashlib
+import socket
 
 import pytest
 
@@ -38,6 +39,12 @@ def test_the_cache_is_used_and_checked(project, server, artifact):
     with pytest.raises(Unavailable, match=r"the cache lacks 1 of the files: a\.whl"):
         fetch(project, [artifact], "", offline=True)
     assert fetch(project, [artifact], "")[0].read_bytes() == CONTENT
+
+
+def test_a_host_that_never_answers_is_given_up(project, monkeypatch):
+    monkeypatch.setattr("torchkiln.net.http._DEADLINE_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(Unavailable, match="timed out"):
+        project_links(project.http, f"http://127.0.0.1:{silent.getsockname()[1]}", "torch", hasty=True)
 
 
 def test_a_mirror_can_be_a_folder(project, tmp_path):

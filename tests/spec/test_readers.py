@@ -155,6 +155,8 @@ def test_notes_are_grouped_by_reason(read):
         ("[project]\nname = x", {}, r"broken TOML: .* \(spec:2\)"),
         ('[project]\ndependencies = "a"', {}, "wrong shape"),
         ("torch @ git+https://h.example/pytorch", {}, r"the flavor supplies it \(spec:1\)"),
+        ("\n", {}, "spec is empty"),
+        ("```yaml\ndependencies: []\n```", {}, r"Markdown fence .* \(spec:1\)"),
         ("./gone", {}, r"\./gone does not exist \(spec:1\)"),
         ("-r b", {"b": "-c spec"}, r"cycle: spec -> b -> spec \(b:1\)"),
         ("-r 0", {str(n): f"-r {n + 1}" for n in range(30)}, "too many includes"),

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from torchkiln.lock.store import read_lock
 
 REPOSITORY = Path(__file__).resolve().parents[2]
@@ -68,6 +70,8 @@ def conda_side(lock):
 
 def git_repository(folder, files, tag=None):
     """Commit the files, and return the commit."""
+    if not shutil.which("git"):
+        pytest.skip("needs git")
     git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.org"]
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

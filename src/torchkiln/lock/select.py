@@ -10,6 +10,7 @@ from torchkiln.lock.channels import Channels
 from torchkiln.lock.choose import Pick, picks
 from torchkiln.lock.sources import TITLES, list_offers
 from torchkiln.net.mirrors import MIRROR_HINT
+from torchkiln.net.urls import redact
 from torchkiln.project import Project
 from torchkiln.spec.model import Spec
 
@@ -41,6 +42,11 @@ def select_source(
             outcomes.append(silent[-1])
             continue
         offered |= bool(offers)
+        if name == "pytorch" and flavor.listed and not (offers or as_of):
+            # A proxy's refusal looks just like the 403 with which this index says "not here".
+            silent.append(f"{TITLES[name]}: {redact(project.settings.torch_index)} lists no {flavor.name} torch")
+            outcomes.append(silent[-1])
+            continue
         if found := picks([offer for offer in offers if bound <= {offer.variant.name}], spec):
             return Selection(name, found, silent)
         nothing = [f"{TITLES[name]} has no {flavor.name} build" + (f" as of {as_of}" if as_of else "")]

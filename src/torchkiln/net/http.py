@@ -1,6 +1,10 @@
 """HTTP with retries, the user's proxy and CA bundle, and failures in plain words."""
 
 import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,7 +19,7 @@ from torchkiln.net.mirrors import MIRROR_HINT, Mirrors
 from torchkiln.net.urls import redact
 
 _BUSY = (429, 500, 502, 503, 504)
-_CONNECT_SECONDS = 4
+_DEADLINE_SECONDS = 8
 
 
 class Http:
@@ -42,17 +46,21 @@ class Http:
         self, url: str, *, hasty: bool = False, stream: bool = False, accept: str = "*/*", authorization: str = ""
     ) -> requests.Response:
         """The response, whatever its status. With `hasty`, a silent host is given up within seconds."""
-        session = self._hasty if hasty else self._patient
         headers = {"Accept": accept, "Accept-Encoding": "identity" if stream else "gzip"}
+        ask = partial(
+            (self._hasty if hasty else self._patient).get,
+            self.authorize(url),
+            headers=headers | ({"Authorization": authorization} if authorization else {}),
+            stream=True,
+            timeout=(12, 180),
+            # Passed here because requests lets the environment overrule a session's own.
+            verify=self._mirrors.ca_bundle or True,
+        )
         try:
-            return session.get(
-                self.authorize(url),
-                headers=headers | ({"Authorization": authorization} if authorization else {}),
-                stream=stream,
-                timeout=(_CONNECT_SECONDS, 5) if hasty else (3 * _CONNECT_SECONDS, 180),
-                # Passed here because requests lets the environment overrule a session's own.
-                verify=self._mirrors.ca_bundle or True,
-            )
+            response = _within_deadline(ask) if hasty else ask()
+            if not stream:
+                _ = response.content
+            return response
         except (requests.RequestException, ValueError) as error:
             raise no_answer(url, explain(error)) from error
 
@@ -74,6 +82,22 @@ class _FolderAdapter(FileAdapter):
         if request.url and request.url.endswith("/"):
             request.url += "index.html"
         return super().send(request, *args, **options)
+
+
+def _within_deadline(ask: Callable[[], requests.Response]) -> requests.Response:
+    """requests' own time-outs leave out name lookups, and apply afresh to each of a host's addresses."""
+    answer: Future[requests.Response] = Future()
+
+    def work() -> None:
+        try:
+            answer.set_result(ask())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    if not wait([answer], _DEADLINE_SECONDS).done:
+        raise requests.Timeout("timed out")
+    return answer.result()
 
 
 def no_answer(url: str, reason: str) -> Unavailable:

@@ -27,6 +27,8 @@ def find_spec(project: Project, recorded: Path | None) -> Path | None:
     usual = [path for path in (starter_place(project),) if path.is_file()] + own
     if _has_dependencies(pyproject := project.root / "pyproject.toml"):
         usual.append(pyproject)
+    if (foreign_lock := project.root / "conda-lock.yml").is_file():
+        usual.append(foreign_lock)
     found = list(dict.fromkeys([recorded, *usual] if recorded and recorded.is_file() else usual))
     if not found:
         return None

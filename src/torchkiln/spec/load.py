@@ -28,6 +28,8 @@ def load_spec(root: Path, path: Path, extras: Sequence[str] = (), groups: Sequen
 
 def _read(reading: Reading, source: Source, extras: Sequence[str], groups: Sequence[str]) -> None:
     text = source.text
+    if not text.strip():  # as a failed export leaves it
+        raise InputError(f"{source.label} is empty", "list your packages in it, or name another file with --spec")
     if _TOML.search(text):
         if pyproject_toml.declares_dependencies(source):
             pyproject_toml.read(reading, source, extras, groups, requirements_txt.read, local_project.add)
