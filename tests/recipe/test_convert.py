@@ -127,6 +127,11 @@ def test_what_would_differ_is_refused_with_its_line(line, cause):
         convert(f"FROM a\n{line}\n")
 
 
+def test_a_backslash_quotes_a_here_document():
+    [run] = parse_dockerfile("RUN cat <<\\EOF\n$x\nEOF\n", "f").instructions
+    assert [(each.name, each.content, each.expands) for each in run.heredocs] == [("EOF", "$x\n", False)]
+
+
 def test_what_is_harmless_is_a_warning_with_its_line():
     warnings = convert("FROM a\nEXPOSE 1\nHEALTHCHECK CMD x\nUSER u\nCOPY gone /\n").warnings
     assert sorted(warning[-2] for warning in warnings) == list("2345")

@@ -59,7 +59,7 @@ kiln_begin() {
                 kiln_fail "cannot detach the host's $kiln_shared; that needs umount in the image, and user namespaces"
         done
     done
-    unset HOME PROMPT_COMMAND PS1 TERM
+    unset APPTAINER_BIND SINGULARITY_BIND HOME PROMPT_COMMAND PS1 TERM
     [ "${LANG:-}" != C ] || unset LANG
     if [ -z "${FAKEROOTKEY:-}" ]; then
         LD_LIBRARY_PATH=${LD_LIBRARY_PATH%/.singularity.d/libs}
@@ -67,8 +67,13 @@ kiln_begin() {
         [ -n "$LD_LIBRARY_PATH" ] || unset LD_LIBRARY_PATH
     fi
     kiln_fakeroot=${FAKEROOTKEY:+${LD_LIBRARY_PATH:-}}
-    cd /
-    PATH=$kiln_path mkdir -p "$kiln"
+    kiln_cwd=/
+    (
+        PATH=$kiln_path
+        mkdir -p "$kiln"
+        # Apptainer's leftovers from version 2 would be in the way of a COPY to these names.
+        for link in /environment /singularity; do [ ! -L $link ] || rm $link; done
+    )
 }
 
 kiln_is_mounted() (
@@ -80,7 +85,6 @@ kiln_is_mounted() (
 )
 
 kiln_end() {
-    cd /
     PATH=$kiln_path rm -rf "$kiln"
 }
 
@@ -119,6 +123,8 @@ kiln_become() (
 )
 
 kiln_run() (
+    kiln_folder "$kiln_cwd" # an earlier step may have removed it
+    cd "$kiln_cwd" || exit
     kiln_home=$(kiln_identify "${kiln_user:-0}" && echo "$home")
     export HOME="${HOME-$kiln_home}"
     [ -z "$kiln_fakeroot" ] || export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$kiln_fakeroot"
@@ -130,7 +136,7 @@ kiln_run() (
 # Gives files to USER[:GROUP]. A lone user stands for the group of the same number or name.
 kiln_chown() (
     case $1 in *:* | *[!0-9]*) kiln_identify "$1" ;; *) kiln_identify "$1:$1" ;; esac
-    chown -hR "$uid:$gid" "$2" 2>/dev/null || echo "warning: $2 stays root's: $1 is not a mapped id" >&2
+    chown "${3:--hR}" "$uid:$gid" "$2" 2>/dev/null || echo "warning: $2 stays root's: $1 is not a mapped id" >&2
 )
 
 # Makes a folder; with an owner, that user gets the parts that are new.
@@ -152,7 +158,7 @@ kiln_first_new() (
 
 kiln_workdir() {
     kiln_folder "$1" "$kiln_user"
-    cd "$1" || exit
+    kiln_cwd=$1
 }
 
 kiln_write() (
@@ -184,6 +190,7 @@ kiln_copy() (
         elif [ -e "$source" ]; then
             case $target in */) into=yes ;; *) into='' ;; esac
             if [ -n "$into" ] || [ -d "$target" ]; then file=${target%/}/${source##*/}; else file=$target; fi
+            [ -n "$kiln_root" ] || [ ! -L "$file" ] || file=$(readlink -f "$file" || echo "$file")
             kiln_folder "${file%/*}/" "$owner"
             kiln_merge "$(readlink -f "$source")" "$file"
         else
@@ -194,6 +201,11 @@ kiln_copy() (
 
 kiln_merge() (
     if [ -d "$1" ] && [ ! -L "$1" ] && [ -d "$2" ]; then
+        case $1 in */.) ;; *) # the destination itself keeps its owner and mode
+            [ -z "$owner" ] || kiln_chown "$owner" "$2"/ -h
+            [ -z "$mode" ] || chmod "$mode" "$2"
+            ;;
+        esac
         for entry in "$1"/* "$1"/.[!.]* "$1"/..?*; do
             if [ -e "$entry" ] || [ -L "$entry" ]; then kiln_merge "$entry" "${2%/}/${entry##*/}"; fi
         done
@@ -214,7 +226,6 @@ kiln_mount() {
         mount --bind "$1" "$2"
     )
     kiln_mounts=$(printf '%s\n%s\n%s' "$2" "${kiln_new:--}" "${kiln_mounts:-}")
-    cd "$PWD" || exit
 }
 
 kiln_unmount() (

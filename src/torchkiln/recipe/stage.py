@@ -23,8 +23,12 @@ class Stage:
     name: str = ""
 
     args: dict[str, Value] = field(default_factory=dict)
+    valueless: set[str] = field(default_factory=set)
+    """ARGs that are declared and not given."""
+    frozen: int = 0
     env: dict[str, Value] = field(default_factory=dict)
     workdir: Value | None = None
+    workdir_set_by: Instruction | None = None
     user: Instruction | None = None
     """The USER instruction that is in force, unless it names root."""
     shell: tuple[str, ...] = ("/bin/sh", "-c")
@@ -59,7 +63,17 @@ class Stage:
         if name in self.args:
             return self.args[name]
         unknown = self.config is None and name not in _NOT_FROM_A_BASE and re.match(r"[A-Za-z_]", name)
-        return Value((Late(name, None),)) if unknown else None
+        if not unknown:
+            return None
+        return Value((Late(name, "", unset=True) if name in self.valueless else Late(name, None),))
+
+    def freeze(self, value: Value, lines: list[str]) -> Value:
+        """The value as it is now, whatever becomes of the variables in it. The line that keeps it goes in `lines`."""
+        if value.text is not None and not any(part.unset for part in value.late):
+            return literal(value.text)
+        self.frozen += 1
+        lines.append(f"kiln_value{self.frozen}={value.shell()}")
+        return Value((Late(f"kiln_value{self.frozen}", value.text),))
 
     def value(self, instruction: Instruction, word: str, *, quotes: bool = True) -> Value:
         try:

@@ -15,7 +15,7 @@ KEYWORDS = (
 
 _DIRECTIVE = re.compile(r"\s*#\s*(syntax|escape|check)\s*=\s*(\S.*?)\s*", re.IGNORECASE)
 _FLAG = re.compile(r"""--([\w-]+)(?:=((?:[^\s"']|"[^"]*"|'[^']*')*))?(?:\s+|$)""")
-_HEREDOC = re.compile(r"""\d*<<(-?)\s*(["']?)([^<\s"']+)\2""")
+_HEREDOC = re.compile(r"""\d*<<(-?)\s*([^<\s]+)""")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,9 @@ class Instruction:
             words = json.loads(self.text) if self.text.startswith("[") else None
         except (ValueError, RecursionError):
             return None
-        return words if words is not None and all(isinstance(word, str) for word in words) else None
+        if words is None or not all(isinstance(word, str) for word in words):
+            return None
+        return [re.sub("[\ud800-\udfff]", "\ufffd", word) for word in words]
 
     def __str__(self) -> str:
         flags = (f"--{name}={value}" if value else f"--{name}" for name, value in self.flags)
@@ -132,14 +134,15 @@ def _heredocs(text: str, lines: Iterator[tuple[int, str]], origin: Origin, escap
         opener = f"{word} {following}" if word in ("<<", "<<-") else word
         if not (found := _HEREDOC.fullmatch(opener)):
             continue
+        name = re.sub(r"""["'\\]""", "", found[2])
         raw, content = [], []
         for _, line in lines:
             raw.append(f"{line}\n")
             line = line.lstrip("\t") if found[1] else line
-            if line == found[3]:
+            if line == name:
                 break
             content.append(f"{line}\n")
         else:
-            message = f"the here-document {found[3]} never ends ({origin})"
-            raise InputError(message, f"end it with a line that holds only {found[3]}")
-        yield Heredoc(opener, found[3], "".join(raw), "".join(content), expands=not found[2])
+            message = f"the here-document {name} never ends ({origin})"
+            raise InputError(message, f"end it with a line that holds only {name}")
+        yield Heredoc(opener, name, "".join(raw), "".join(content), expands=name == found[2])

@@ -72,6 +72,9 @@ class Translation:
         self.needed[stage.name] = stage
         if stage.user:
             stage.warn(stage.user, "USER holds only while building: Apptainer runs an image as whoever starts it")
+        hidden = re.match(r"/(root|tmp|var/tmp)(?=/|$)", (stage.workdir and stage.workdir.text) or "")
+        if hidden and stage.workdir_set_by:
+            stage.warn(stage.workdir_set_by, f"{hidden[0]} is hidden or unreadable when Apptainer runs; use /opt")
         for trigger in stage.triggers:
             stage.warn(trigger, "ONBUILD is left out: an image built on this one will not run it")
         declared = " ".join(each.text for each in self.dockerfile.instructions if each.keyword in ("ARG", "ONBUILD"))

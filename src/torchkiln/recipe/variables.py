@@ -18,26 +18,35 @@ def exportable(name: str) -> bool:
 
 def declare_args(stage: Stage, instruction: Instruction, given: Mapping[str, str], outer: Mapping[str, Value]) -> None:
     """`given` are the --build-args; `outer` are the ARGs before the first FROM."""
+    kept: list[str] = []
     lines = []
     for word in split_words(instruction.text, stage.escape):
         name, has_default, default = word.partition("=")
+        # An ENV wins over an ARG, and that of an unknown base image shows only at build time.
+        yields = stage.config is None and name not in stage.args
         if name in given:
             stage.args[name] = literal(given[name])
         elif has_default:
-            stage.args[name] = stage.value(instruction, default)
+            stage.args[name] = stage.freeze(stage.value(instruction, default), kept)
         elif name in outer:
             stage.args[name] = outer[name]
+        else:
+            stage.valueless.add(name)
         if name in stage.args and exportable(name) and name not in stage.env and name not in stage.base_env:
-            lines.append(f"export {name}={stage.args[name].shell()}")
-    stage.step(instruction, *lines)
+            lines.append(f'[ -n "${{{name}+set}}" ] || ' * yields + f"export {name}={stage.args[name].shell()}")
+    stage.step(instruction, *kept, *lines)
+    if kept:
+        stage.mark(stage.environment, instruction, kept)
 
 
 def set_env(stage: Stage, instruction: Instruction) -> None:
     values = {name: stage.value(instruction, word) for name, word in _pairs(stage, instruction)}
-    read = {part.name for name, value in values.items() for part in value.late if part.name != name}
-    lines = []
-    # Every value sees the variables as they were before the instruction, so those that are read change last.
-    for name, value in sorted(values.items(), key=lambda pair: pair[0] in read):
+    lines: list[str] = []
+    # Every value sees the variables as they were before the instruction.
+    for name, value in values.items():
+        if set(re.findall(r"\$\{(\w+)", value.shell())) & values.keys() - {name}:
+            values[name] = stage.freeze(value, lines)
+    for name, value in values.items():
         if exportable(name):
             lines.append(f"export {name}={value.shell()}")
         elif name in _SHELLS_OWN:
@@ -64,8 +73,12 @@ def add_label(stage: Stage, instruction: Instruction, name: str, text: str | Non
 
 
 def set_workdir(stage: Stage, instruction: Instruction) -> None:
-    stage.workdir = absolute(stage, instruction, stage.value(instruction, instruction.text))
-    stage.step(instruction, f"kiln_workdir {stage.workdir.shell()}")
+    kept: list[str] = []
+    stage.workdir = stage.freeze(absolute(stage, instruction, stage.value(instruction, instruction.text)), kept)
+    stage.step(instruction, *kept, f"kiln_workdir {stage.workdir.shell()}")
+    if kept:  # the runscript needs it too
+        stage.mark(stage.environment, instruction, [f"export {line}" for line in kept])
+    stage.workdir_set_by = instruction
 
 
 def absolute(stage: Stage, instruction: Instruction, path: Value) -> Value:

@@ -28,6 +28,8 @@ class Late:
     name: str
     text: str | None
     modifier: str = ""
+    unset: bool = False
+    """Taken to be unset wherever its value is needed before the build."""
 
 
 @dataclass(frozen=True)
@@ -119,10 +121,13 @@ class _Lexer:
 def _apply(name: str, value: Value | None, operator: str, argument: Value) -> Value:
     text = value.text if value else ""
     if text is None:
-        if value != Value((Late(name, None),)) or operator[-1] not in "-+?":
+        assert value
+        pattern = operator[0] in "#%" and re.fullmatch(r"[\w.*?:/-]*", argument.text or "$")
+        if operator[-1] not in "-+?" and not pattern:
             raise BadWord(f"${{{name}{operator}...}} needs the value that the base image gives {name}")
-        return Value((Late(name, None, operator + argument.shell(double_quote)),))
-    missing = value is None or (operator.startswith(":") and not text)
+        written = pattern[0] if pattern else argument.shell(double_quote)
+        return Value((Late(value.late[0].name, None, operator + written),))
+    missing = value is None or any(part.unset for part in value.late) or (operator.startswith(":") and not text)
     if operator[-1] == "?" and missing:
         raise BadWord(f"{name} must be set: {argument.text or 'give it with --build-arg'}")
     if operator[-1] in "-?":

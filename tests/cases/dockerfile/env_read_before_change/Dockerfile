@@ -1,0 +1,8 @@
+FROM localhost/base:1
+ARG OLD=$BASE_LIBS
+ENV BASE_LIBS=/new:$BASE_LIBS BEFORE=$BASE_LIBS
+ENV FROM_ARG=$OLD D=$BEFORE/one
+WORKDIR $D
+ENV D=/etc
+COPY f .
+CMD ["sh", "-c", "echo $BASE_LIBS $BEFORE $FROM_ARG; pwd; ls"]
