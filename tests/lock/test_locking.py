@@ -130,6 +130,14 @@ def test_an_exports_pin_gives_way_to_torchs_wheel(user):
     assert "dropped the pin sympy==1.13.2 (environment.yml:4)" in said
 
 
+def test_only_one_opencv_is_installed(user, server):
+    server.publish("/simple", *wheel("picky", "1.0", requires=["opencv-python"]))
+    user.write("requirements.txt", f"--extra-index-url {server.url}/simple\npicky\nopencv-python-headless\n")
+    lock, said = user.lock("cpu")
+    assert [name for name in lock.versions if name.startswith(("opencv", "libgl"))] == ["opencv-python-headless"]
+    assert "dropped opencv-python: only one build can own cv2, and opencv-python-headless does" in said
+
+
 def test_a_variant_that_only_the_index_knows_is_a_flavor(user, server):
     for filename, content in torch_family("cu134", "2.6.0", 311):
         server.publish("/cu134", filename, content)

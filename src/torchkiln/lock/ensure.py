@@ -117,8 +117,6 @@ def _solve(project: Project, plan: LockPlan, spec: Spec) -> Lock:
         reporter.note(line)
     if built := [f"{package.name} {package.version}" for package in solution.pip if package.from_source]:
         reporter.note(f"to be built from source, after torch is installed: {', '.join(built)}")
-    if len(opencv := [f"{name} {version}" for name, version in wheels.items() if name.startswith("opencv-")]) > 1:
-        reporter.warn(f"{' and '.join(opencv)} overwrite each other's cv2; pin them all to one version")
     for problem in selection.silent:
         reporter.warn(f"{problem}; took torch {record.torch['torch']} from {TITLES[selection.source]} instead")
     return lock

@@ -20,7 +20,7 @@ from torchkiln.net.urls import storable
 from torchkiln.spec.conda_syntax import conda_range, pip_ranges
 from torchkiln.spec.model import Action, CondaItem, Note, PipItem, Spec, applies
 from torchkiln.spec.pip_syntax import parse_requirement
-from torchkiln.spec.rules import LIBRARIES, LIMITS, matches, pypi_name
+from torchkiln.spec.rules import LIBRARIES, LIMITS, OPENCV, matches, pypi_name
 from torchkiln.text import Origin
 
 OURS = Origin("")
@@ -49,7 +49,7 @@ class Sides:
         self.python, self._python_spec = self._choose_python()
         self._place_conda_items()
         self.add_limits({"torch": str(pick.torch.release)})
-        self.add_libraries(item.name for item in self.pip)
+        self.add_libraries({item.name: "" for item in self.pip})
 
     @property
     def requested(self) -> list[str]:
@@ -130,12 +130,27 @@ class Sides:
         self.family |= needed
         return bool(needed)
 
-    def add_libraries(self, names: Iterable[str]) -> bool:
-        names, before = set(names), len(self._libraries)
+    def with_one_opencv(self, solved: Sequence[PipPackage]) -> tuple[PipPackage, ...]:
+        """Of several builds, the one that the user pinned or named stays; failing that, the fullest."""
+        pinned = {item.name: bool(item.specifier) for item in self.pip}
+        builds = [name for name in OPENCV if any(package.name == name for package in solved)]
+        kept = min(builds, key=lambda name: (not pinned.get(name), name not in pinned), default="")
+        surplus = [name for name in builds if name != kept]
+        for name in surplus:
+            self._note("dropped", name, f"only one build can own cv2, and {kept} does")
+        return tuple(package for package in solved if package.name not in surplus)
+
+    def add_libraries(self, wheels: Mapping[str, str]) -> bool:
+        """Add what these wheels load from the system. An empty version is one that is not known yet."""
+        before = len(self._libraries)
         for rule in LIBRARIES:
-            if names & set(rule.wheels.split()) and rule.conda.split()[0] not in self._libraries:
-                self._libraries += rule.conda.split()
-                self._note("added", ", ".join(rule.conda.split()), rule.why)
+            named = (each for each in map(Requirement, rule.wheels.split()) if each.name in wheels)
+            needed = any(
+                not each.specifier or (wheels[each.name] and wheels[each.name] in each.specifier) for each in named
+            )
+            if needed and (new := [name for name in rule.conda.split() if name not in self._libraries]):
+                self._libraries += new
+                self._note("added", ", ".join(new), rule.why)
         return len(self._libraries) > before
 
     def add_limits(self, versions: Mapping[str, str]) -> bool:

@@ -137,9 +137,10 @@ class Solver:
                 if sides.follow_pip(unhindered, provided) or sides.give_way():
                     continue
                 raise
-            names = [package.name for package in pip]
-            versions = {p.name: p.version for p in locked} | {p.name: p.version for p in pip}
-            if not (sides.adopt_companions(names) | sides.add_libraries(names) | sides.add_limits(versions)):
+            pip = sides.with_one_opencv(pip)
+            wheels = {package.name: package.version for package in pip}
+            versions = {package.name: package.version for package in locked} | wheels
+            if not (sides.adopt_companions(wheels) | sides.add_libraries(wheels) | sides.add_limits(versions)):
                 return Solution(pick, sides, text, inputs, pip)
         raise Unsatisfiable("the conda and pip sides do not settle", "move the conda packages under `pip:`")
 

@@ -31,6 +31,7 @@ class Libraries:
 
 LIMITS = [Limit(**row) for row in _TABLES["limits"]]
 LIBRARIES = [Libraries(**row) for row in _TABLES["libraries"]]
+OPENCV: list[str] = _TABLES["pip"]["opencv"].split()
 RENAMED: dict[str, str] = _TABLES["pip"]["renamed"]
 
 
