@@ -1,6 +1,7 @@
 """Solving the conda side with conda-lock."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -62,7 +63,7 @@ def solve_conda(
                 f"file://{work}/names.json",
             ),
         ]
-        done = process.capture(argv, env=env | _own_python_path(), cwd=work)
+        done = process.capture(argv, env=env | _python_variables(), cwd=work)
         if done.code:
             raise _failure(done)
         text = (work / CONDA_FILE).read_text(encoding="utf-8")
@@ -80,9 +81,10 @@ def _without_implied_pip(text: str, specs: Sequence[str]) -> str:
     return header + "".join(block for block, package in zip(blocks, packages, strict=True) if package in needed)
 
 
-def _own_python_path() -> dict[str, str]:
+def _python_variables() -> dict[str, str]:
     """Lets the child find conda-lock wherever this process does."""
-    return {"PYTHONPATH": ":".join(path for path in sys.path if "-packages" in path)}
+    inherited = {} if sys.flags.ignore_environment else os.environ
+    return {name: value for name, value in inherited.items() if name.startswith("PYTHON")}
 
 
 def _failure(done: process.Finished) -> KilnError:
