@@ -1,78 +1,121 @@
-"""Checking and timing every workload, into one result."""
+"""Sampling in several fresh processes, into one result."""
 
 from __future__ import annotations
 
-import math
-import os
+import fcntl
 import platform
-import statistics
+import re
+import tempfile
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
-from typing import Any, Sequence
+from pathlib import Path
+from time import monotonic
+from typing import Any, Iterator, Sequence
 
-from . import devices, facts, timing
-from .errors import DeviceError
-from .workloads import WORKLOADS, Workload, operands
+from . import children, facts, findings, measurements, probe
+from .errors import BenchError, DeviceError
 
 FORMAT = 1
-# fp32 errs by about 1e-6 at these sizes, and tf32 in its place by 3e-4 or more.
-TOLERANCE = 1e-4
+_FEWEST_PROCESSES, _MOST_PROCESSES, _SECONDS_IN_ALL = 4, 8, 25
 
 
-def import_torch() -> Any:
-    os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # it would turn fp32 into tf32
-    try:
-        import torch
-    except Exception as error:  # a broken install can raise anything
-        raise DeviceError(f"cannot import torch: {error}", "`torchkiln doctor` says more") from error
-    return torch
+@dataclass(frozen=True)
+class Options:
+    device: str
+    gpu_ids: Sequence[int]
+    threads: int
+    processes: int
+    """0 leaves it to the time that they take."""
+    ranks: int
+    """The processes of an all-reduce on the CPU."""
+    turns: str
+    """A folder shared with the other benchmarks to take turns with."""
+    time_limit: float
 
 
-def run(torch: Any, device: str, gpu_ids: Sequence[int], threads: int, repeats: int) -> dict[str, Any]:
-    chosen = devices.choose(torch, device, gpu_ids)
-    torch.set_num_threads(threads or min(torch.get_num_threads(), facts.usable_cores()))
-    _turn_off_tf32(torch)
-    build, manifest = facts.torch_build(torch), facts.manifest()
-    unused_gpu_build = chosen[0].type == "cpu" and bool(build["cuda"] or build["hip"])
-    no_gpu = unused_gpu_build and not devices.gpu_count(torch)
+def run(options: Options) -> dict[str, Any]:
+    with _turn(options.turns):
+        known = probe.without_torch(options.device)
+    rows: list[dict[str, Any]] = []
+    warnings: list[str] = []
+    spent: list[float] = []
+    while _wants_more(options.processes, spent):
+        with _turn(options.turns):
+            start = monotonic()
+            known.update(_sample(options, known, check=not spent))
+            spent.append(monotonic() - start)
+            rows += [*known["rows"], _import_row(known["import_s"])]
+            if not warnings:  # an all-reduce that failed once would hang again
+                rows += _all_reduce(options, [each["id"] for each in known["devices"]], warnings)
+    return _result(known, rows, warnings)
+
+
+def _wants_more(asked: int, spent: list[float]) -> bool:
+    if asked or len(spent) < _FEWEST_PROCESSES:
+        return len(spent) < (asked or _FEWEST_PROCESSES)
+    return len(spent) < _MOST_PROCESSES and sum(spent) + spent[-1] < _SECONDS_IN_ALL
+
+
+def _sample(options: Options, known: dict[str, Any], *, check: bool) -> dict[str, Any]:
+    arguments = {key: getattr(options, key) for key in ("device", "gpu_ids", "threads")}
+    told = children.ask("sample", {**arguments, "check": check}, options.time_limit)
+    if not told.get("rows"):
+        cause = findings.judge({**known, **told})[0]
+        raise DeviceError(cause.message, cause.fix)
+    return told
+
+
+def _import_row(seconds: float) -> dict[str, Any]:
+    return {"workload": "import", "precision": "", "size": 0, "device": "host", "samples_s": [seconds]}
+
+
+def _all_reduce(options: Options, devices: list[str], warnings: list[str]) -> list[dict[str, Any]]:
+    ranks = devices * options.ranks if devices == ["cpu"] else devices
+    if len(ranks) < 2:
+        return []
+    with tempfile.TemporaryDirectory() as folder:
+        each = [{"devices": ranks, "rank": rank, "meeting": f"{folder}/meeting"} for rank in range(len(ranks))]
+        answers = children.ask_together("all-reduce", each, options.time_limit)
+    warnings += [f"the all-reduce failed: {told['ended']}" for told, _ in answers if "ended" in told][:1]
+    told, printed = answers[0]
+    transports = sorted(set(re.findall(r"NCCL INFO .* via (\w+(?:/[A-Za-z]+)?)", printed)))
+    return [{**row, "setting": " ".join([row["setting"], *transports])} for row in told.get("rows", ())]
+
+
+def _result(known: dict[str, Any], rows: list[dict[str, Any]], warnings: list[str]) -> dict[str, Any]:
+    manifest = facts.manifest()
+    names = {each["id"]: each["name"] for each in known["devices"]}
+    joined = measurements.join(rows, names)
+    on_gpu = known["devices"][0]["type"] == "cuda"
     return {
         "format": FORMAT,
         "created": datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
         "build": {key: manifest[key] for key in ("name", "id", "kind", "variant")} if manifest else None,
-        "torch": build,
+        "torch": known["torch"],
         "python": platform.python_version(),
-        "host": facts.host(),
-        "devices": [{"id": each.id, "type": each.type, "name": each.name} for each in chosen],
-        "no_gpu": devices.why_no_gpu(torch) if no_gpu else None,
-        "threads": torch.get_num_threads(),
-        "measurements": [_measure(torch, work, each, repeats) for each in chosen for work in WORKLOADS],
-        "packages": manifest.get("packages", {}),
+        "host": known["host"],
+        "driver": known["amd" if known["torch"]["hip"] else "nvidia"]["driver"] if on_gpu else None,
+        "devices": [{key: value for key, value in each.items() if key != "failure"} for each in known["devices"]],
+        "no_gpu": known.get("no_gpu"),
+        "threads": known["threads"],
+        "measurements": joined,
+        "warnings": [*warnings, *measurements.warnings(joined, names)],
+        "findings": [asdict(finding) for finding in findings.judge(known)],
+        "packages": manifest.get("packages") or known["environment"]["packages"],
     }
 
 
-def _turn_off_tf32(torch: Any) -> None:
-    # torch raises an error once its old and its new switch have both been used.
-    new = tuple(int(part) for part in torch.__version__.split(".")[:2]) >= (2, 9)
-    setattr(torch.backends.cuda.matmul, *(("fp32_precision", "ieee") if new else ("allow_tf32", False)))
-
-
-def _measure(torch: Any, workload: Workload, device: devices.Device, repeats: int) -> dict[str, Any]:
-    size = workload.cpu_size if device.type == "cpu" else workload.gpu_size
-    try:
-        prepared = workload.prepare(torch, *operands(torch, size, device.id))
-        error = prepared.error()
-        samples = timing.sample(prepared.step, lambda: device.synchronize(torch), repeats)
-    except RuntimeError as failure:
-        cause = str(failure).strip().partition("\n")[0]
-        raise DeviceError(f"{workload.name} failed on {device.name}: {cause}", "run torchkiln-doctor") from failure
-    median = statistics.median(samples)
-    return {
-        "workload": workload.name,
-        "precision": "fp32",
-        "size": size,
-        "device": device.id,
-        "median_s": median,
-        "tflops": workload.flop(size) / median / 1e12,
-        "samples_s": samples,
-        "relative_error": error if math.isfinite(error) else None,  # JSON has no NaN
-        "correct": error < TOLERANCE,
-    }
+@contextmanager
+def _turn(folder: str) -> Iterator[None]:
+    """Whoever waits for the floor holds the door, so that the one who has just had a turn cannot take the next."""
+    with ExitStack() as stack:
+        if folder:
+            try:
+                door, floor = (stack.enter_context(Path(folder, name).open("a")) for name in ("door", "floor"))
+                fcntl.flock(door, fcntl.LOCK_EX)
+                fcntl.flock(floor, fcntl.LOCK_EX)
+            except OSError as error:
+                raise BenchError(f"cannot take turns in {folder}: {error.strerror}", "name a local folder") from error
+            door.close()
+        yield

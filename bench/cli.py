@@ -7,12 +7,17 @@ import json
 import re
 import sys
 from dataclasses import asdict
-from typing import NoReturn, Sequence
+from typing import Callable, NoReturn, Sequence
 
-from . import benchmark, devices, findings, output, probe
+from . import benchmark, children, devices, findings, output, probe, sampling
 from .errors import BenchError, DeviceError, UsageError
 
-_REPEATS, _QUICK_REPEATS = 21, 7
+_CHILD_JOBS: dict[str, Callable[..., None]] = {
+    "torch": probe.try_torch,
+    "imports": probe.try_imports,
+    "sample": sampling.sample,
+    "all-reduce": sampling.all_reduce,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -20,6 +25,9 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(prog=name, description=description, allow_abbrev=False)
         self.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N, rocm or mps")
         self.add_argument("--json", action="store_true", help="print JSON")
+        self.add_argument(
+            "--timeout", default="", help=f"seconds until a child process counts as hung ({children.TIME_LIMIT})"
+        )
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message, f"see {self.prog} --help")
@@ -27,8 +35,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str]) -> int:
     try:
-        if argv[:1] == ["probe"]:
-            return probe.child_main(argv[1], argv[2:])
+        if argv[:1] == ["child"]:
+            return children.serve(_CHILD_JOBS[argv[1]], argv[2])
         return _doctor(argv[1:]) if argv[:1] == ["doctor"] else _bench(argv)
     except BenchError as error:
         kind = "DeviceError: " if isinstance(error, DeviceError) else ""
@@ -38,22 +46,47 @@ def main(argv: Sequence[str]) -> int:
         return 130
 
 
+def _count(text: str, what: str, default: int) -> int:
+    if not re.fullmatch(r"([1-9][0-9]{0,3})?", text):
+        raise BenchError(f"{text!r} is not a number of {what}", "write a whole number from 1 to 9999")
+    return int(text or default)
+
+
+def _gpu_ids(text: str, device: str) -> list[int]:
+    kind, named = devices.parse_device(device)
+    if not re.fullmatch(r"([0-9]+(, ?[0-9]+)*)?", text):
+        raise BenchError(f"{text!r} is not a list of GPU ids", "write --gpu-ids 0,1")
+    if text and (named or kind in ("cpu", "mps")):
+        raise BenchError(f"--gpu-ids does not go with --device {device}", "give one of them")
+    return list(dict.fromkeys(int(number) for number in re.findall("[0-9]+", text)))
+
+
 def _bench(argv: Sequence[str]) -> int:
-    parser = _Parser("torchkiln-bench", "Check and time a matmul and a backward pass.")
-    parser.add_argument("--gpu-ids", default="", help="the GPUs to time, counted within the job: 0,1")
+    parser = _Parser("torchkiln-bench", "Check and time a matmul, a backward pass and a training step.")
+    parser.add_argument("--gpu-ids", default="", help="the GPUs to time, counted within the job: 0,1 (default: all)")
     parser.add_argument("--threads", default="", help="CPU threads (default: torch's, within the allocation)")
-    parser.add_argument("--quick", action="store_true", help="take fewer samples")
+    parser.add_argument(
+        "--processes", default="", help="fresh processes to sample in (default: 4 to 8, as time allows)"
+    )
+    parser.add_argument("--quick", action="store_true", help="sample in one process only")
+    parser.add_argument("--ranks", default="", help="on the CPU, time an all-reduce between this many processes")
+    parser.add_argument(
+        "--take-turns", default="", metavar="FOLDER", help="alternate with others that name this folder"
+    )
     parser.add_argument("--output", help="a file or folder for the result (default: a project's results/)")
     options = parser.parse_args(argv)
-    devices.parse_device(options.device)
-    if not re.fullmatch(r"([0-9]+(, ?[0-9]+)*)?", options.gpu_ids):
-        raise BenchError(f"{options.gpu_ids!r} is not a list of GPU ids", "write --gpu-ids 0,1")
-    if not re.fullmatch(r"([1-9][0-9]{0,3})?", options.threads):
-        raise BenchError(f"{options.threads!r} is not a number of threads", "write --threads 4")
-    ids = list(dict.fromkeys(int(number) for number in re.findall("[0-9]+", options.gpu_ids)))
-    repeats = _QUICK_REPEATS if options.quick else _REPEATS
-
-    result = benchmark.run(benchmark.import_torch(), options.device, ids, int(options.threads or 0), repeats)
+    ids = _gpu_ids(options.gpu_ids, options.device)
+    result = benchmark.run(
+        benchmark.Options(
+            device="cuda" if ids and options.device == "auto" else options.device,
+            gpu_ids=ids,
+            threads=_count(options.threads, "threads", 0),
+            processes=_count(options.processes, "processes", int(options.quick)),
+            ranks=_count(options.ranks, "ranks", 1),
+            turns=options.take_turns,
+            time_limit=_count(options.timeout, "seconds", children.TIME_LIMIT),
+        )
+    )
     print(json.dumps(result, indent=2) if options.json else output.result_text(result), flush=True)
     destination = output.default_folder() if options.output is None else options.output
     if destination:
@@ -67,7 +100,7 @@ def _bench(argv: Sequence[str]) -> int:
 def _doctor(argv: Sequence[str]) -> int:
     options = _Parser("torchkiln-doctor", "Say whether torch can use its device, and why not.").parse_args(argv)
     devices.parse_device(options.device)
-    facts = probe.gather(options.device.strip().lower())
+    facts = probe.gather(options.device, _count(options.timeout, "seconds", children.TIME_LIMIT))
     found = findings.judge(facts)
     report = {"format": 1, "findings": [asdict(finding) for finding in found], "facts": facts}
     print(json.dumps(report, indent=2) if options.json else output.findings_text(found))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Sequence
 
 from . import facts
@@ -16,10 +16,16 @@ class Device:
     id: str
     """As torch writes it: cpu, mps, cuda:0. ROCm's GPUs are cuda too."""
     name: str
+    architecture: str | None = None
+    """sm_80 or gfx90a."""
+    memory: int | None = None
 
     @property
     def type(self) -> str:
         return self.id.partition(":")[0]
+
+    def facts(self) -> dict[str, Any]:
+        return {**asdict(self), "type": self.type}
 
     def synchronize(self, torch: Any) -> None:
         if self.type == "cuda":
@@ -35,10 +41,9 @@ def parse_device(text: str) -> tuple[str, list[int]]:
     return found.group(1) or found.group(2), [int(found.group(3))] if found.group(3) else []
 
 
-def choose(torch: Any, wanted: str, gpu_ids: Sequence[int] = ()) -> list[Device]:
+def choose(torch: Any, wanted: str, gpu_ids: Sequence[int] = (), job: dict[str, Any] | None = None) -> list[Device]:
+    """With no ids, every GPU of the job."""
     kind, ids = parse_device(wanted)
-    if gpu_ids and (ids or kind in ("cpu", "mps")):
-        raise BenchError(f"--gpu-ids does not go with --device {wanted}", "give one of them")
     ids = list(gpu_ids) or ids
     if kind == "auto":
         kind = "cuda" if ids or gpu_count(torch) else "mps" if _has_mps(torch) else "cpu"
@@ -48,24 +53,26 @@ def choose(torch: Any, wanted: str, gpu_ids: Sequence[int] = ()) -> list[Device]
         if not _has_mps(torch):
             raise DeviceError("mps was asked for, but it is not available", "it needs a Mac and torch 1.12 or later")
         return [Device("mps", "Apple GPU")]
-    return _gpus(torch, kind, ids or [0])
+    return _gpus(torch, kind, ids, job["gpus"] if job else 0)
 
 
-def _gpus(torch: Any, kind: str, ids: list[int]) -> list[Device]:
-    build = facts.torch_build(torch)
-    if not (build["hip"] or (build["cuda"] and kind == "cuda")):
-        flavor = "rocm" if kind == "rocm" else "cu121"
-        message = f"{kind} was asked for, but this is {facts.describe_build(build)}"
-        raise DeviceError(
-            message, f"loading a module will not help; build a GPU flavor: torchkiln build --flavor {flavor}"
-        )
-    count = gpu_count(torch)
+def _gpus(torch: Any, kind: str, ids: list[int], allocated: int) -> list[Device]:
+    hip = facts.torch_build(torch)["hip"]
+    count = gpu_count(torch) if hip or kind == "cuda" else 0
     if not count:
-        raise DeviceError(f"{kind} was asked for, but no GPU is in sight: {why_no_gpu(torch)}", gpu_remedy(build))
+        raise DeviceError(f"{kind} was asked for, but torch sees no such GPU", "run torchkiln-doctor")
+    count = min(count, allocated or count)
     for number in ids:
         if number >= count:
-            raise DeviceError(f"there is no GPU {number}", f"ids count from 0 within the job: use 0 to {count - 1}")
-    return [Device(f"cuda:{number}", torch.cuda.get_device_name(number)) for number in ids]
+            message = f"there is no GPU {number} {'in this allocation' if allocated else 'in sight'}"
+            raise DeviceError(message, f"ids count from 0 within the job: use 0 to {count - 1}")
+    return [_gpu(number, torch.cuda.get_device_properties(number), hip) for number in ids or range(count)]
+
+
+def _gpu(number: int, properties: Any, hip: str | None) -> Device:
+    gfx = getattr(properties, "gcnArchName", "").partition(":")[0]
+    architecture = (gfx or None) if hip else f"sm_{properties.major}{properties.minor}"
+    return Device(f"cuda:{number}", properties.name, architecture, properties.total_memory)
 
 
 def gpu_count(torch: Any) -> int:
@@ -83,11 +90,6 @@ def why_no_gpu(torch: Any) -> str:
     except Exception as error:  # the class differs between releases
         return re.split(r"\. |\n", str(error).strip())[0]
     return "torch counts no devices"
-
-
-def gpu_remedy(build: dict[str, Any]) -> str:
-    flag = "--rocm" if build["hip"] else "--nv"
-    return f"run on a GPU node, in a job that asks for a GPU, and give apptainer {flag}"
 
 
 def _has_mps(torch: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What can be learned about the host, the image and torch. Nothing here judges."""
+"""What can be learned about the host, the job and the image. Nothing here judges."""
 
 from __future__ import annotations
 
@@ -9,33 +9,53 @@ import re
 import socket
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Mapping
 
-MASKS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+from .masks import MASKS
 
 
 def manifest() -> dict[str, Any]:
     """Empty outside an environment that torchkiln built."""
-    text = _read(Path(sys.prefix, "share", "torchkiln", "manifest.json"))
+    text = read(Path(sys.prefix, "share", "torchkiln", "manifest.json"))
     return dict(json.loads(text)) if text else {}
 
 
 def host() -> dict[str, Any]:
-    cpu = re.search(r"^model name\s*: (.*)", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    cpu = re.search(r"^model name\s*: (.*)", read(Path("/proc/cpuinfo")), re.MULTILINE)
     return {
         "name": socket.gethostname(),
         "cpu": cpu.group(1) if cpu else platform.machine(),
         "cores": usable_cores(),
-        "nvidia_driver": _read(Path("/sys/module/nvidia/version")).strip() or None,
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
         "gpu_masks": {name: os.environ[name] for name in MASKS if name in os.environ},
     }
 
 
+def container() -> str | None:
+    if Path("/.singularity.d").is_dir():
+        return "apptainer" if "APPTAINER_CONTAINER" in os.environ else "singularity"
+    return "docker" if Path("/.dockerenv").exists() else None
+
+
+def job(environ: Mapping[str, str], node_cores: int) -> dict[str, Any] | None:
+    """What Slurm gave this process. Its GPU ids are node-global, so they are good only for counting."""
+    if "SLURM_JOB_ID" not in environ:
+        return None
+    ids = environ.get("SLURM_STEP_GPUS") or environ.get("SLURM_JOB_GPUS") or ""
+    return {
+        "id": environ["SLURM_JOB_ID"],
+        "gpus": _count(environ, "SLURM_GPUS_ON_NODE") or len(re.findall("[^,]+", ids)),
+        "gpu_ids": re.findall("[^,]+", ids),
+        "tasks": _count(environ, "SLURM_STEP_NUM_TASKS") or _count(environ, "SLURM_NTASKS") or 1,
+        # Slurm may count cores where the kernel counts their two threads.
+        "whole_node": 2 * _count(environ, "SLURM_CPUS_ON_NODE") >= node_cores,
+    }
+
+
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    allocated = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or ""
-    return min(cores, int(allocated)) if allocated.isdigit() else cores
+    allocated = _count(os.environ, "SLURM_CPUS_PER_TASK") or _count(os.environ, "SLURM_CPUS_ON_NODE")
+    return min(cores, allocated or cores)
 
 
 def torch_build(torch: Any) -> dict[str, Any]:
@@ -51,8 +71,25 @@ def describe_build(build: dict[str, Any]) -> str:
     return f"torch {build['version']} ({kind})"
 
 
-def _read(path: Path) -> str:
+def numbers(version: str) -> tuple[int, ...]:
+    """2.4.1+cu121 as (2, 4, 1), for comparing."""
+    found = re.match(r"[\d.]*", version)
+    return tuple(int(part) for part in (found.group() if found else "").split(".") if part)
+
+
+def read(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8", errors="replace")
     except OSError:
         return ""
+
+
+def listing(folder: Path, pattern: str = "*") -> list[Path]:
+    try:
+        return sorted(folder.glob(pattern))
+    except OSError:
+        return []
+
+
+def _count(environ: Mapping[str, str], name: str) -> int:
+    return int(environ[name]) if environ.get(name, "").isdigit() else 0

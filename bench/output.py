@@ -19,18 +19,23 @@ _MARKER = ".torchkiln"
 def result_text(result: dict[str, Any]) -> str:
     lines = [f"No GPU is in sight ({result['no_gpu']}): these are CPU timings."] if result["no_gpu"] else []
     lines.append(f"{describe_build(result['torch'])}, Python {result['python']}, on {result['host']['name']}")
-    for device in result["devices"]:
-        threads = f", {result['threads']} threads" if device["type"] == "cpu" else ""
-        lines.append(f"{device['id']}: {device['name']}{threads}")
-        for each in result["measurements"]:
-            if each["device"] == device["id"]:
-                error = "not a number" if each["relative_error"] is None else f"{each['relative_error']:.0e}"
-                lines.append(
-                    f"  {each['workload']:<9}{each['size']} x {each['size']} {each['precision']}"
-                    f"{each['median_s'] * 1e3:10.2f} ms{each['tflops']:9.3f} TFLOP/s"
-                    f"  {'correct' if each['correct'] else 'WRONG'} (error {error})"
-                )
-    return "\n".join(lines)
+    names = {each["id"]: f": {each['name']}" for each in result["devices"]}
+    for device in dict.fromkeys(each["device"] for each in result["measurements"]):
+        lines.append(device + names.get(device, "") + (f", {result['threads']} threads" if device == "cpu" else ""))
+        lines += [_line(each) for each in result["measurements"] if each["device"] == device]
+    return "\n".join([*lines, *(f"warning: {text}" for text in result["warnings"])])
+
+
+def _line(each: dict[str, Any]) -> str:
+    size, rate = "", ""
+    if each["tflops"]:
+        size, rate = f"{each['size']} x {each['size']}", f"{each['tflops']:9.3f} TFLOP/s"
+    elif each["gb_per_s"]:
+        size, rate = f"{each['size'] >> 20} MiB", f"{each['gb_per_s']:9.3f} GB/s   "
+    verdict = f"  {'correct' if each['correct'] else 'WRONG'}" if rate else ""
+    peak = f", {each['share_of_peak']:.0%} of peak" if each["share_of_peak"] else ""
+    timing = f"{each['median_s'] * 1e3:10.2f} ms{rate}"
+    return f"  {each['workload']:<15}{size:>11} {each['precision']:<4}{timing}{verdict}{peak}"
 
 
 def findings_text(findings: Sequence[Finding]) -> str:

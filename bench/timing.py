@@ -1,25 +1,26 @@
-"""Timing an operation whose calls may return before the device has finished."""
+"""Timing operations whose calls may return before the device has finished."""
 
 from __future__ import annotations
 
 import math
 from time import perf_counter
-from typing import Callable
+from typing import Callable, Sequence
 
-_WARM_UP_SECONDS = 0.2
+_WARM_UP_SECONDS = 0.05
 # Long enough that reading the clock and synchronizing do not show.
-_SAMPLE_SECONDS = 0.05
+_SAMPLE_SECONDS = 0.025
+_FEWEST_SAMPLES = 3
 
 
 def sample(
-    step: Callable[[], object],
+    steps: Sequence[Callable[[], object]],
     synchronize: Callable[[], None],
-    repeats: int,
+    seconds: float,
     clock: Callable[[], float] = perf_counter,
-) -> list[float]:
-    """Seconds for one step, `repeats` times over."""
+) -> list[list[float]]:
+    """Seconds for one call of each step, many times over. The steps alternate, so a busy spell hits them alike."""
 
-    def timed(calls: int) -> float:
+    def timed(step: Callable[[], object], calls: int) -> float:
         synchronize()
         start = clock()
         for _ in range(calls):
@@ -27,9 +28,16 @@ def sample(
         synchronize()
         return (clock() - start) / calls
 
-    timed(1)  # pays for loading kernels and allocating
-    warm_up = [timed(1)]
-    while sum(warm_up) < _WARM_UP_SECONDS:
-        warm_up.append(timed(1))
-    calls = math.ceil(_SAMPLE_SECONDS / min(warm_up))
-    return [timed(calls) for _ in range(repeats)]
+    def calls_per_sample(step: Callable[[], object]) -> int:
+        timed(step, 1)  # pays for loading kernels and allocating
+        warm_up = [timed(step, 1)]
+        while sum(warm_up) < _WARM_UP_SECONDS:
+            warm_up.append(timed(step, 1))
+        return math.ceil(_SAMPLE_SECONDS / min(warm_up))
+
+    calls = [calls_per_sample(step) for step in steps]
+    rounds: list[list[float]] = []
+    end = clock() + seconds
+    while len(rounds) < _FEWEST_SAMPLES or clock() < end:
+        rounds.append([timed(step, count) for step, count in zip(steps, calls)])
+    return [list(samples) for samples in zip(*rounds)]

@@ -34,6 +34,6 @@ def test_imports_point_one_way():
     assert broken == []
 
 
-@pytest.mark.parametrize("path", sorted((REPOSITORY / "bench").glob("*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted((REPOSITORY / "bench").rglob("*.py")), ids=lambda path: path.name)
 def test_bench_needs_only_the_standard_library_and_torch(path):
     assert {parts[0] for parts in imports(path)} <= {*sys.stdlib_module_names, "torch"}

@@ -50,6 +50,12 @@ class DeviceError(KilnError):
     exit_code = 6
 
 
+class Mismatch(KilnError):
+    """A regression, or a rebuilt image that differs."""
+
+    exit_code = 7
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A hint that lists the choices, led by the nearest one."""
     known = list(choices)

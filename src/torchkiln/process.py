@@ -3,16 +3,26 @@
 import os
 import signal
 import subprocess
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from torchkiln.errors import ToolFailed, Unavailable
 
 Argv = Sequence[str | Path]
+T = TypeVar("T")
+
+# Ctrl-C and errors reach one thread; these let it end what the others have started.
+_running: set["subprocess.Popen[str]"] = set()
+_stopping = threading.Event()
+
+
+class Stopped(BaseException):
+    """Unwinds a thread whose work is no longer wanted."""
 
 
 @dataclass(frozen=True)
@@ -43,14 +53,49 @@ def capture(
     pipe = subprocess.PIPE
     child = _start(argv, env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True)
     with child, ThreadPoolExecutor(1) as pool:
+        _running.add(child)
         try:
+            stop_if_asked()
             stderr = pool.submit(_drain, child.stderr, None)
             stdout = _drain(child.stdout, on_line)
             return Finished(_exit_code(child.wait()), stdout, stderr.result())
         except BaseException:
-            with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
+            _kill(child)
             raise
+        finally:
+            _running.discard(child)
+
+
+def in_parallel(calls: Sequence[Callable[[], T]], at_once: int = 0) -> list[T]:
+    """Each call's value, in order. The first failure, or Ctrl-C, ends the others and their child processes."""
+    if len(calls) < 2 or at_once == 1:
+        return [call() for call in calls]
+    pool = ThreadPoolExecutor(at_once or len(calls))
+    jobs = [pool.submit(call) for call in calls]
+    try:
+        for job in as_completed(jobs):
+            job.result()
+    except BaseException:
+        _stopping.set()
+        for child in list(_running):
+            _kill(child)
+        raise
+    finally:
+        pool.shutdown(cancel_futures=True)
+        if threading.current_thread() is threading.main_thread():
+            _stopping.clear()
+    return [job.result() for job in jobs]
+
+
+def stop_if_asked() -> None:
+    """For long loops that may be running under `in_parallel`."""
+    if _stopping.is_set():
+        raise Stopped
+
+
+def _kill(child: "subprocess.Popen[str]") -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGKILL)
 
 
 def hand_over(argv: Argv, *, env: Mapping[str, str] | None = None, cwd: Path | None = None) -> int:

@@ -27,8 +27,10 @@ def test_help(user, name):
         ("run --image cpu", 1, "no command to run"),
         ("bench", 1, "either --image or --python"),
         (f"bench --python {sys.executable} --threads many", 2, "not a number of threads"),
-        (f"bench --python {sys.executable}", 6, "cannot import torch"),
+        (f"bench --python {sys.executable}", 6, "torch cannot be imported"),
         ("compare a b", 2, "a has no result"),
+        ("compare a b --fail-slower much", 2, "--fail-slower cannot be 'much'"),
+        ("report", 2, "there is no result"),
     ],
 )
 def test_bad_input_gets_a_cause_a_remedy_and_its_code(user, arguments, code, cause):
@@ -63,7 +65,7 @@ def test_the_wheel_holds_the_data_and_nothing_else(user):
     data = {name.removeprefix("torchkiln/data/") for name in names if name.startswith("torchkiln/data/")}
     on_disk = {
         str(path.relative_to(REPOSITORY))
-        for pattern in ("bench/*.py", "containers/**/*", "envs/environment.yml", "envs/cpu/*", "envs/cu1[12][18]/*")
+        for pattern in ("bench/**/*.py", "containers/**/*", "envs/environment.yml", "envs/cpu/*", "envs/cu1[12][18]/*")
         for path in REPOSITORY.glob(pattern)
         if path.is_file()
     }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -109,16 +110,33 @@ def test_run_keeps_the_arguments_and_the_exit_code(real):
     assert json.loads(real("run", "--image", "cpu", "--", "python", "-c", code, *words, code=42).stdout) == words
 
 
-def test_bench_by_hand_then_compare(real):
-    assert "correct" in real("run", "--image", "cpu", "--", "torchkiln-bench", "--quick", "--threads", "1").stdout
-    result = real.json("bench", "--image", "out/cpu.sif", "--output", "mine.json")
-    assert [(each["workload"], len(each["samples_s"]), each["correct"]) for each in result["measurements"]] == [
-        ("matmul", 21, True),
-        ("backward", 21, True),
+def test_bench_by_hand_then_compare_and_report(real):
+    by_hand = real("run", "--image", "cpu", "--", "torchkiln-bench", "--quick", "--threads", "1", "--ranks", "2").stdout
+    assert re.search(r"2 x cpu\n  all_reduce .* GB/s +correct", by_hand)
+    result = real.json("bench", "--image", "out/cpu.sif", "--processes", "2", "--threads", "2", "--output", "mine.json")
+    fp32 = [each for each in result["measurements"] if each["precision"] in ("fp32", "")]
+    assert [(each["workload"], len(each["samples_per_process"]), each["correct"]) for each in fp32] == [
+        (workload, 2, True) for workload in ("matmul", "backward", "train", "import")
     ]
     compared = real.json("compare", "cpu", "mine.json")
-    assert compared["setup"]["threads"][0] == "1"
-    assert compared["rows"][0]["ratio"] == result["measurements"][0]["median_s"] / compared["rows"][0]["a"]["median_s"]
+    assert compared["setup"]["threads"] == ["1", "2"]
+    assert compared["rows"][0]["ratio"] == pytest.approx(
+        min(fp32[0]["samples_s"]) / compared["rows"][0]["a"]["quiet_s"]
+    )
+    real("report")
+    assert "device-works" in (real.folder / "results/report.html").read_text()
+
+
+def test_every_workload_is_right_in_every_precision(real):
+    code = (
+        "import torch; from bench import precisions as p, workloads as w\n"
+        "for f in (p.FP32, p.TF32, p.FP16, p.BF16):\n"
+        "    f.switch_on(torch)\n"
+        "    for each in w.COMPUTING:\n"
+        "        print(0 < each.prepare(torch, 256, 'cpu', getattr(torch, f.dtype)).error() < f.tolerance)\n"
+        "print(w.HOST_TO_DEVICE.prepare(torch, 4096, 'cpu', torch.float32).error() == 0)"
+    )
+    assert real.python("cpu", code, APPTAINERENV_PYTHONPATH="/opt/env/share/torchkiln").split() == ["True"] * 13
 
 
 @pytest.mark.parametrize(("device", "cause"), [("cuda", "CPU only"), ("mps", "not available")])
@@ -129,13 +147,10 @@ def test_a_named_device_that_is_missing_is_an_error(real, device, cause):
 
 
 def test_a_wrong_product_is_caught(real):
-    code = (
-        "import runpy, sys, torch; right = torch.matmul;"
-        "torch.matmul = lambda a, b, out: right(a, b, out=out).mul_(1.001);"
-        "sys.argv[1:] = ['--quick', '--output='];"
-        "runpy.run_path('/opt/env/share/torchkiln/bench/__main__.py')"
-    )
-    assert "WRONG" in real("run", "--image", "cpu", "--", "python", "-c", code, code=6).stdout
+    fault = "import torch; right = torch.matmul; torch.matmul = lambda a, b, out: right(a, b, out=out).mul_(1.001)"
+    folder = real.write("faulty/sitecustomize.py", fault).parent
+    asked = ("bench", "--image", "cpu", "--quick", "--output", "wrong.json")
+    assert re.search("matmul .* WRONG", real(*asked, code=6, APPTAINERENV_PYTHONPATH=str(folder)).stdout)
 
 
 def test_a_host_that_blocks_user_namespaces_keeps_the_image(real):

@@ -1,32 +1,6 @@
 import csv
-import json
 
 import pytest
-
-
-@pytest.fixture
-def save(user):
-    """Writes a made-up result; these tests are about the arithmetic and the naming."""
-
-    def write(name, build, day, seconds, **changes):
-        measurement = {"workload": "matmul", "precision": "fp32", "size": changes.pop("size", 64), "device": "cpu"}
-        measurement |= {"median_s": seconds, "tflops": 1 / seconds, "samples_s": [seconds]}
-        result = {
-            "format": 1,
-            "created": f"2026-01-{day:02}T00:00:00+00:00",
-            "build": {"name": name, "id": build, "kind": "sif", "variant": name},
-            "torch": {"version": "2.5.1", "cuda": None, "hip": None},
-            "python": "3.10.1",
-            "host": {"name": "node"},
-            "devices": [{"id": "cpu", "type": "cpu", "name": "Xeon"}],
-            "no_gpu": None,
-            "threads": 2,
-            "measurements": [measurement | {"relative_error": 0, "correct": True}],
-            "packages": {"numpy": build},
-        }
-        user.write(f"results/{name}-{build}-{day}.json", json.dumps(result | changes))
-
-    return write
 
 
 def test_a_name_is_the_newest_build_and_a_tilde_counts_back(user, save):
@@ -35,7 +9,7 @@ def test_a_name_is_the_newest_build_and_a_tilde_counts_back(user, save):
     save("cpu", "old", 3, 4.0)
     user.write("results/cpu-damaged.json", "{")
     compared = user.json("compare", "cpu~1", "cpu")
-    assert (compared["rows"][0]["ratio"], compared["packages"]) == (0.5, ["numpy old -> new"])
+    assert (compared["rows"][0]["ratio"], compared["packages"]) == (pytest.approx(0.5), ["numpy old -> new"])
     said = user("compare", "cpu~2", "cpu", code=2).stderr
     assert "there is no cpu~2" in said
     assert "skipped: results/cpu-damaged.json" in said
@@ -57,9 +31,46 @@ def test_formats_keep_text_as_text(user, save):
     assert "1.50" in table
     assert "[bold]<b>|?[2J" in table
     assert r"\[bold\]\<b\>\|" in markdown
-    assert next(csv.DictReader(rows.splitlines()))["ratio"] == "1.5"
+    assert float(next(csv.DictReader(rows.splitlines()))["ratio"]) == pytest.approx(1.5)
 
 
 def test_a_newer_format_is_refused_by_name(user, save):
     save("cpu", "a", 1, 1.0, format=9)
     assert "has format 9" in user("compare", "results/cpu-a-1.json", "cpu", code=2).stderr
+
+
+STEADY = (0.99, 1.0, 1.01, 1.0, 0.99, 1.01)
+
+
+@pytest.mark.parametrize(
+    ("factor", "processes", "verdict", "code"),
+    [
+        (1.25, STEADY, "slower", 7),
+        (1.14, STEADY, "slower", 0),
+        (1.02, STEADY, "same", 0),
+        (1.25, (1.0, 1.6, 1.01, 1.3, 0.99, 2.1), "slower", 7),
+        (0.8, STEADY, "faster", 0),
+        (1.25, (0.5, 0.7, 0.9, 1.1, 1.4, 2.0), "inconclusive", 0),
+        (1.25, (1.0,), "inconclusive", 0),
+        (3, (1.0,), "slower", 7),
+    ],
+)
+def test_verdicts_and_the_gate(user, save, factor, processes, verdict, code):
+    save("cpu", "a", 1, 1.0, processes=processes)
+    save("other", "b", 1, factor, processes=processes, threads=4)
+    compared = user.json("compare", "cpu", "other", "--fail-slower", "10", code=code)
+    [row] = compared["rows"]
+    assert row["verdict"] == verdict
+    assert row["interval"][0] < factor < row["interval"][1]
+    assert "the number of threads differs" in compared["cautions"]
+
+
+def test_unlike_precisions_are_not_set_against_each_other(user, save):
+    save("cpu", "a", 1, 1.0)
+    save("other", "b", 1, 9.0, precision="=cmd()")
+    done = user("compare", "cpu", "other", "--fail-slower", "10", "--format", "csv")
+    assert [(row["precision"], row["ratio"]) for row in csv.DictReader(done.stdout.splitlines())] == [
+        ("fp32", ""),
+        ("'=cmd()", ""),
+    ]
+    assert "no workload that both results share" in done.stderr

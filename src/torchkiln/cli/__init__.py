@@ -5,7 +5,7 @@ Each command imports its step when it runs, which keeps `--help` quick.
 
 from invoke import Collection
 
-from torchkiln.cli import building, converting, locking, measuring, using
+from torchkiln.cli import building, converting, judging, locking, measuring, using
 
 __all__ = ["collection"]
 
@@ -19,5 +19,6 @@ collection = Collection(
     using.run,
     measuring.doctor,
     measuring.bench,
-    measuring.compare,
+    judging.compare,
+    judging.report,
 )

@@ -54,7 +54,7 @@ class Summary:
         status = check.status
         if check.obstacle:
             status += f": {check.obstacle.message}\nfix: {check.obstacle.hint}"
-        elif check.result and check.result.no_gpu:
+        elif self._awaits_gpu and check.result:
             status += " on the CPU only"
         fields = [
             ("torch", f"{manifest.torch} from {manifest.source}, Python {manifest.python}"),
@@ -69,7 +69,7 @@ class Summary:
 
     @property
     def _awaits_gpu(self) -> bool:
-        return bool(gpu_flags(self.image)) and not (self.check.result and not self.check.result.no_gpu)
+        return bool(gpu_flags(self.image)) and not (self.check.result and self.check.result.devices[0].type != "cpu")
 
     def _next_command(self) -> str:
         path = self.project.label(self.image.path)

@@ -14,13 +14,14 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from torchkiln.cli import collection
 from torchkiln.cli.command import program_name
 from torchkiln.errors import KilnError
 from torchkiln.net.urls import redact
 from torchkiln.reporter import Bar, Reporter
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_OUR_COMMANDS = re.compile(r"\btorchkiln(?= (?:bench|build|compare|convert|doctor|export|flavors|inspect|lock|run)\b)")
+_OUR_COMMANDS = re.compile(rf"\btorchkiln(?= (?:{'|'.join(collection.task_names)})\b)")
 # A quicker stage leaves no line behind, unless it had a bar to fill.
 _WORTH_A_LINE = 2.0
 

@@ -12,7 +12,7 @@ from torchkiln.lock.model import Lock
 from torchkiln.lock.plan import LockPlan
 from torchkiln.lock.store import has_lock
 from torchkiln.project import Project
-from torchkiln.results.model import Finding, Result
+from torchkiln.results.model import Finding, Measurement, Result
 
 
 def flavor_facts(project: Project, flavor: Flavor) -> dict[str, Any]:
@@ -81,17 +81,20 @@ def finding_text(finding: Finding) -> str:
 
 
 def timing_lines(result: Result) -> list[str]:
+    titles = {device.id: f"{device.id}: {device.name}" for device in result.devices}
+    titles["cpu"] = f"CPU timings: {result.hardware}, {result.threads} threads"
     lines = []
-    for device in result.devices:
-        where = f"CPU timings: {device.name}, {result.threads} threads"
-        lines.append(where if device.type == "cpu" else f"{device.id}: {device.name}")
-        lines += [
-            f"{each.workload:<9}{each.size} x {each.size} {each.precision}{each.median_s * 1e3:10.2f} ms"
-            f"{each.tflops:9.3f} TFLOP/s  {'correct' if each.correct else 'WRONG'}"
-            for each in result.measurements
-            if each.device == device.id
-        ]
-    return lines
+    for device in dict.fromkeys(each.device for each in result.measurements):
+        lines.append(titles.get(device, device))
+        lines += [_timing_line(each) for each in result.measurements if each.device == device]
+    return lines + [f"warning: {text}" for text in result.warnings]
+
+
+def _timing_line(each: Measurement) -> str:
+    line = f"  {each.workload:<15}{each.extent:>11} {each.precision:<4}{each.median_s * 1e3:10.2f} ms"
+    if each.rate:
+        line += f"{each.rate[0]:9.3f} {each.rate[1]:<7}  {'correct' if each.correct else 'WRONG'}"
+    return line + (f", {each.share_of_peak:.0%} of peak" if each.share_of_peak else "")
 
 
 def show_result(result: Result) -> None:
@@ -99,4 +102,4 @@ def show_result(result: Result) -> None:
         show(f"No GPU is in sight ({result.no_gpu}): these are CPU timings.")
     name = f"{result.build.name}: " if result.build else ""
     show(f"{name}torch {result.torch}, Python {result.python}, on {result.host.name}")
-    show("\n".join(f"  {line}" for line in timing_lines(result)))
+    show("\n".join(timing_lines(result)))

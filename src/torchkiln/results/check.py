@@ -5,11 +5,14 @@ from pathlib import Path
 
 from torchkiln.errors import KilnError
 from torchkiln.image.builds import Image
-from torchkiln.image.runtime import CannotRun
+from torchkiln.image.runtime import CannotRun, gpu_vendor
 from torchkiln.project import Project
 from torchkiln.results.measure import in_image
-from torchkiln.results.model import Finding, Result
+from torchkiln.results.model import Diagnosis, Finding, Result
 from torchkiln.results.store import save_result
+
+# An image is often built for another machine's GPU, so these leave it to be checked on the CPU.
+_UNFIT_FOR_THIS_HOST = ("wrong-vendor", "driver-too-old", "driver-broken", "arch-not-supported", "gpu-busy")
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Check:
 
     @property
     def status(self) -> str:
-        wrong = self.result and not all(each.correct for each in self.result.measurements)
+        wrong = self.result and not self.result.correct
         if wrong or any(finding.level == "error" for finding in self.findings):
             return "failed"
         return "passed" if self.findings else "unchecked"
@@ -36,10 +39,15 @@ class Check:
 def check_image(project: Project, image: Image, *, offline: bool) -> Check:
     try:
         with in_image(project, image, offline=offline) as subject:
-            diagnosis = subject.diagnose()
+            diagnosis = subject.diagnose(["--device=cpu"] * (gpu_vendor(image) == "cpu"))
+            unfit = any(finding.id in _UNFIT_FOR_THIS_HOST for finding in diagnosis.findings)
+            if unfit:
+                aside = [f.model_copy(update={"level": "warning"}) for f in diagnosis.errors]
+                diagnosis = Diagnosis(findings=(*aside, *subject.diagnose(["--device=cpu"]).findings))
             if diagnosis.errors:
                 return Check(diagnosis.findings)
-            result = subject.benchmark(["--quick", f"--threads={project.jobs}"])
+            result = subject.benchmark(["--quick", f"--threads={project.jobs}", *["--device=cpu"] * unfit])
     except CannotRun as obstacle:
         return Check(obstacle=obstacle)
+    result = result.model_copy(update={"findings": diagnosis.findings})
     return Check(diagnosis.findings, result, save_result(project, result))

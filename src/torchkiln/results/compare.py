@@ -1,14 +1,21 @@
-"""Setting one result beside another."""
+"""Judging one result against another."""
+
+from collections.abc import Iterator
 
 from torchkiln.lock.model import changes
 from torchkiln.records import Model, Record
+from torchkiln.results.intervals import CONFIDENCE, Verdict, estimate, ratio, verdict
 from torchkiln.results.model import Measurement, Result
 
 
 class Side(Model):
     size: int
+    quiet_s: float
+    """The time when undisturbed, which is what is compared."""
     median_s: float
-    tflops: float
+    tflops: float | None
+    gb_per_s: float | None
+    processes: int
     correct: bool
 
 
@@ -17,67 +24,90 @@ class Row(Model):
     precision: str
     a: Side | None
     b: Side | None
-    ratio: float | None
+    ratio: float | None = None
     """B's time over A's; None unless both did the same work and got it right."""
+    interval: tuple[float, float] | None = None
+    verdict: Verdict | None = None
+
+    @property
+    def title(self) -> str:
+        return f"{self.workload} {self.precision}".strip()
 
 
 class Comparison(Record):
     a: str
     b: str
+    confidence: float = CONFIDENCE
     rows: tuple[Row, ...]
     setup: dict[str, tuple[str, str]]
     packages: tuple[str, ...]
     cautions: tuple[str, ...]
 
+    def surely_slower(self, percent: float) -> list[Row]:
+        return [row for row in self.rows if row.interval and row.interval[0] > 1 + percent / 100]
+
 
 def compare_results(a: Result, b: Result, label_a: str, label_b: str) -> Comparison:
-    left, right = _by_workload(a), _by_workload(b)
-    rows = []
-    for key in left | right:
-        one, other = left.get(key), right.get(key)
-        alike = one and other and one.size == other.size and one.correct and other.correct
-        ratio = other.median_s / one.median_s if alike and one and other else None
-        rows.append(Row(workload=key[0], precision=key[1], a=one, b=other, ratio=ratio))
+    left, right = a.by_workload, b.by_workload
+    rows = [_row(left.get(title), right.get(title)) for title in left | right]
     setups = _setup(a), _setup(b)
-    cautions = [
-        f"{label} is a GPU build that saw no GPU: its timings are CPU timings"
-        for label, result in {label_a: a, label_b: b}.items()
-        if result.no_gpu
-    ]
-    if [device.name for device in a.devices[:1]] != [device.name for device in b.devices[:1]]:
-        cautions.append("the hardware differs")
-    elif a.threads != b.threads:
-        cautions.append("the number of threads differs")
-    if any(row.ratio is None for row in rows):
-        cautions.append("there is no ratio where the sizes differ or a result was wrong")
     return Comparison(
         a=label_a,
         b=label_b,
         rows=tuple(rows),
         setup={key: (value, setups[1][key]) for key, value in setups[0].items()},
         packages=tuple(changes(a.packages, b.packages)),
-        cautions=tuple(cautions),
+        cautions=(*_about_each({label_a: a, label_b: b}), *_about_both(a, b, rows)),
     )
 
 
-def _by_workload(result: Result) -> dict[tuple[str, str], Side]:
-    """Of several devices, the first stands for the result."""
-    sides: dict[tuple[str, str], Side] = {}
-    for each in result.measurements:
-        sides.setdefault((each.workload, each.precision), _side(each))
-    return sides
+def _row(a: Measurement | None, b: Measurement | None) -> Row:
+    either = a or b
+    assert either
+    row = Row(workload=either.workload, precision=either.precision, a=_side(a), b=_side(b))
+    if not (a and b and a.size == b.size and a.correct and b.correct):
+        return row
+    value, interval = ratio(a, b)
+    return row.model_copy(update={"ratio": value, "interval": interval, "verdict": verdict(interval)})
 
 
-def _side(each: Measurement) -> Side:
-    return Side(size=each.size, median_s=each.median_s, tflops=each.tflops, correct=each.correct)
+def _side(each: Measurement | None) -> Side | None:
+    if not each:
+        return None
+    return Side(
+        quiet_s=estimate(each).seconds,
+        processes=len(each.by_process),
+        **each.model_dump(include=set(Side.model_fields)),
+    )
+
+
+def _about_each(results: dict[str, Result]) -> Iterator[str]:
+    for label, result in results.items():
+        if result.no_gpu:
+            yield f"{label} is a GPU build that saw no GPU: its timings are CPU timings"
+        if all(len(each.by_process) == 1 for each in result.measurements):
+            yield f"{label} was timed in one process, so its intervals are wide; `torchkiln bench` narrows them"
+        yield from (f"{label}: {warning}" for warning in result.warnings)
+
+
+def _about_both(a: Result, b: Result, rows: list[Row]) -> Iterator[str]:
+    if a.hardware != b.hardware:
+        yield "the hardware differs"
+    if a.threads != b.threads:
+        yield "the number of threads differs"
+    if any(row.ratio is None for row in rows):
+        yield "there is no ratio where the sizes or precisions differ, or a result was wrong"
 
 
 def _setup(result: Result) -> dict[str, str]:
     return {
-        "build": f"{result.build.variant} {result.build.id}" if result.build else "not torchkiln's",
+        "build": result.build.id if result.build else "not torchkiln's",
+        "flavor": result.build.variant if result.build else "-",
         "torch": str(result.torch),
         "python": result.python,
         "device": result.hardware,
+        "driver": result.driver or "-",
         "threads": str(result.threads),
+        "settings": ", ".join(dict.fromkeys(each.setting for each in result.measurements if each.setting)) or "-",
         "host": result.host.name,
     }

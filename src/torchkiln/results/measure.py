@@ -4,11 +4,14 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TypeVar
 
+from torchkiln import process
 from torchkiln.assets import BENCH
 from torchkiln.errors import DeviceError, InputError, ToolFailed
 from torchkiln.image.builds import Image
@@ -30,29 +33,40 @@ class Subject:
     launcher: Launcher
     program: tuple[str, ...]
 
-    def diagnose(self, device: str = "auto") -> Diagnosis:
-        return self._ask(Diagnosis, "Checking", ["doctor", f"--device={device}"])
+    def diagnose(self, options: Sequence[str] = ()) -> Diagnosis:
+        with self.project.reporter.stage("Checking"):
+            return self._ask(Diagnosis, ["doctor", *options])
 
     def benchmark(self, options: Sequence[str]) -> Result:
-        return self._ask(Result, "Timing", ["--output=", *options])
+        with self.project.reporter.stage("Timing"):
+            return self._ask(Result, ["--output=", *options])
 
-    def _ask(self, kind: type[R], label: str, arguments: Sequence[str]) -> R:
-        with self.project.reporter.stage(label):
-            done = self.launcher.capture([*self.program, *arguments, "--json"])
-            # A library may print before the JSON does.
-            if found := re.search(r"^\{$.*^\}$", done.stdout, re.MULTILINE | re.DOTALL):
-                return parse_record(kind, found[0], "the output of bench/", "build the image again")
-            if refusal := re.search(r"^error: (.*)\nhint: (.*)", done.stderr, re.MULTILINE):
-                error = DeviceError if done.code == DeviceError.exit_code else InputError
-                raise error(refusal[1], refusal[2])
-            raise ToolFailed(f"{self.program[0]} gave no result (exit code {done.code})", "", done.tail)
+    def _ask(self, kind: type[R], arguments: Sequence[str]) -> R:
+        done = self.launcher.capture([*self.program, *arguments, "--json"])
+        # A library may print before the JSON does.
+        if found := re.search(r"^\{$.*^\}$", done.stdout, re.MULTILINE | re.DOTALL):
+            return parse_record(kind, found[0], "the output of bench/", "build the image again")
+        if refusal := re.search(r"^error: (.*)\nhint: (.*)", done.stderr, re.MULTILINE):
+            error = DeviceError if done.code == DeviceError.exit_code else InputError
+            raise error(refusal[1], refusal[2])
+        raise ToolFailed(f"{self.program[0]} gave no result (exit code {done.code})", "", done.tail)
+
+
+def benchmark_in_turns(project: Project, images: Sequence[Image], options: Sequence[str]) -> list[Result]:
+    """All start at once and sample one process at a time, so that the machine's drift hits them alike."""
+    with ExitStack() as stack:
+        turns = stack.enter_context(TemporaryDirectory(prefix="torchkiln-"))
+        subjects = [stack.enter_context(in_image(project, image, binds=[f"{turns}:{turns}"])) for image in images]
+        arguments = ["--output=", *options, f"--take-turns={turns}"]
+        with project.reporter.stage("Timing in turns"):
+            return process.in_parallel([partial(subject._ask, Result, arguments) for subject in subjects])
 
 
 @contextmanager
-def in_image(project: Project, image: Image, *, offline: bool = False) -> Iterator[Subject]:
+def in_image(project: Project, image: Image, *, binds: Sequence[str] = (), offline: bool = False) -> Iterator[Subject]:
     # Someone else's image has no bench/, so ours is bound in.
-    binds = [] if image.manifest else [f"{BENCH}:{_MOUNT_POINT}:ro"]
-    with launcher(project, image, binds, offline=offline) as found:
+    ours = [] if image.manifest else [f"{BENCH}:{_MOUNT_POINT}:ro"]
+    with launcher(project, image, [*ours, *binds], offline=offline) as found:
         yield Subject(project, found, ("torchkiln-bench",) if image.manifest else ("python3", _MOUNT_POINT))
 
 

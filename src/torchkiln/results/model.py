@@ -1,11 +1,15 @@
 """The JSON that bench/ writes. Fields that the host has no use for pass through unchanged."""
 
-from typing import Literal
+from collections import Counter
+from itertools import accumulate, pairwise
+from typing import Annotated, Literal
 
-from pydantic import AwareDatetime, PositiveFloat
+from pydantic import AwareDatetime, Field, FiniteFloat, PositiveInt
 
 from torchkiln.image.manifest import TorchBuild
 from torchkiln.records import Model, Record
+
+Seconds = Annotated[float, Field(gt=1e-12, lt=1e9)]
 
 
 class BuildTag(Model):
@@ -30,11 +34,40 @@ class Measurement(Model):
     precision: str
     size: int
     device: str
-    median_s: PositiveFloat
-    tflops: float
-    samples_s: tuple[float, ...]
+    setting: str | None = None
+    median_s: Seconds
+    tflops: FiniteFloat | None
+    gb_per_s: FiniteFloat | None = None
+    share_of_peak: FiniteFloat | None = None
+    samples_s: tuple[Seconds, ...] = Field(min_length=1)
+    samples_per_process: tuple[PositiveInt, ...] = ()
     relative_error: float | None
     correct: bool
+
+    @property
+    def title(self) -> str:
+        return f"{self.workload} {self.precision}".strip()
+
+    @property
+    def rate(self) -> tuple[float, str] | None:
+        return (self.tflops, "TFLOP/s") if self.tflops else (self.gb_per_s, "GB/s") if self.gb_per_s else None
+
+    @property
+    def extent(self) -> str:
+        return f"{self.size} x {self.size}" if self.tflops else f"{self.size >> 20} MiB" if self.size else ""
+
+    @property
+    def by_process(self) -> list[tuple[float, ...]]:
+        if sum(self.samples_per_process) != len(self.samples_s):
+            return [self.samples_s]
+        return [self.samples_s[a:b] for a, b in pairwise(accumulate(self.samples_per_process, initial=0))]
+
+
+class Finding(Model):
+    id: str
+    level: Literal["ok", "warning", "error"]
+    message: str
+    fix: str
 
 
 class Result(Record):
@@ -43,23 +76,32 @@ class Result(Record):
     torch: TorchBuild
     python: str
     host: Host
-    devices: tuple[Device, ...]
+    driver: str | None = None
+    devices: tuple[Device, ...] = Field(min_length=1)
     no_gpu: str | None
     """Why a GPU build was timed on the CPU."""
     threads: int
     measurements: tuple[Measurement, ...]
+    warnings: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
     packages: dict[str, str]
 
     @property
     def hardware(self) -> str:
-        return ", ".join(f"{device.id} ({device.name})" for device in self.devices)
+        counts = Counter(device.name for device in self.devices)
+        return ", ".join(name if count == 1 else f"{count} x {name}" for name, count in counts.items())
 
+    @property
+    def by_workload(self) -> dict[str, Measurement]:
+        """Of several devices, the first stands for the result."""
+        found: dict[str, Measurement] = {}
+        for each in self.measurements:
+            found.setdefault(each.title, each)
+        return found
 
-class Finding(Model):
-    id: str
-    level: Literal["ok", "warning", "error"]
-    message: str
-    fix: str
+    @property
+    def correct(self) -> bool:
+        return all(each.correct for each in self.measurements)
 
 
 class Diagnosis(Record):

@@ -48,7 +48,7 @@ def find_result(project: Project, argument: str) -> Result:
     shown = reference(name, kind)
     # Each build's newest result, in the order in which the builds were first timed.
     history: dict[str, Result | None] = {}
-    for result in sorted(_results_of(project, name), key=lambda result: result.created):
+    for result in all_results(project, name)[0]:
         if result.build and (result.build.name, result.build.kind) == (name, kind):
             history[result.build.id] = result
     if current := read_manifest(current_path(project, name, kind)):
@@ -63,11 +63,16 @@ def find_result(project: Project, argument: str) -> Result:
     return found
 
 
-def _results_of(project: Project, name: str) -> list[Result]:
-    results = []
-    for path in project.settings.results_dir.glob(f"{name}*.json"):
+def all_results(project: Project, prefix: str = "") -> tuple[list[Result], list[str]]:
+    """The results, oldest first, and what is wrong with each file that was skipped."""
+    results, skipped = [], []
+    for path in sorted(project.settings.results_dir.glob(f"{prefix}*.json")):
         try:
             results.append(read_result(project, path))
         except InputError as error:
-            project.reporter.warn(f"skipped: {error.message}")
-    return results
+            skipped.append(error.message)
+        except OSError as error:
+            skipped.append(f"{project.label(path)} cannot be read: {error.strerror}")
+    for reason in skipped:
+        project.reporter.warn(f"skipped: {reason}")
+    return sorted(results, key=lambda result: result.created), skipped

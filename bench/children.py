@@ -1,0 +1,89 @@
+"""Jobs in child processes, so that a crash or a hang is a fact like any other."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Callable, Sequence
+
+Tell = Callable[[str, object], None]
+
+# Generous: a first import from a cold parallel file system can take minutes.
+TIME_LIMIT = 300
+_MARK = "torchkiln-child "
+
+
+def ask(job: str, arguments: dict[str, Any], seconds: float) -> dict[str, Any]:
+    """What the child told, and under `ended` why it stopped if it did not finish."""
+    return ask_together(job, [arguments], seconds)[0][0]
+
+
+def ask_together(job: str, each: Sequence[dict[str, Any]], seconds: float) -> list[tuple[dict[str, Any], str]]:
+    """Start the children at once, and give what each told and all that it printed."""
+    deadline = time.monotonic() + seconds
+    with ExitStack() as stack:
+        started = []
+        for arguments in each:
+            # A file, because a pipe would be held open by whatever a hung child had started.
+            log = stack.enter_context(tempfile.TemporaryFile())
+            argv = [sys.executable, str(Path(__file__).parent), "child", job, json.dumps(arguments)]
+            child = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            stack.callback(_end, child)
+            started.append((child, log))
+        answers = []
+        for child, log in started:
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(max(0, deadline - time.monotonic()))
+            log.seek(0)
+            printed = log.read().decode(errors="replace")
+            answers.append((_read(printed, child.returncode, seconds), printed))
+        return answers
+
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    child.kill()
+    with suppress(subprocess.TimeoutExpired):  # one that is stuck in a driver cannot even be killed
+        child.wait(5)
+
+
+def _read(printed: str, code: int | None, seconds: float) -> dict[str, Any]:
+    told: dict[str, Any] = {}
+    last = "it gave up"
+    for line in filter(str.strip, printed.splitlines()):
+        if line.startswith(_MARK):
+            with suppress(ValueError):  # cut short by the crash
+                told.update(json.loads(line[len(_MARK) :]))
+        else:
+            last = line.strip()
+    if code is None:
+        told["ended"] = f"it hung for {seconds:g} seconds"
+    elif code == -signal.SIGKILL:
+        told["ended"] = "it was killed, most likely for using too much memory"
+    elif code:
+        told["ended"] = f"it crashed with signal {-code}" if code < 0 else last
+    return told
+
+
+def serve(job: Callable[..., None], arguments: str) -> int:
+    """The child's side."""
+
+    def tell(key: str, value: object) -> None:
+        print(f"\n{_MARK}{json.dumps({key: value})}", flush=True)
+
+    job(tell, **json.loads(arguments))
+    os._exit(0)  # a package's threads must not keep the child alive
+
+
+def failure(action: Callable[..., object], *arguments: object) -> str | None:
+    try:
+        action(*arguments)
+    except (Exception, SystemExit) as error:
+        return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+    return None

@@ -1,0 +1,22 @@
+"""Judging gathered facts. These are pure functions, and the findings' ids are stable."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import allocation, environment, gpu, packages
+from .case import Case, Finding
+
+__all__ = ["Finding", "judge"]
+
+_LEVELS = ("error", "warning", "ok")
+
+
+def judge(facts: dict[str, Any]) -> list[Finding]:
+    """The worst finding comes first, and within a level a cause comes before its effects."""
+    case = Case(facts)
+    if "torch" not in facts:
+        found = [packages.import_failure(case), *environment.leaks(case)]
+    else:
+        found = [*gpu.judge(case), *packages.judge(case), *allocation.judge(case), *environment.judge(case)]
+    return sorted(found, key=lambda finding: _LEVELS.index(finding.level))

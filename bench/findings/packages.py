@@ -1,0 +1,88 @@
+"""Whether torch and the packages around it import, and belong together."""
+
+from __future__ import annotations
+
+import re
+from typing import Iterator
+
+from .case import Case, Finding
+
+_KNOWN_FAILURES = {
+    r"No module named 'torch'": "add torch to this environment, or build one: torchkiln build --flavor cu126",
+    r"iJIT_NotifyEvent": "this torch needs an older MKL: pin mkl<2024.1",
+    r"executable stack": "glibc 2.41 refuses this old torch: use torchkiln's built-in base, or a newer torch",
+    r"nvJitLink|undefined symbol.*lib(cu|nv)|lib(cu|nv).*undefined symbol": (
+        "another CUDA's library won over torch's own: module unload cuda, or unset LD_LIBRARY_PATH"
+    ),
+    r"GLIBC_[\d.]+' not found": "this glibc is too old for it: use an image, or lock with TORCHKILN_GLIBC=2.17",
+    r"libGL\.so|libglib|libxcb": "use opencv-python-headless, or add libgl and libglib to the spec's conda packages",
+    r"_ARRAY_API|compiled using NumPy 1": "pin numpy<2",
+    r"too much memory": "give the job more memory, as in --mem=16G",
+    r"hung for": "if the file system is only slow, wait longer with --timeout",
+}
+_MIXED = re.compile(r"compiled with different CUDA|torchvision::nms does not exist|libtorchaudio.*undefined symbol")
+_OWN_GPU_CODE = ("xgboost", "lightgbm", "jax", "tensorflow", "cupy", "onnxruntime", "numba")
+
+
+def _remedy(failure: str, otherwise: str) -> str:
+    return next((fix for sign, fix in _KNOWN_FAILURES.items() if re.search(sign, failure)), otherwise)
+
+
+def import_failure(case: Case) -> Finding:
+    fix = _remedy(case["ended"], "check the pins on torch and NumPy, then: torchkiln build --upgrade")
+    return Finding("torch-import-failed", "error", f"torch cannot be imported: {case['ended']}", fix)
+
+
+def judge(case: Case) -> Iterator[Finding]:
+    yield from _mixed_flavors(case)
+    if case["numpy"]:
+        message = f"torch cannot exchange arrays with NumPy: {case['numpy']}"
+        yield Finding("numpy-mismatch", "warning", message, "pin numpy<2 for a torch before 2.3")
+    imports = case["imports"] or {}
+    for name, failure in imports.items():
+        if failure and not _MIXED.search(failure):
+            fix = "add or pin what it needs in the spec; for an old project, try --as-of with a date of its time"
+            yield Finding(
+                "package-import-failed", "warning", f"`import {name}` fails: {failure}", _remedy(failure, fix)
+            )
+    working = [name for name, failure in imports.items() if not failure]
+    if working:
+        names = ", ".join(working) if len(working) <= 12 else f"{len(working)} modules"
+        yield Finding("packages-import", "ok", f"imported {names}")
+    if case.vendor == "AMD":
+        yield from _rocm_notes(case)
+
+
+def _variant(case: Case) -> str:
+    build = case["torch"]
+    tagged = re.search(r"\+(rocm[\d.]+)", build["version"])
+    if build["hip"]:
+        return tagged.group(1) if tagged else "rocm"
+    return f"cu{build['cuda'].replace('.', '')}" if build["cuda"] else "cpu"
+
+
+def _mixed_flavors(case: Case) -> Iterator[Finding]:
+    installed, imports, ours = case["environment"]["packages"], case["imports"] or {}, _variant(case)
+    fix = f"install the torch family together, from one source: torchkiln build --flavor {ours} --upgrade"
+    for name in ("torchvision", "torchaudio"):
+        failure = imports.get(name) or ""
+        tag = re.search(r"\+(cpu|cu\d+|rocm[\d.]+)$", installed.get(name, ""))
+        if _MIXED.search(failure):
+            yield Finding(
+                "mixed-flavors", "error", f"{name} was built for another torch than {case.torch}: {failure}", fix
+            )
+        elif tag and not tag.group(1).startswith(ours):
+            # Minor versions of one CUDA may work together; the import is the judge of that.
+            level = "warning" if tag.group(1)[:4] == ours[:4] and not failure else "error"
+            yield Finding("mixed-flavors", level, f"{name} {installed[name]} does not match {case.torch}", fix)
+    for library in ("cudnn", "nccl"):
+        copies = [name for name in installed if re.fullmatch(rf"nvidia-{library}-cu\d+", name)]
+        if len(copies) > 1:
+            yield Finding("mixed-flavors", "warning", f"{' and '.join(copies)} overwrite each other's files", fix)
+
+
+def _rocm_notes(case: Case) -> Iterator[Finding]:
+    yield Finding("rocm-is-cuda", "ok", "ROCm calls its GPUs `cuda` too: torch.device('cuda') is right on AMD")
+    others = [name for name in case["environment"]["packages"] if name.partition("-")[0] in _OWN_GPU_CODE]
+    message = f"a ROCm torch does not give {', '.join(others) or 'XGBoost or another library'} the GPU"
+    yield Finding("rocm-only-torch", "ok", f"{message}: each needs a ROCm build of its own")

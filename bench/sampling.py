@@ -1,0 +1,118 @@
+"""What one fresh process measures."""
+
+from __future__ import annotations
+
+import gc
+import os
+from datetime import timedelta
+from functools import partial
+from time import perf_counter
+from typing import Any, Sequence
+
+from . import devices, facts, precisions, probe, timing
+from .children import Tell
+from .workloads import COMPUTING, HOST_TO_DEVICE, Workload
+
+_SECONDS_PER_DEVICE = 0.6
+_MOST_HALVINGS = 5
+_ALL_REDUCE_BYTES = {"cuda": 256 << 20, "cpu": 16 << 20}
+
+
+def sample(tell: Tell, device: str, gpu_ids: Sequence[int], threads: int, check: bool) -> None:
+    """Only a process that is to `check` computes the references."""
+    torch = probe.import_torch(tell)
+    if not torch:
+        return
+    torch.set_num_threads(threads or min(torch.get_num_threads(), facts.usable_cores()))
+    tell("threads", torch.get_num_threads())
+    rows: list[dict[str, Any]] = []
+    for each in probe.try_devices(tell, torch, device, gpu_ids):
+        tell("trying", f"{each.id} ({each.name})")
+        if each.type == "cuda":
+            torch.cuda.set_device(each.id)
+        formats = precisions.available(torch, each)
+        for precision in formats:
+            rows += within_memory(torch, each, precision, COMPUTING, _SECONDS_PER_DEVICE / len(formats), check)
+        if each.type != "cpu":
+            rows += within_memory(torch, each, precisions.FP32, [HOST_TO_DEVICE], 0, check)
+    tell("rows", rows)
+
+
+def within_memory(
+    torch: Any,
+    device: devices.Device,
+    precision: precisions.Precision,
+    workloads: Sequence[Workload],
+    seconds: float,
+    check: bool,
+) -> list[dict[str, Any]]:
+    """Halve the sizes until they fit."""
+    halvings = 0
+    while True:
+        try:
+            return _measure(torch, device, precision, workloads, seconds, check, halvings)
+        except RuntimeError as error:
+            short = any(sign in str(error) for sign in ("out of memory", "ALLOC_FAILED", "can't allocate memory"))
+            if not short or halvings == _MOST_HALVINGS:
+                raise
+        halvings += 1
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _measure(
+    torch: Any,
+    device: devices.Device,
+    precision: precisions.Precision,
+    workloads: Sequence[Workload],
+    seconds: float,
+    check: bool,
+    halvings: int,
+) -> list[dict[str, Any]]:
+    setting = precision.switch_on(torch)
+    usual = [each.cpu_size if device.type == "cpu" else each.gpu_size for each in workloads]
+    dtype = getattr(torch, precision.dtype)
+    prepared = [each.prepare(torch, size >> halvings, device.id, dtype) for each, size in zip(workloads, usual)]
+    samples = timing.sample([each.step for each in prepared], partial(device.synchronize, torch), seconds)
+    rows = []
+    for number, workload in enumerate(workloads):
+        size = usual[number] >> halvings
+        row = {"workload": workload.name, "precision": precision.name, "size": size, "device": device.id}
+        row.update({"flop": workload.products * 2 * size**3} if workload.products else {"bytes": size})
+        row.update(setting=setting, shrunk_from=usual[number] if halvings else None, samples_s=samples[number])
+        # Last, because its large arrays change how the allocator serves the steps.
+        if check:
+            row.update(error=prepared[number].error(), tolerance=precision.tolerance)
+        rows.append(row)
+    return rows
+
+
+def all_reduce(tell: Tell, devices: Sequence[str], rank: int, meeting: str) -> None:
+    """One rank's part. They meet in a file, which needs neither a free port nor a host name that resolves."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("NCCL_DEBUG", "INFO")  # it then names its transport
+    import torch
+    import torch.distributed as group
+
+    if not group.is_available():
+        return
+    device, kind = devices[rank], devices[rank].partition(":")[0]
+    if kind == "cuda":
+        torch.cuda.set_device(device)
+    backend, size = "nccl" if kind == "cuda" else "gloo", _ALL_REDUCE_BYTES[kind]
+    group.init_process_group(backend, f"file://{meeting}", timedelta(minutes=2), world_size=len(devices), rank=rank)
+    values = torch.full((size // 4,), rank + 1.0, device=device)
+    group.all_reduce(values)
+    error = float((values / sum(range(1, len(devices) + 1)) - 1).abs().max())
+    values.zero_()
+    samples = []
+    for _ in range(8):  # every rank must make the same number of calls
+        start = perf_counter()
+        for _ in range(5):
+            group.all_reduce(values)
+        values[0].item()
+        samples.append((perf_counter() - start) / 5)
+    group.barrier()
+    row = {"workload": "all_reduce", "precision": "fp32", "size": size, "device": f"{len(devices)} x {kind}"}
+    row.update(bytes=size, setting=backend, error=error, tolerance=precisions.FP32.tolerance)
+    tell("rows", [{**row, "samples_s": samples[1:]}])

@@ -1,0 +1,89 @@
+"""The report's charts, as inline SVG."""
+
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+import matplotlib
+from matplotlib import dates
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+_STYLE = {
+    "svg.fonttype": "none",  # text stays text, and is escaped
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "svg.hashsalt": "torchkiln",
+}
+_WIDTH = 4.4
+_MOST_MARKED = 40
+
+
+@dataclass(frozen=True)
+class Point:
+    label: str
+    colour: str
+    when: datetime
+    value: float
+    margin: float
+    """The factor by which the value may be off."""
+
+
+def bars(points: Sequence[Point], unit: str) -> str:
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        axes = _axes(height=0.6 + 0.3 * len(points), left=1.1)
+        places = range(len(points))
+        axes.barh(places, [p.value for p in points], 0.65, xerr=_errors(points), color=[p.colour for p in points])
+        for place, point in zip(places, points, strict=True):
+            axes.text(point.value * point.margin, place, f"  {point.value:.3g}", va="center")
+        axes.set_yticks(places, [_short(point.label) for point in points])
+        axes.invert_yaxis()
+        axes.set_xlim(0, 1.2 * max(point.value * point.margin for point in points))
+        axes.set_xlabel(unit)
+        return _svg(axes)
+
+
+def lines(series: Sequence[Sequence[Point]], unit: str) -> str:
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        axes = _axes(height=2.1, left=0.7)
+        for points in series:
+            days, values = [dates.date2num(p.when) for p in points], [p.value for p in points]  # type: ignore[no-untyped-call]
+            if len(points) <= _MOST_MARKED:
+                axes.errorbar(days, values, _errors(points), color=points[0].colour, marker="o", markersize=4)
+            else:
+                low, high = ([p.value * p.margin**sign for p in points] for sign in (-1, 1))
+                axes.fill_between(days, low, high, color=points[0].colour, alpha=0.2, linewidth=0)
+                axes.plot(days, values, color=points[0].colour, linewidth=1)
+        locator = dates.AutoDateLocator(minticks=2, maxticks=6)  # type: ignore[no-untyped-call]
+        axes.xaxis.set_major_locator(locator)
+        axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+        axes.set_ylabel(unit)
+        return _svg(axes)
+
+
+def _axes(height: float, left: float) -> Axes:
+    """The margins are fixed, because an automatic layout draws each chart twice."""
+    box = (left / _WIDTH, 0.5 / height, 0.97 - left / _WIDTH, 1 - 0.55 / height)
+    return Figure(figsize=(_WIDTH, height)).add_axes(box)
+
+
+def _errors(points: Sequence[Point]) -> list[list[float]]:
+    return [[p.value - p.value / p.margin for p in points], [p.value * p.margin - p.value for p in points]]
+
+
+def _short(label: str) -> str:
+    label = re.sub(r"[^ -~]", "?", label)  # the font that measures it lacks most other characters
+    return label if len(label) <= 16 else f"{label[:13]}..."
+
+
+def _svg(axes: Axes) -> str:
+    text = io.StringIO()
+    assert isinstance(axes.figure, Figure)
+    axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    # Inside HTML it needs neither the prologue nor the namespaces.
+    return re.sub(r' xmlns(:xlink)?="[^"]*"', "", "<svg" + text.getvalue().partition("<svg")[2], count=2)

@@ -1,0 +1,64 @@
+"""Results, arranged by what was built and where it was timed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from torchkiln.image.builds import reference
+from torchkiln.lock.model import changes
+from torchkiln.results.model import Result
+
+
+@dataclass(frozen=True)
+class Series:
+    """The builds of one name on one kind of hardware."""
+
+    name: str
+    hardware: str
+    builds: tuple[Result, ...]
+    """Each build's newest result, in the order in which the builds were first timed."""
+
+    @property
+    def latest(self) -> Result:
+        return self.builds[-1]
+
+
+@dataclass(frozen=True)
+class PackageChange:
+    name: str
+    old: Result
+    new: Result
+    changes: list[str]
+
+
+def name_of(result: Result) -> str:
+    return reference(result.build.name, result.build.kind) if result.build else f"torch {result.torch.version}"
+
+
+def build_of(result: Result) -> str:
+    """An environment that we did not build may have changed between any two runs."""
+    return result.build.id if result.build else f"{result.created:%Y-%m-%d %H:%M:%S}"
+
+
+def arrange(results: Sequence[Result]) -> list[Series]:
+    """`results` are oldest first; the series that was timed last comes first."""
+    groups: dict[tuple[str, str], dict[str, Result]] = {}
+    for result in results:
+        on_cpu = result.devices[0].type == "cpu"
+        key = name_of(result), result.hardware + (f", {result.threads} threads" if on_cpu else "")
+        groups[key] = groups.pop(key, {}) | {build_of(result): result}
+    return [Series(*key, tuple(builds.values())) for key, builds in reversed(groups.items())]
+
+
+def package_changes(results: Sequence[Result]) -> list[PackageChange]:
+    """Between each build and the one before it of the same name, newest first."""
+    builds: dict[str, dict[str, Result]] = {}
+    for result in results:
+        builds.setdefault(name_of(result), {}).setdefault(build_of(result), result)
+    found = [
+        PackageChange(name, old, new, changed)
+        for name, history in builds.items()
+        for old, new in pairwise(history.values())
+        if (changed := changes(old.packages, new.packages))
+    ]
+    return sorted(found, key=lambda change: change.new.created, reverse=True)

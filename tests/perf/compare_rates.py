@@ -1,0 +1,64 @@
+"""How often `compare` raises a false alarm, and how often it finds a real slowdown of 25%.
+
+python -m tests.perf.compare_rates PROJECT_FOLDER IMAGE [PAIRS]. Each run is a separate default `bench`.
+"""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+from tests.support.user import User
+
+# Each product is followed by a quarter of another. Only the matmul workload calls torch.matmul.
+SLOWDOWN = """
+import builtins
+
+def hook(name, *arguments, original=builtins.__import__, **options):
+    module = original(name, *arguments, **options)
+    if name == "torch" and hasattr(module, "matmul"):
+        builtins.__import__, matmul = original, module.matmul
+
+        def slower(a, b, out):
+            matmul(a[: len(a) // 4], b, out=out[: len(a) // 4])
+            return matmul(a, b, out=out)
+
+        module.matmul = slower
+    return module
+
+builtins.__import__ = hook
+"""
+
+
+def main(folder, image, pairs="20"):
+    user = User(Path(folder).resolve())
+    slow = {"APPTAINERENV_PYTHONPATH": str(user.write("slow/sitecustomize.py", SLOWDOWN).parent)}
+
+    def bench(name, **env):
+        if not (user.folder / f"rates/{name}.json").exists():
+            user("bench", "--image", image, "--output", f"rates/{name}.json", **env)
+        return f"rates/{name}.json"
+
+    def compare(a, b):
+        argv = [*user.program, "compare", a, b, "--fail-slower=10", "--json"]
+        done = subprocess.run(argv, cwd=user.folder, capture_output=True, check=False)
+        return json.loads(done.stdout)["rows"], done.returncode == 7
+
+    counts, ratios = Counter(), []
+    for number in range(int(pairs)):
+        before, slowed, after = bench(f"plain-{number}"), bench(f"slow-{number}", **slow), bench(f"plain-{number + 1}")
+        rows, failed = compare(before, after)
+        counts["itself: any workload faster or slower"] += any(row["verdict"] in ("faster", "slower") for row in rows)
+        counts["itself: exit code 7"] += failed
+        rows, failed = compare(before, slowed)
+        counts["slowed: matmul slower"] += rows[0]["verdict"] == "slower"
+        counts["slowed: exit code 7"] += failed
+        ratios.append(rows[0]["ratio"])
+    for name, count in counts.items():
+        print(f"{name}: {count} of {pairs}")
+    print(f"median ratio of the slowed matmul: {sorted(ratios)[len(ratios) // 2]:.2f}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
