@@ -4,4 +4,4 @@ from invoke import Collection
 
 from torchkiln.cli import collection, developing
 
-namespace = Collection(*collection.tasks.values(), developing.test, developing.lint, developing.pins)
+namespace = Collection(*collection.tasks.values(), developing.test, developing.lint, developing.pins, developing.speed)

@@ -9,7 +9,7 @@ import sys
 from dataclasses import asdict
 from typing import Callable, NoReturn, Sequence
 
-from . import benchmark, children, devices, findings, output, probe, sampling
+from . import benchmark, children, devices, findings, fit, output, probe, sampling
 from .errors import BenchError, DeviceError, UsageError
 
 _CHILD_JOBS: dict[str, Callable[..., None]] = {
@@ -17,6 +17,7 @@ _CHILD_JOBS: dict[str, Callable[..., None]] = {
     "imports": probe.try_imports,
     "sample": sampling.sample,
     "all-reduce": sampling.all_reduce,
+    "fit": fit.search,
 }
 
 
@@ -37,6 +38,8 @@ def main(argv: Sequence[str]) -> int:
     try:
         if argv[:1] == ["child"]:
             return children.serve(_CHILD_JOBS[argv[1]], argv[2])
+        if argv[:1] == ["fit"]:
+            return _fit(argv[1:])
         return _doctor(argv[1:]) if argv[:1] == ["doctor"] else _bench(argv)
     except BenchError as error:
         kind = "DeviceError: " if isinstance(error, DeviceError) else ""
@@ -47,8 +50,8 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _count(text: str, what: str, default: int) -> int:
-    if not re.fullmatch(r"([1-9][0-9]{0,3})?", text):
-        raise BenchError(f"{text!r} is not a number of {what}", "write a whole number from 1 to 9999")
+    if not re.fullmatch(r"([1-9][0-9]{0,8})?", text):
+        raise BenchError(f"{text!r} is not a number of {what}", "write a whole number above 0")
     return int(text or default)
 
 
@@ -105,3 +108,24 @@ def _doctor(argv: Sequence[str]) -> int:
     report = {"format": 1, "findings": [asdict(finding) for finding in found], "facts": facts}
     print(json.dumps(report, indent=2) if options.json else output.findings_text(found))
     return DeviceError.exit_code if found[0].level == "error" else 0
+
+
+def _fit(argv: Sequence[str]) -> int:
+    parser = _Parser("torchkiln-bench fit", "Find the largest size at which a step does not run out of memory.")
+    parser.add_argument("target", help="module:function; it takes a size and does one step")
+    parser.add_argument("--start", default="", help="the first size to try (1)")
+    parser.add_argument("--max", default="", help="the largest size to try")
+    parser.add_argument("--margin", default="10", help="percent to stay below the largest size")
+    parser.add_argument("--memory", default="", help="use no more than this, as in 16G")
+    options = parser.parse_args(argv)
+    devices.parse_device(options.device)
+    if not re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)?", options.margin):
+        raise BenchError(f"{options.margin!r} is not a margin", "give a percentage, as in --margin 10")
+    memory = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([MG])B?", options.memory.upper() or "0M")
+    if not memory:
+        raise BenchError(f"{options.memory!r} is not an amount of memory", "write it as 16G or 500M")
+    sizes = _count(options.start, "items", 1), _count(options.max, "items", 1 << 24)
+    limit = int(float(memory.group(1)) * (1 << 30 if memory.group(2) == "G" else 1 << 20))
+    found = fit.run(options.target, options.device, *sizes, float(options.margin), limit)
+    print(json.dumps(found, indent=2) if options.json else output.fit_text(found))
+    return 0

@@ -15,3 +15,7 @@ class UsageError(BenchError):
 
 class DeviceError(BenchError):
     exit_code = 6
+
+
+class UserCodeError(BenchError):
+    exit_code = 4

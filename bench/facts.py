@@ -58,6 +58,14 @@ def usable_cores() -> int:
     return min(cores, allocated or cores)
 
 
+def spare_memory() -> int | None:
+    """The job's share, or outside a job half of what is free."""
+    per_node = _count(os.environ, "SLURM_MEM_PER_NODE")
+    allocated = per_node or _count(os.environ, "SLURM_MEM_PER_CPU") * _count(os.environ, "SLURM_CPUS_ON_NODE")
+    free = re.search(r"MemAvailable:\s+(\d+)", read(Path("/proc/meminfo")))
+    return allocated << 20 or (int(free.group(1)) * 1024 // 2 if free else None)
+
+
 def torch_build(torch: Any) -> dict[str, Any]:
     return {
         "version": str(torch.__version__),

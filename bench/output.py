@@ -44,6 +44,10 @@ def findings_text(findings: Sequence[Finding]) -> str:
     )
 
 
+def fit_text(found: dict[str, Any]) -> str:
+    return f"use {found['recommended']}: the largest size that ran on {found['device']['name']} is {found['largest']}"
+
+
 def default_folder() -> str:
     """A project's results folder, when run from the project: `compare` then finds the result."""
     return "results/" if Path("results", _MARKER).is_file() and os.access("results", os.W_OK) else ""

@@ -13,7 +13,7 @@ from . import devices, facts, precisions, probe, timing
 from .children import Tell
 from .workloads import COMPUTING, HOST_TO_DEVICE, Workload
 
-_SECONDS_PER_DEVICE = 0.6
+_SECONDS_PER_DEVICE = 1.2
 _MOST_HALVINGS = 5
 _ALL_REDUCE_BYTES = {"cuda": 256 << 20, "cpu": 16 << 20}
 

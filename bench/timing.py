@@ -7,8 +7,8 @@ from time import perf_counter
 from typing import Callable, Sequence
 
 _WARM_UP_SECONDS = 0.05
-# Long enough that reading the clock and synchronizing do not show.
-_SAMPLE_SECONDS = 0.025
+# Long enough that reading the clock and synchronizing do not show, and short enough that some go undisturbed.
+_SAMPLE_SECONDS = 0.005
 _FEWEST_SAMPLES = 3
 
 

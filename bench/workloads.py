@@ -121,8 +121,8 @@ def _relative_error(found: Any, reference: Any) -> float:
     return float((_exact(found) - reference).norm() / reference.norm())
 
 
-MATMUL = Workload("matmul", gpu_size=8000, cpu_size=1536, products=1, prepare=_matmul)
-BACKWARD = Workload("backward", gpu_size=4096, cpu_size=1024, products=2, prepare=_backward)
-TRAIN = Workload("train", gpu_size=4096, cpu_size=768, products=5, prepare=_train)
+MATMUL = Workload("matmul", gpu_size=8000, cpu_size=1024, products=1, prepare=_matmul)
+BACKWARD = Workload("backward", gpu_size=4096, cpu_size=768, products=2, prepare=_backward)
+TRAIN = Workload("train", gpu_size=4096, cpu_size=512, products=5, prepare=_train)
 HOST_TO_DEVICE = Workload("host_to_device", gpu_size=256 << 20, cpu_size=0, products=0, prepare=_host_to_device)
 COMPUTING = (MATMUL, BACKWARD, TRAIN)

@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from tests.support.containers import RICH, busybox_layer, running_dockerd, running_registry
 from tests.support.server import Server
+from tests.support.slurm import running_slurm
 from tests.support.user import User
 from tests.support.wheels import torch_family, wheel
 from torchkiln.conda.toolchain import tool
@@ -47,10 +48,11 @@ def dead_address():
 def _own_settings(request, dead_address):
     """No test reaches PyTorch's index or the user's cache. The tests' own cache lasts between runs."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("TORCHKILN_")]:
+        for name in [name for name in os.environ if name.startswith(("TORCHKILN_", "SLURM_", "SBATCH_"))]:
             patch.delenv(name)
         patch.setenv("TORCHKILN_CACHE", str(request.config.cache.mkdir("torchkiln")))
         patch.setenv("TORCHKILN_TORCH_INDEX", f"{dead_address}/whl")
+        patch.setenv("SLURM_CONF", os.devnull)  # only the tests' own cluster is ever asked
         yield
 
 
@@ -112,3 +114,10 @@ def registry(tmp_path_factory):
 def dockerd(tmp_path_factory):
     with running_dockerd(tmp_path_factory.mktemp("docker")) as host:
         yield host
+
+
+@pytest.fixture(scope="session")
+def slurm(tmp_path_factory):
+    """SLURM_CONF of a cluster with two nodes, each with four pretend GPUs."""
+    with running_slurm(tmp_path_factory.mktemp("slurm")) as conf:
+        yield conf

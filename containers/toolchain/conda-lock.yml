@@ -13,7 +13,7 @@
 version: 1
 metadata:
   content_hash:
-    linux-64: cfec19b7c9af542987a2490b416e828c9e4082b75ce54ca874df1af8e0d4f4c9
+    linux-64: 096f761ba65ac107135d90c08db233cc653808ca07c654667e8353e85490446b
   channels:
   - url: ${CONDA_CHANNEL_ALIAS}/conda-forge
     used_env_vars: []
@@ -181,6 +181,19 @@ package:
   hash:
     md5: 680520cff78a974d564cd99cdf5ec0b5
     sha256: bfae027a67d02325cd6b75edd60beb67cf24483af9df0ae9ef74d4438e41c806
+  category: main
+  optional: false
+- name: libdeflate
+  version: '1.26'
+  manager: conda
+  platform: linux-64
+  dependencies:
+    __glibc: '>=2.17,<3.0.a0'
+    libgcc: '>=15'
+  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/linux-64/libdeflate-1.26-h351257e_0.conda
+  hash:
+    md5: d0c17fc12939a990f0865b7a14b49cfe
+    sha256: f437f68abb1fa1dededd082a0c2800bec40495e01cf9ec46f4e693e34d60b644
   category: main
   optional: false
 - name: libfuse3

@@ -2,5 +2,7 @@
 channels: [conda-forge]
 dependencies:
   - apptainer
+  - libdeflate
   - micromamba
   - squashfs-tools>=4.7
+  - zstd

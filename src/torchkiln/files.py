@@ -80,12 +80,9 @@ def remove_tree(folder: Path) -> None:
 def scratch(parent: Path) -> Iterator[Path]:
     """A private folder that is removed afterwards; those that killed runs left behind go first."""
     parent.mkdir(parents=True, exist_ok=True)
-    for claim in parent.glob("*.claim"):
-        # A claim that can be locked has no living owner.
-        with suppress(Timeout, OSError):
-            if claim.with_suffix("").is_dir():
-                with FileLock(claim, timeout=0):
-                    _release(claim)
+    for leftover in abandoned_scratch(parent):
+        if leftover.suffix:
+            _release(leftover)
     claim = parent / f"{secrets.token_hex(6)}.claim"
     with FileLock(claim):
         try:
@@ -93,6 +90,16 @@ def scratch(parent: Path) -> Iterator[Path]:
             yield claim.with_suffix("")
         finally:
             _release(claim)
+
+
+def abandoned_scratch(parent: Path) -> Iterator[Path]:
+    """What killed runs left: each folder, and then its claim."""
+    for claim in parent.glob(f"{'[0-9a-f]' * 12}.claim"):
+        # A claim that can be locked has no living owner.
+        with suppress(Timeout, OSError):
+            if claim.with_suffix("").is_dir():
+                with FileLock(claim, timeout=0):
+                    yield from (claim.with_suffix(""), claim)
 
 
 def _release(claim: Path) -> None:

@@ -4,9 +4,11 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -18,7 +20,8 @@ T = TypeVar("T")
 
 # Ctrl-C and errors reach one thread; these let it end what the others have started.
 _running: set["subprocess.Popen[str]"] = set()
-_stopping = threading.Event()
+_failures: list[BaseException] = []
+_GRACE_SECONDS = 5
 
 
 class Stopped(BaseException):
@@ -66,31 +69,65 @@ def capture(
             _running.discard(child)
 
 
+@contextmanager
+def alongside(argv: Argv) -> Iterator[None]:
+    """Keep a silent helper running for as long as the block lasts."""
+    quiet = subprocess.DEVNULL
+    with _start(argv, None, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True) as child:
+        try:
+            yield
+        finally:
+            _kill(child)
+
+
 def in_parallel(calls: Sequence[Callable[[], T]], at_once: int = 0) -> list[T]:
     """Each call's value, in order. The first failure, or Ctrl-C, ends the others and their child processes."""
     if len(calls) < 2 or at_once == 1:
         return [call() for call in calls]
-    pool = ThreadPoolExecutor(at_once or len(calls))
-    jobs = [pool.submit(call) for call in calls]
+    values: dict[int, T] = {}
+    waiting = deque(enumerate(calls))
+
+    def work() -> None:
+        while not _failures:
+            try:
+                number, call = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                values[number] = call()
+            except BaseException as error:
+                _stop(error)
+
+    threads = [threading.Thread(target=work, daemon=True) for _ in range(min(at_once or len(calls), len(calls)))]
     try:
-        for job in as_completed(jobs):
-            job.result()
-    except BaseException:
-        _stopping.set()
-        for child in list(_running):
-            _kill(child)
-        raise
-    finally:
-        pool.shutdown(cancel_futures=True)
-        if threading.current_thread() is threading.main_thread():
-            _stopping.clear()
-    return [job.result() for job in jobs]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            while thread.is_alive() and not _failures:
+                thread.join(0.1)
+    except KeyboardInterrupt as error:
+        _stop(error)
+    if not _failures:
+        return [values[number] for number in range(len(calls))]
+    # One that waits for a silent server is left behind.
+    deadline, first = time.monotonic() + _GRACE_SECONDS, _failures[0]
+    for thread in filter(threading.Thread.is_alive, threads):
+        thread.join(max(0, deadline - time.monotonic()))
+    if threading.current_thread() is threading.main_thread():
+        _failures.clear()
+    raise first
 
 
 def stop_if_asked() -> None:
     """For long loops that may be running under `in_parallel`."""
-    if _stopping.is_set():
+    if _failures:
         raise Stopped
+
+
+def _stop(cause: BaseException) -> None:
+    _failures.append(cause)
+    for child in list(_running):
+        _kill(child)
 
 
 def _kill(child: "subprocess.Popen[str]") -> None:

@@ -1,5 +1,6 @@
 """The folder that a command works in, with its settings, its reporter and its ways to the network."""
 
+import fcntl
 import os
 import platform
 from collections.abc import Iterator
@@ -13,15 +14,13 @@ from filelock import FileLock, Timeout
 
 from torchkiln.errors import Unavailable
 from torchkiln.files import fingerprint, scratch
+from torchkiln.limits import usable_cores
 from torchkiln.reporter import Reporter
 from torchkiln.settings import Settings
 
 if TYPE_CHECKING:
     from torchkiln.net.http import Http
     from torchkiln.net.mirrors import Mirrors
-
-# Login nodes have many cores and many users.
-_POLITE_JOBS = 8
 
 
 @dataclass(frozen=True)
@@ -43,12 +42,15 @@ class Project:
 
         return Http(self.mirrors)
 
-    @property
+    @cached_property
     def jobs(self) -> int:
         """How many cores a build may keep busy."""
-        cores = len(os.sched_getaffinity(0))
-        allocated = os.environ.get("SLURM_CPUS_ON_NODE", "")
-        return self.settings.jobs or min(cores, int(allocated) if allocated.isdigit() else _POLITE_JOBS)
+        return self.settings.jobs or usable_cores(os.environ)
+
+    @property
+    def tool_caches(self) -> Path:
+        """For uv's, conda-lock's and Apptainer's own."""
+        return self.settings.cache / "tool-caches"
 
     def label(self, path: Path) -> str:
         """A path as the user would type it here."""
@@ -77,6 +79,28 @@ class Project:
             yield
         finally:
             lock.release()
+
+    @contextmanager
+    def using_cache(self) -> Iterator[None]:
+        """Keep `clean` away. Any number of builds may hold this at once."""
+        with self._cache_guard(fcntl.LOCK_SH):
+            yield
+
+    def cache_to_ourselves(self) -> AbstractContextManager[bool]:
+        """False if a build is using it."""
+        return self._cache_guard(fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    @contextmanager
+    def _cache_guard(self, how: int) -> Iterator[bool]:
+        guard = self.settings.cache / "guards" / "cache"
+        guard.parent.mkdir(parents=True, exist_ok=True)
+        with guard.open("a+") as file:
+            try:
+                fcntl.flock(file, how)
+                held = True
+            except OSError as error:  # some file systems have no locks at all
+                held = not isinstance(error, BlockingIOError)
+            yield held
 
 
 def require_supported_host() -> None:

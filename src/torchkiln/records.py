@@ -9,7 +9,7 @@ from torchkiln.errors import InputError, NewerFormat
 
 
 class Model(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="allow")
+    model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
 
 
 class Record(Model):

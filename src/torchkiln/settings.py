@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ class Settings:
     envs_dir: Path
     out_dir: Path
     results_dir: Path
+    logs_dir: Path
+    models_dir: Path
     flavor: str = ""
     source: str = "auto"
     torch_index: str = "https://download.pytorch.org/whl"
@@ -28,6 +30,9 @@ class Settings:
     compiler: bool = True
     runtime: str = ""
     jobs: int = 0
+    site: str = ""
+    sites: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    """The user's profiles as they wrote them; cluster/sites.py checks them."""
 
 
 def load_settings(root: Path, environ: Mapping[str, str]) -> Settings:
@@ -37,8 +42,9 @@ def load_settings(root: Path, environ: Mapping[str, str]) -> Settings:
         "envs_dir": Path("envs"),
         "out_dir": Path("out"),
         "results_dir": Path("results"),
+        "logs_dir": Path("logs"),
     }
-    given = _read_file(root / FILE_NAME)
+    given, values["sites"] = _read_file(root / FILE_NAME)
     for key in _PARSERS:
         variable = f"TORCHKILN_{key.upper()}"
         if environ.get(variable):
@@ -48,19 +54,26 @@ def load_settings(root: Path, environ: Mapping[str, str]) -> Settings:
             values[key] = _PARSERS[key](value.strip())
         except ValueError as error:
             raise InputError(f"{value!r} is not a valid {key} ({where})", str(error)) from error
+    values.setdefault("models_dir", Path(environ.get("HF_HOME") or values["cache"] / "huggingface"))
     values |= {key: root / value.expanduser() for key, value in values.items() if isinstance(value, Path)}
     return Settings(**values)
 
 
-def _read_file(path: Path) -> dict[str, tuple[str, str]]:
-    """Each key's value as text, with its place."""
+def _read_file(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, Any]]:
+    """Each key's value as text, with its place; and the tables under `sites`."""
     if not path.exists():
-        return {}
+        return {}, {}
     text = read_text(path, FILE_NAME)
     given: dict[str, tuple[str, str]] = {}
+    sites: dict[str, Any] = {}
     for written, value in parse_toml(text, FILE_NAME).items():
         where = str(Origin(FILE_NAME, line_of(text, rf"^[ \t\[\"']*{re.escape(written)}\b")))
         key = written.strip().lower().replace("-", "_")
+        if key == "sites":
+            if not (isinstance(value, dict) and all(isinstance(table, dict) for table in value.values())):
+                raise InputError(f"sites takes one table for each site ({where})", "start each with [sites.NAME]")
+            sites |= value
+            continue
         if key not in _PARSERS:
             raise InputError(f"unknown setting {written!r} ({where})", suggest(key, _PARSERS))
         if key in given:
@@ -68,9 +81,12 @@ def _read_file(path: Path) -> dict[str, tuple[str, str]]:
         if isinstance(value, list) and key == "flavor":
             value = ",".join(map(str, value))
         if isinstance(value, list | dict):
-            raise InputError(f"{key} takes a single value ({where})", f'write {key} = "..."')
+            raise InputError(
+                f"{key} takes a single value ({where})",
+                f'write {key} = "..."' + "; a profile goes under [sites.NAME]" * (key == "site"),
+            )
         given[key] = (str(value), where)
-    return given
+    return given, sites
 
 
 def _path(value: str) -> Path:
@@ -116,6 +132,9 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "envs_dir": _path,
     "out_dir": _path,
     "results_dir": _path,
+    "logs_dir": _path,
+    "models_dir": _path,
+    "site": str,
     "flavor": str,
     "source": _choice(SOURCES),
     "torch_index": _matching(r"(https?|file)://\S+", "write the address before /cu121/, with its https://"),

@@ -36,7 +36,7 @@ def run_uv(
     )
     environment = project.mirrors.tool_environment() | {
         "TMPDIR": str(work),
-        "UV_CACHE_DIR": str(project.settings.cache / "uv"),
+        "UV_CACHE_DIR": str(project.tool_caches / "uv"),
         "UV_CONCURRENT_INSTALLS": str(project.jobs),
         "UV_CONFIG_FILE": str(config),
         "UV_HTTP_TIMEOUT": "180",

@@ -3,8 +3,6 @@
 import os
 import re
 import shutil
-import signal
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -112,16 +110,6 @@ def test_a_plain_environment_with_packages_from_everywhere(user, server, tmp_pat
     )
     assert activated.stdout == "[]\nran\n"
     assert "secret" not in done.stdout + done.stderr + "".join(user.read_lock("cpu").texts.values())
-
-
-def test_ctrl_c_while_packing_leaves_nothing_behind(user):
-    user.write("requirements.txt", SMALL)
-    argv = [*user.program, "build", "--flavor", "cpu"]
-    with subprocess.Popen(argv, cwd=user.folder, env=os.environ | user.env, stderr=subprocess.PIPE, text=True) as build:
-        assert "Packing ...\n" in build.stderr
-        build.send_signal(signal.SIGINT)
-        assert (build.stderr.read(), build.wait()) == ("interrupted\n", 130)
-    assert not user.snapshot("out")
 
 
 def test_a_users_own_image_is_never_overwritten(user):

@@ -34,6 +34,12 @@ def test_a_gpu_job_with_no_driver_fails(cuda):
     assert "started without --nv" in found["message"]
 
 
+def test_a_site_that_it_cannot_run_on(cuda):
+    said = cuda("submit", "--image", "cu121", "--site", "setonix", "--script-only", "--", "true", code=2).stderr
+    assert "those of Pawsey Setonix are AMD's\n  Pawsey Setonix runs SingularityCE, which cannot open zstd" in said
+    assert first_finding(cuda, "--site", "lumi", code=6)["id"] == "site-mismatch"
+
+
 def test_an_old_driver(cuda):
     cuda.write("driver.c", OLD_DRIVER)
     cuda("run", "--image", "cu121", "--", "gcc", "-shared", "-o", "libcuda.so.1", "driver.c")

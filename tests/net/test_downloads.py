@@ -6,7 +6,7 @@ import pytest
 from torchkiln.errors import InputError, Unavailable
 from torchkiln.net.downloads import Artifact, fetch
 from torchkiln.net.index import project_links
-from torchkiln.net.mirrors import DEFAULT_PIP_INDEX, find_mirrors
+from torchkiln.net.mirrors import default_pip_index, find_mirrors
 from torchkiln.net.urls import redact, storable
 
 CONTENT = bytes(range(256)) * 64
@@ -62,7 +62,7 @@ def test_mirrors_come_from_the_usual_settings(tmp_path):
     mirrors = find_mirrors(environ)
     assert (mirrors.conda_alias, mirrors.pip_index) == ("https://conda.example", "https://pip.example/simple")
     assert mirrors.network_variables["https_proxy"] == "http://p.example"
-    assert find_mirrors(environ | {"PIP_INDEX_URL": DEFAULT_PIP_INDEX}).pip_index == DEFAULT_PIP_INDEX
+    assert find_mirrors(environ | {"PIP_INDEX_URL": default_pip_index()}).pip_index == default_pip_index()
 
 
 def test_other_options_do_not_reach_the_solvers(project, monkeypatch):

@@ -13,12 +13,12 @@ from tests.support.user import User
 
 # Each product is followed by a quarter of another. Only the matmul workload calls torch.matmul.
 SLOWDOWN = """
-import builtins
+import importlib
 
-def hook(name, *arguments, original=builtins.__import__, **options):
-    module = original(name, *arguments, **options)
-    if name == "torch" and hasattr(module, "matmul"):
-        builtins.__import__, matmul = original, module.matmul
+def import_module(name, package=None, original=importlib.import_module):
+    module = original(name, package)
+    if name == "torch":
+        importlib.import_module, matmul = original, module.matmul
 
         def slower(a, b, out):
             matmul(a[: len(a) // 4], b, out=out[: len(a) // 4])
@@ -27,7 +27,7 @@ def hook(name, *arguments, original=builtins.__import__, **options):
         module.matmul = slower
     return module
 
-builtins.__import__ = hook
+importlib.import_module = import_module
 """
 
 

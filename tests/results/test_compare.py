@@ -46,8 +46,8 @@ STEADY = (0.99, 1.0, 1.01, 1.0, 0.99, 1.01)
     ("factor", "processes", "verdict", "code"),
     [
         (1.25, STEADY, "slower", 7),
-        (1.14, STEADY, "slower", 0),
-        (1.02, STEADY, "same", 0),
+        (1.16, STEADY, "slower", 0),
+        (1.005, STEADY, "same", 0),
         (1.25, (1.0, 1.6, 1.01, 1.3, 0.99, 2.1), "slower", 7),
         (0.8, STEADY, "faster", 0),
         (1.25, (0.5, 0.7, 0.9, 1.1, 1.4, 2.0), "inconclusive", 0),

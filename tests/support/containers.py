@@ -128,8 +128,14 @@ class Registry:
         return answer.headers["Docker-Content-Digest"]
 
 
+def free_address():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return free.getsockname()
+
+
 @contextmanager
-def _serving(argv, folder, family, address):
+def serving(argv, folder, family, address):
     with (folder / "log").open("w") as log, subprocess.Popen(argv, stdout=log, stderr=log) as server:
         try:
             for _ in range(300):
@@ -146,13 +152,11 @@ def _serving(argv, folder, family, address):
 @contextmanager
 def running_registry(folder):
     require("docker-registry")
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = free.getsockname()
+    address = free_address()
     host = f"127.0.0.1:{address[1]}"
     config = {"version": "0.1", "storage": {"filesystem": {"rootdirectory": str(folder)}}, "http": {"addr": host}}
     (folder / "config.yml").write_text(json.dumps(config))
-    with _serving(["docker-registry", "serve", folder / "config.yml"], folder, socket.AF_INET, address):
+    with serving(["docker-registry", "serve", folder / "config.yml"], folder, socket.AF_INET, address):
         yield Registry(host)
 
 
@@ -164,7 +168,7 @@ def running_dockerd(folder):
     off = [f"--{name}=false" for name in ("iptables", "ip6tables", "ip-forward", "ip-masq")]
     argv = ["dockerd", f"--host=unix://{folder}/socket", "--bridge=none", *places, *off]
     try:
-        with _serving(argv, folder, socket.AF_UNIX, f"{folder}/socket"):
+        with serving(argv, folder, socket.AF_UNIX, f"{folder}/socket"):
             yield f"unix://{folder}/socket"
     finally:
         subprocess.run(["umount", folder / "exec/netns/default"], capture_output=True)

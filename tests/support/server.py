@@ -15,7 +15,7 @@ class Server:
     def __init__(self, missing=403):
         self.files = {}
         self.faults = defaultdict(list)
-        """For a path, what goes wrong at its next requests: a status, "cut" or "altered"."""
+        """For a path, what goes wrong at its next requests: a status, where 200 is nothing, "cut" or "altered"."""
         self.login = None
         self.requests = []
         self.missing = missing
@@ -60,7 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
 
         if site.login and base64.b64decode(given).decode() != site.login:
             self._answer(401)
-        elif isinstance(fault, int):
+        elif isinstance(fault, int) and fault != 200:
             self._answer(fault)
         elif path not in site.files:
             self._answer(site.missing)

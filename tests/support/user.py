@@ -30,9 +30,10 @@ class User:
     def copy(self, folder):
         shutil.copytree(folder, self.folder, dirs_exist_ok=True)
 
-    def shell(self, *argv, code=0, **env):
+    def shell(self, *argv, code=0, stdin="", **env):
         argv = list(map(str, argv))
-        done = subprocess.run(argv, cwd=self.folder, env=os.environ | self.env | env, capture_output=True, text=True)
+        env = os.environ | self.env | env
+        done = subprocess.run(argv, cwd=self.folder, env=env, input=stdin, capture_output=True, text=True)
         assert done.returncode == code, done.stdout + done.stderr
         return done
 
@@ -41,8 +42,15 @@ class User:
         assert "Traceback" not in done.stderr.replace("| Traceback", "")
         return done
 
+    def started(self, *arguments, **env):
+        """A command that is still running, in a process group of its own. Its stderr can be read."""
+        options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+        return subprocess.Popen(
+            [*self.program, *arguments], cwd=self.folder, env=os.environ | self.env | env, **options
+        )
+
     def json(self, *arguments, **options):
-        return json.loads(self(*arguments, "--json", **options).stdout)
+        return json.loads(self(arguments[0], "--json", *arguments[1:], **options).stdout)
 
     def python(self, image, code, **env):
         """What a line of Python prints in an image."""

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     compress="gzip, which every runtime opens, or zstd, which packs faster.",
     locked="Refuse a stale lock instead of refreshing it.",
     offline="Use only the lock and the cache.",
-    no_check="Skip the doctor and the benchmark.",
+    no_check="Skip the checks against the site, the doctor and the benchmark.",
     **LOCK_HELP,
 )
 def build(
@@ -38,6 +38,8 @@ def build(
     source: str = "",
     upgrade: bool = False,
     as_of: str = "",
+    site: str = "",
+    gpu_type: str = "",
     format: str = "sif",
     base: str = "",
     build_arg: Sequence[str] = (),
@@ -49,11 +51,12 @@ def build(
     dry_run: bool = False,
 ) -> None:
     """Lock if needed, build out/F.sif, then check and time it."""
+    from torchkiln.cli.siting import SiteCheck, find_place
     from torchkiln.cli.terminal import show, show_json
     from torchkiln.image import builds
     from torchkiln.image.other_base import find_base
     from torchkiln.image.plan import plan_build
-    from torchkiln.lock.ensure import amend_lock, ensure_lock, require_fresh
+    from torchkiln.lock.ensure import amend_lock, ensure_locks, require_fresh
     from torchkiln.settings import COMPRESSIONS
 
     kind = one_of("--format", format, builds.KINDS)
@@ -66,26 +69,34 @@ def build(
         from torchkiln.image.docker_daemon import connect
 
         connect()
-    lock_plans = plan_locks(project, flavor, spec, extra, group, name, source, upgrade, as_of)
+    lock_plans = plan_locks(project, flavor, spec, extra, group, name, source, upgrade, as_of, site, gpu_type)
+    at_site = SiteCheck(project, find_place(project, site, gpu_type), bool(site or project.settings.site), not no_check)
     for lock_plan in lock_plans:
+        at_site.before_locking(lock_plan.flavor, kind, compress)
+        if lock_plan.existing and not lock_plan.reason:
+            at_site.of_lock(lock_plan.existing)
         builds.refuse_foreign_file(project, builds.current_path(project, lock_plan.name, kind))
         if locked or offline:
             require_fresh(project, lock_plan)
+    at_site.warn_of_login_node()
 
+    start = time.monotonic()
+    locks = [] if dry_run else ensure_locks(project, lock_plans)
     reports, failed = [], []
-    for lock_plan in lock_plans:
+    for number, lock_plan in enumerate(lock_plans):
         if dry_run:
             reports.append(_foresee(project, lock_plan, kind, compress, base))
             if not json:
                 show(f"would {' and '.join(reports[-1]['steps'])}")
             continue
-        start = time.monotonic()
-        lock, found = ensure_lock(project, lock_plan), None
+        lock, found = locks[number], None
+        at_site.of_lock(lock)
         if base:
             found = find_base(project, base, lock.record.bases, parse_build_args(build_arg), frozen=locked or offline)
             lock = amend_lock(project, lock_plan, lock, bases=lock.record.bases | found.digests)
         plan = plan_build(project, lock_plan.name, lock, kind, compress, found)
         summary = _carry_out(project, plan, start, offline=offline, check=not no_check)
+        start = time.monotonic()
         reports.append(summary.facts())
         failed += [plan.name] * (summary.check.status == "failed")
         if not json:

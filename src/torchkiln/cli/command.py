@@ -1,6 +1,7 @@
 """What every command shares: its project, its help, and how failures end it."""
 
 import errno
+import gc
 import inspect
 import os
 import signal
@@ -16,6 +17,8 @@ from invoke import Argument, Context, Exit, Task
 from torchkiln.errors import InputError, KilnError, ToolFailed, suggest
 
 INTERRUPTED = 130
+# At Python's default, collecting takes a fifth of a short command, most of which is imports.
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 Body = Callable[..., int | None]
 
@@ -23,6 +26,9 @@ _COMMON_HELP = {
     "json": "Print the result as JSON.",
     "dry_run": "Say what would be done, and change nothing.",
     "image": "A SIF's path, or a build's name: F, F:env or F:docker.",
+    "site": "The cluster's profile: explorer, frontera, setonix, marbec, lumi, generic or your own.",
+    "gpu_type": "One of the site's GPU types, as in h200.",
+    "monitor": "Sample the GPUs' use, and say at the end if they stayed idle.",
 }
 
 
@@ -50,6 +56,7 @@ class Command(Task[Body]):
         return options | {"positional": False} if {"--help", "-h"} & set(own_words) else options
 
     def __call__(self, context: Context, /, *args: Any, **options: Any) -> None:  # type: ignore[override]
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
         from torchkiln.cli.terminal import Terminal
         from torchkiln.project import Project
         from torchkiln.settings import load_settings
@@ -60,7 +67,8 @@ class Command(Task[Body]):
         try:
             with _signals_interrupt():
                 root = Path.cwd()
-                code = self.body(Project(root, load_settings(root, os.environ), terminal), *args, **options)
+                project = Project(root, load_settings(root, os.environ), terminal)
+                code = self.body(project, *args, **options)
         except KeyboardInterrupt:
             raise Exit("interrupted", INTERRUPTED) from None
         except BrokenPipeError:  # as in `torchkiln inspect cpu | head`
@@ -90,6 +98,11 @@ def program_name() -> str:
 def trailing_words() -> list[str]:
     """The words after `--`, exactly. Invoke's own remainder joins them and loses their quoting."""
     return sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+
+
+def as_flags(**values: str) -> list[str]:
+    """The options that were given, to be passed on."""
+    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value]
 
 
 def one_of(flag: str, value: str, choices: tuple[str, ...]) -> str:

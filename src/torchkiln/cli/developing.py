@@ -35,6 +35,12 @@ def pins(project: Project) -> None:
     refresh_pins(project, tool(project, "micromamba"))
 
 
+@command(flavor="One whose starter lock is committed.")
+def speed(project: Project, flavor: str = "cu121") -> int:
+    """Time builds against a hand-written definition file. It needs root and debootstrap."""
+    return _python("tests.perf.build_speed", flavor)
+
+
 def _python(*arguments: str) -> int:
     from torchkiln import process
 

@@ -27,17 +27,25 @@ LOCK_HELP = {
 
 
 @command(all="Include the old CUDA flavors and each ROCm variant.")
-def flavors(project: Project, all: bool = False, json: bool = False) -> None:
+def flavors(project: Project, all: bool = False, site: str = "", gpu_type: str = "", json: bool = False) -> None:
     """List the flavors, with their torch releases, drivers and GPUs."""
     from torchkiln.cli import views
+    from torchkiln.cli.siting import find_place
     from torchkiln.cli.terminal import show_json
+    from torchkiln.cluster.suitability import best_flavors, flavor_objection
     from torchkiln.flavors import FLAVORS, MAIN_FLAVORS
 
     rows = [views.flavor_facts(project, FLAVORS[name]) for name in (FLAVORS if all else MAIN_FLAVORS)]
+    place = find_place(project, site, gpu_type)
+    best = best_flavors(place)
+    if place.gpus or place.site.driver:
+        for row in rows:
+            objection = flavor_objection(place, FLAVORS[row["name"]])
+            row |= {"fits": not objection, "objection": objection or None}
     if json:
-        show_json({"flavors": rows})
+        show_json({"flavors": rows, "site": place.site.name, "best": best[0] if best else None})
     else:
-        views.show_flavors(rows)
+        views.show_flavors(rows, place.site.title, best)
 
 
 @command(check="Change nothing, and exit with 5 if a lock is stale.", **LOCK_HELP)
@@ -51,6 +59,7 @@ def lock(
     source: str = "",
     upgrade: bool = False,
     as_of: str = "",
+    site: str = "",
     check: bool = False,
     json: bool = False,
     dry_run: bool = False,
@@ -58,17 +67,17 @@ def lock(
     """Write envs/F/: a conda lock, hashed pip requirements and lock.json."""
     from torchkiln.cli import views
     from torchkiln.cli.terminal import show, show_json
-    from torchkiln.lock.ensure import ensure_lock, require_fresh
+    from torchkiln.lock.ensure import ensure_locks, require_fresh
 
+    plans = plan_locks(project, flavor, spec, extra, group, name, source, upgrade, as_of, site)
+    locks: Sequence[Lock | None]
+    if check:
+        locks = [require_fresh(project, plan) for plan in plans]
+    else:
+        locks = [None if plan.reason else plan.existing for plan in plans] if dry_run else ensure_locks(project, plans)
     reports = []
-    found: Lock | None
-    for plan in plan_locks(project, flavor, spec, extra, group, name, source, upgrade, as_of):
-        if check:
-            found, status = require_fresh(project, plan), "up to date"
-        elif dry_run:
-            found, status = None if plan.reason else plan.existing, "stale" if plan.reason else "up to date"
-        else:
-            found, status = ensure_lock(project, plan), "locked" if plan.reason else "up to date"
+    for plan, found in zip(plans, locks, strict=True):
+        status = ("locked" if found else "stale") if plan.reason else "up to date"
         reports.append(views.lock_facts(project, plan, found, status))
         if not json:
             outcome = f"{status}: {found.describe()}" if found else f"would be locked: {plan.reason}"
@@ -87,6 +96,8 @@ def plan_locks(
     source: str,
     upgrade: bool,
     as_of: str,
+    site: str = "",
+    gpu_type: str = "",
 ) -> list[LockPlan]:
     """A plan for each flavor, so that bad input is refused before any work starts."""
     from torchkiln.lock.plan import LockRequest, plan_lock
@@ -97,11 +108,19 @@ def plan_locks(
     if name and len(names) > 1:
         raise UsageError("--name takes one flavor at a time", "run the command once for each")
     source = source and one_of("--source", source, SOURCES)
+    suitable = _site_flavors(project, site, gpu_type) if site or "auto" in names else ()
     requests = [
-        LockRequest(each, name, spec, tuple(extra), tuple(group), source, _day(as_of), upgrade)
+        LockRequest(each, name, spec, tuple(extra), tuple(group), source, _day(as_of), upgrade, suitable)
         for each in names or [""]
     ]
     return [plan_lock(project, request) for request in requests]
+
+
+def _site_flavors(project: Project, site: str, gpu_type: str) -> tuple[str, ...]:
+    from torchkiln.cli.siting import find_place
+    from torchkiln.cluster.suitability import best_flavors
+
+    return tuple(best_flavors(find_place(project, site, gpu_type)))
 
 
 def _day(text: str) -> date | None:

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from torchkiln.cli.command import command
+from torchkiln.cli.command import as_flags, command
+from torchkiln.cli.scheduling import JOB_HELP, hand_in
 from torchkiln.errors import DeviceError, UsageError
 
 if TYPE_CHECKING:
+    from torchkiln.cluster.allocation import Wishes
+    from torchkiln.cluster.launch import JobPlan
+    from torchkiln.image.builds import Image
     from torchkiln.project import Project
     from torchkiln.results.measure import Subject
+    from torchkiln.results.model import Diagnosis
 
+_SECONDS_PER_IMAGE = 600
 _SUBJECT_HELP = {
     "python": "Use this Python instead of an image.",
     "device": "auto, cpu, cuda, cuda:N, rocm or mps. One that is named must be there.",
@@ -22,14 +29,22 @@ _SUBJECT_HELP = {
 
 @command(**_SUBJECT_HELP)
 def doctor(
-    project: Project, image: str = "", python: str = "", device: str = "auto", timeout: str = "", json: bool = False
+    project: Project,
+    image: str = "",
+    python: str = "",
+    device: str = "auto",
+    site: str = "",
+    timeout: str = "",
+    json: bool = False,
 ) -> int:
     """Say whether torch can use its device, and if not, why."""
     from torchkiln.cli import views
     from torchkiln.cli.terminal import show, show_json
 
     with _subject(project, image, python) as subject:
-        diagnosis = subject.diagnose(_flags(device=device, timeout=timeout))
+        diagnosis = subject.diagnose(as_flags(device=device, timeout=timeout))
+    if site:
+        diagnosis = _at_site(project, site, image, diagnosis)
     if json:
         show_json(diagnosis.model_dump(mode="json"))
     else:
@@ -45,7 +60,9 @@ def doctor(
     ranks="On the CPU, time an all-reduce between this many processes.",
     quick="Sample in one process only.",
     output="A file or folder for the result, instead of results/.",
+    site="Submit the benchmark as a job on this site, instead of running it here.",
     **_SUBJECT_HELP,
+    **JOB_HELP,
 )
 def bench(
     project: Project,
@@ -59,9 +76,21 @@ def bench(
     quick: bool = False,
     timeout: str = "",
     output: str = "",
+    site: str = "",
+    gpus: str = "",
+    gpu_type: str = "",
+    time: str = "",
+    mem: str = "",
+    cpus: str = "",
+    account: str = "",
+    partition: str = "",
+    sbatch: Sequence[str] = (),
+    no_check: bool = False,
+    script_only: bool = False,
+    wait: bool = False,
     json: bool = False,
     dry_run: bool = False,
-) -> None:
+) -> int:
     """Check and time a matmul, a backward pass and a training step, and keep the result."""
     from torchkiln.cli import views
     from torchkiln.cli.terminal import show, show_json
@@ -74,11 +103,22 @@ def bench(
     images = [find_image(project, name.strip()) for name in names]
     if len(images) > 1 and output and not (output.endswith("/") or (project.root / output).is_dir()):
         raise UsageError("several images give several results", "name a folder: --output FOLDER/")
-    options = _flags(device=device, gpu_ids=gpu_ids, threads=threads, processes=processes, ranks=ranks, timeout=timeout)
+    options = as_flags(
+        device=device, gpu_ids=gpu_ids, threads=threads, processes=processes, ranks=ranks, timeout=timeout
+    )
     options += ["--quick"] * quick
+    needs = {"gpus": gpus, "gpu_type": gpu_type, "time": time, "mem": mem, "cpus": cpus, "account": account}
+    if site:
+        from torchkiln.cli.wishes import read_wishes
+
+        wishes = read_wishes(**needs, partition=partition, sbatch=sbatch, after=())
+        plan = _plan_job(project, site, images, wishes, options, output, check=not no_check, dry_run=dry_run)
+        return hand_in(project, plan, script_only=script_only, wait=wait, json=json, dry_run=dry_run)
+    if any((*needs.values(), partition, sbatch, script_only, wait)):
+        raise UsageError("those options are for a job", "add --site, as in --site generic")
     if dry_run:
         show(f"would time {image or python} and save to {output or project.label(project.settings.results_dir)}")
-        return
+        return 0
     if len(images) > 1:
         results = benchmark_in_turns(project, images, options)
     else:
@@ -93,10 +133,52 @@ def bench(
         show_json(dumps[0] if len(dumps) == 1 else dumps)
     if not all(result.correct for result in results):
         raise DeviceError("a result differs from its float64 reference", "do not train on this device")
+    return 0
 
 
-def _flags(**values: str) -> list[str]:
-    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value]
+def _plan_job(
+    project: Project,
+    site: str,
+    images: Sequence[Image],
+    wishes: Wishes,
+    options: Sequence[str],
+    output: str,
+    *,
+    check: bool,
+    dry_run: bool,
+) -> JobPlan:
+    from dataclasses import replace
+
+    from torchkiln.cluster.launch import plan_job
+    from torchkiln.cluster.script import Work
+    from torchkiln.cluster.sites import find_site
+    from torchkiln.results.store import mark_results_folder
+
+    if not (images and all(image.manifest for image in images)):
+        raise UsageError("a job can time only images that torchkiln built", "give --image with a build's name")
+    work = Work("bench", (*options, f"--output={output or f'{project.settings.results_dir}/'}"))
+    wishes = replace(wishes, seconds=wishes.seconds or _SECONDS_PER_IMAGE * len(images))
+    plan = plan_job(project, find_site(project, site), images, wishes, work, "bench", check=check)
+    if not (dry_run or output):
+        mark_results_folder(project)
+    return plan
+
+
+def _at_site(project: Project, site: str, image: str, diagnosis: Diagnosis) -> Diagnosis:
+    """With what stands against this torch on the site's nodes, which this host cannot show."""
+    from torchkiln.cli.siting import find_place
+    from torchkiln.cluster.launch import image_problems
+    from torchkiln.cluster.suitability import torch_problems
+    from torchkiln.image.builds import find_image
+    from torchkiln.results.model import Finding
+
+    place, torch = find_place(project, site, ""), diagnosis.facts.torch
+    if image and (found := find_image(project, image)).manifest:
+        problems = list(image_problems(place, found))
+    else:
+        problems = list(torch_problems(place, torch.variant, torch.release)) if torch else []
+    findings = [Finding(id="site-mismatch", level="error", message=each.message, fix=each.fix) for each in problems]
+    return diagnosis.model_copy(update={"findings": (*findings, *diagnosis.findings)})
 
 
 def _one_subject(image: str, python: str) -> None:

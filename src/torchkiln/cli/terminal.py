@@ -42,6 +42,7 @@ class Terminal(Reporter):
     def __init__(self) -> None:
         self._console = _console(stderr=True)
         self._progress: Progress | None = None
+        self._stages, self._guard = 0, threading.Lock()
         self._said: set[str] = set()
 
     def note(self, message: str) -> None:
@@ -81,20 +82,26 @@ class Terminal(Reporter):
 
     @contextmanager
     def _display(self) -> Iterator[Progress]:
-        if self._progress:  # a stage within a stage
-            yield self._progress
-            return
-        columns = (
-            *(TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()),
-            *(TextColumn("{task.fields[amount]}"), TimeElapsedColumn()),
-        )
-        quiet = not self._console.is_terminal
-        self._progress = Progress(*columns, console=self._console, transient=True, disable=quiet)
+        """One display serves all stages, be they nested or on other threads."""
+        with self._guard:
+            if not self._progress:
+                columns = (
+                    *(TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()),
+                    *(TextColumn("{task.fields[amount]}"), TimeElapsedColumn()),
+                )
+                quiet = not self._console.is_terminal
+                self._progress = Progress(*columns, console=self._console, transient=True, disable=quiet)
+                self._progress.start()
+            progress = self._progress
+            self._stages += 1
         try:
-            with self._progress:
-                yield self._progress
+            yield progress
         finally:
-            self._progress = None
+            with self._guard:
+                self._stages -= 1
+                if not self._stages:
+                    progress.stop()
+                    self._progress = None
 
 
 class _RichBar(Bar):

@@ -31,21 +31,26 @@ def flavor_facts(project: Project, flavor: Flavor) -> dict[str, Any]:
     }
 
 
-def show_flavors(rows: Sequence[dict[str, Any]]) -> None:
+def show_flavors(rows: Sequence[dict[str, Any]], site: str, best: Sequence[str]) -> None:
     def span(ends: Sequence[str] | None) -> str:
         return f"{ends[0]}-{ends[-1]}" if ends else ""
 
     show_table(
-        ("flavor", "torch", "on PyPI", "Python", "driver", "GPUs", "locked"),
+        ("flavor", "torch", "on PyPI", "Python", "driver", "GPUs", "locked", *["fits"] * ("fits" in rows[0])),
         [
             (
                 *(row["name"], span(row["torch"]), span(row["pypi"]), span(row["python"])),
                 *(row["oldest_driver"] or "", span(row["gpus"]), "yes" if row["locked"] else ""),
+                *(["yes" if row["fits"] else "no"] if "fits" in row else []),
             )
             for row in rows
         ],
     )
     show("driver: the oldest NVIDIA driver that runs it. GPUs: those that its newest torch is compiled for.")
+    for objection in filter(None, (row.get("objection") for row in rows)):
+        show(objection)
+    if best:
+        show(f"For {site}: torchkiln build --flavor {best[0]}")
 
 
 def lock_facts(project: Project, plan: LockPlan, lock: Lock | None, status: str) -> dict[str, Any]:

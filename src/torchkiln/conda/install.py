@@ -2,12 +2,13 @@
 
 import asyncio
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import rattler
 
-from torchkiln.conda.lockfile import ALIAS, CondaPackage
+from torchkiln.conda.lockfile import ALIAS, PLATFORM, CondaPackage
 from torchkiln.errors import ToolFailed
 from torchkiln.net.downloads import Artifact
 from torchkiln.net.urls import expand
@@ -16,6 +17,12 @@ from torchkiln.reporter import Bar
 
 # What the installer records about this machine.
 _LOCAL_FIELDS = ("extracted_package_dir", "package_tarball_full_path", "link")
+
+
+def limit_threads(count: int) -> None:
+    """rattler would start a thread for every core of a login node. It reads these once, at its first use."""
+    for name in ("RAYON_NUM_THREADS", "TOKIO_WORKER_THREADS"):
+        os.environ.setdefault(name, str(count))
 
 
 def conda_address(project: Project, url: str) -> str:
@@ -27,16 +34,30 @@ def conda_artifact(project: Project, package: CondaPackage) -> Artifact:
 
 
 def install_conda(
-    archives: Sequence[tuple[CondaPackage, Path]], folder: Path, prefix: Path, work: Path, bar: Bar
+    archives: Sequence[tuple[CondaPackage, Path]],
+    folder: Path,
+    prefix: Path,
+    work: Path,
+    bar: Bar,
+    beside: CondaPackage | None = None,
 ) -> None:
-    """Unpack into `folder`, writing `prefix` into the files. The bar advances by each archive's size."""
+    """Unpack into `folder`, writing `prefix` into the files. The bar advances by each archive's size.
+
+    `beside` is a Python that is taken to be there, which says where a noarch package goes.
+    """
 
     sizes = {package.name: path.stat().st_size for package, path in archives}
+
+    present = [_record_of(beside)] if beside else []
+    pretence = record_path(folder, beside) if beside else None
+    if pretence:
+        pretence.parent.mkdir(parents=True, exist_ok=True)
+        rattler.PrefixRecord(present[0], rattler.PrefixPaths()).write_to_path(pretence, False)
 
     async def install() -> None:
         records = await asyncio.gather(*(rattler.RepoDataRecord.from_package_archive(p) for _, p in archives))
         await rattler.install(
-            records,
+            [*records, *present],
             folder,
             # Unpacked afresh from the verified archives, so no shared file can be stale or edited.
             cache_dir=work,
@@ -50,12 +71,23 @@ def install_conda(
     except Exception as error:  # rattler's exceptions share no base class
         hint = "if the disk is full, TORCHKILN_CACHE moves the working space"
         raise ToolFailed("installing the conda packages failed", hint, str(error)) from error
+    if pretence:
+        pretence.unlink()
     for package, _ in archives:
         _forget_this_machine(folder, package)
 
 
+def _record_of(package: CondaPackage) -> rattler.RepoDataRecord:
+    record = rattler.PackageRecord(package.name, package.version, rattler.BuildString(package.build), 0, PLATFORM)
+    return rattler.RepoDataRecord(record, package.filename, f"file:///{package.filename}", "file:///")
+
+
+def record_path(folder: Path, package: CondaPackage) -> Path:
+    return folder / "conda-meta" / f"{package.name}-{package.version}-{package.build}.json"
+
+
 def _forget_this_machine(folder: Path, package: CondaPackage) -> None:
-    path = folder / "conda-meta" / f"{package.name}-{package.version}-{package.build}.json"
+    path = record_path(folder, package)
     record = {key: value for key, value in json.loads(path.read_bytes()).items() if key not in _LOCAL_FIELDS}
     record |= {"url": package.url, "channel": package.url.rsplit("/", 2)[0].removeprefix(f"{ALIAS}/")}
     path.write_text(json.dumps(record, sort_keys=True))

@@ -1,9 +1,9 @@
-"""Apptainer, mksquashfs and micromamba: pinned, and installed into the cache at first use."""
+"""Apptainer, micromamba and the compression libraries: pinned, and installed into the cache at first use."""
 
 from pathlib import Path
 
 from torchkiln.assets import CONTAINERS
-from torchkiln.conda.install import conda_artifact, install_conda
+from torchkiln.conda.install import conda_artifact, install_conda, limit_threads
 from torchkiln.conda.lockfile import read_conda_lock
 from torchkiln.files import fingerprint, remove_tree, sha256_file
 from torchkiln.net.downloads import fetch
@@ -13,17 +13,27 @@ LOCK = CONTAINERS / "toolchain" / "conda-lock.yml"
 
 
 def tool(project: Project, name: str, *, offline: bool = False) -> Path:
+    return toolchain(project, f"bin/{name}", offline=offline) / "bin" / name
+
+
+def toolchain(project: Project, needed: str = "lib/libdeflate.so.0", *, offline: bool = False) -> Path:
+    """Its prefix, which is installed afresh if it lacks the file that is `needed`."""
     require_supported_host()
-    home = project.settings.cache / "toolchain"
-    # The programs have their own path written into them, so a moved cache gets a new copy.
-    prefix = home / fingerprint([sha256_file(LOCK), str(home.resolve())])[:12]
-    program, done = prefix / "bin" / name, prefix / ".complete"
-    if not (done.exists() and program.exists()):
+    limit_threads(project.jobs)
+    prefix = toolchain_prefix(project)
+    done = prefix / ".complete"
+    if not (done.exists() and (prefix / needed).exists()):
         with project.exclusive(prefix):
-            if not (done.exists() and program.exists()):
+            if not (done.exists() and (prefix / needed).exists()):
                 _install(project, prefix, offline)
                 done.touch()
-    return program
+    return prefix
+
+
+def toolchain_prefix(project: Project) -> Path:
+    home = project.settings.cache / "toolchain"
+    # The programs have their own path written into them, so a moved cache gets a new copy.
+    return home / fingerprint([sha256_file(LOCK), str(home.resolve())])[:12]
 
 
 def _install(project: Project, prefix: Path, offline: bool) -> None:

@@ -1,4 +1,4 @@
-"""Installing a lock into a folder: download, install, furnish, compile."""
+"""Installing a whole lock into one folder: download, install, furnish, compile."""
 
 import os
 from collections.abc import Sequence
@@ -9,19 +9,23 @@ from torchkiln import process
 from torchkiln.assets import BENCH, CONTAINERS
 from torchkiln.conda.install import conda_artifact, install_conda
 from torchkiln.conda.lockfile import CondaPackage
-from torchkiln.files import overwrite, remove_tree
-from torchkiln.image.base import BASE_PREFIX
-from torchkiln.image.manifest import SHARE
+from torchkiln.files import overwrite, remove_tree, write_atomic
+from torchkiln.image import space
+from torchkiln.image.base import BASE_PREFIX, base_packages
+from torchkiln.image.manifest import MANIFEST_FILE, SHARE, Manifest
+from torchkiln.image.plan import BuildPlan
+from torchkiln.image.sbom import SBOM_FILE, render_sbom
 from torchkiln.image.shipped import copy_shipped
 from torchkiln.image.source_builds import build_wheel
 from torchkiln.image.staging import Staging
 from torchkiln.image.wheels import install_wheels, pip_artifact, relocate_scripts
 from torchkiln.lock.model import Lock, PipPackage
-from torchkiln.net.downloads import fetch
+from torchkiln.net.downloads import downloading
 from torchkiln.project import Project
 
 # A wheel of this size is installed by itself, so that the bar moves.
 _LARGE = 50 << 20
+COMPILING = {"PATH": os.defpath, "PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", "LC_ALL": "C.UTF-8"}
 
 
 @dataclass(frozen=True)
@@ -36,11 +40,15 @@ class Downloads:
         return sum(path.stat().st_size for path in paths)
 
 
-def download(project: Project, lock: Lock, base: Sequence[CondaPackage], *, offline: bool) -> Downloads:
+def download(project: Project, plan: BuildPlan, base: Sequence[CondaPackage], *, offline: bool) -> Downloads:
+    lock = plan.lock
     files = [package for package in lock.record.pip if package.filename]
     artifacts = [pip_artifact(project, lock, package) for package in files]
     artifacts += [conda_artifact(project, package) for package in (*lock.conda, *base)]
-    paths = iter(fetch(project, artifacts, "Downloading", offline=offline))
+    with downloading(project, artifacts, "Downloading", offline=offline) as downloader:
+        target = plan.path if plan.kind == "env" else project.settings.cache
+        space.require_for_folder(project, target, downloader.missing_bytes, sum(map(downloader.size, artifacts)))
+        paths = iter(downloader.get_all(artifacts))
     return Downloads(
         pip={package: next(paths) for package in files},
         conda=[(package, next(paths)) for package in lock.conda],
@@ -48,7 +56,8 @@ def download(project: Project, lock: Lock, base: Sequence[CondaPackage], *, offl
     )
 
 
-def install(project: Project, staging: Staging, lock: Lock, downloads: Downloads, *, offline: bool) -> None:
+def install(project: Project, staging: Staging, lock: Lock, downloads: Downloads, *, offline: bool) -> dict[str, Path]:
+    """Returns the wheels that had to be built from source."""
     wheels = [path for package, path in downloads.pip.items() if not package.from_source]
     large = [path for path in wheels if path.stat().st_size > _LARGE]
     unpacked = staging.work / "unpacked"
@@ -60,26 +69,39 @@ def install(project: Project, staging: Staging, lock: Lock, downloads: Downloads
         for batch in ([path for path in wheels if path not in large], *([path] for path in large)):
             install_wheels(project, staging, lock, batch)
             bar.advance(sum(path.stat().st_size for path in batch))
+    built = {}
     for package in (package for package in lock.record.pip if package.from_source):
         with project.reporter.stage(f"Building {package.name} from source"):
             wheel = build_wheel(project, staging, lock, package, downloads.pip.get(package), offline=offline)
             install_wheels(project, staging, lock, [wheel])
+            built[package.name] = wheel
+    return built
+
+
+def finish(project: Project, staging: Staging) -> None:
     relocate_scripts(staging)
-    _furnish(staging, lock)
+    furnish(staging)
     with project.reporter.stage("Compiling bytecode"):
         _compile_bytecode(project, staging)
 
 
-def _furnish(staging: Staging, lock: Lock) -> None:
+def furnish(staging: Staging) -> None:
     copy_shipped(CONTAINERS / "prefix", staging.folder)
     copy_shipped(BENCH, staging.folder / SHARE / "bench", "*.py")
-    for name, text in lock.texts.items():
-        overwrite(staging.folder / SHARE / "lock" / name, text)
+
+
+def add_records(environment: Path, plan: BuildPlan, manifest: Manifest) -> str:
+    """Write the lock, the bill of materials, which is returned, and last the manifest."""
+    for name, text in plan.lock.texts.items():
+        overwrite(environment / SHARE / "lock" / name, text)
+    built_in = plan.kind != "env" and not plan.base
+    sbom = render_sbom(manifest, plan.lock, base_packages(compiler=plan.compiler) if built_in else ())
+    overwrite(environment / SHARE / SBOM_FILE, sbom)
+    write_atomic(environment / SHARE / MANIFEST_FILE, manifest.to_json())
+    return sbom
 
 
 def _compile_bytecode(project: Project, staging: Staging) -> None:
-    """A read-only image cannot cache bytecode, and without it `import torch` takes twice as long."""
-    env = {"PATH": os.defpath, "PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", "LC_ALL": "C.UTF-8"}
     # Packing resets every file's time, so an image's bytecode cannot be tied to it.
     packed = staging.folder != staging.prefix and staging.series != "3.6"
     for part in (staging.site_packages.parent.relative_to(staging.folder), SHARE):
@@ -88,7 +110,7 @@ def _compile_bytecode(project: Project, staging: Staging) -> None:
             *(("--invalidation-mode", "unchecked-hash") if packed else ()),
             *("-d", staging.prefix / part, staging.folder / part),
         ]
-        done = process.capture(argv, env=env, cwd=staging.work)
+        done = process.capture(argv, env=COMPILING, cwd=staging.work)
         # It exits with 1 for the files, in many packages, that are not meant for this Python.
         if done.code != 1 or "Traceback" in done.stderr:
             done.require("compiling bytecode")

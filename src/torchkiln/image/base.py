@@ -1,11 +1,11 @@
 """The built-in base: locked conda-forge packages, arranged as a Linux system under /usr."""
 
 import shutil
+from functools import cache
 from pathlib import Path
 
 import yaml
 
-from torchkiln import process
 from torchkiln.assets import CONTAINERS
 from torchkiln.conda.lockfile import CondaPackage, needed_by, read_conda_lock
 from torchkiln.files import remove_tree
@@ -32,6 +32,7 @@ _LINKS = {
 }
 
 
+@cache
 def base_packages(*, compiler: bool) -> tuple[CondaPackage, ...]:
     folder = CONTAINERS / "base"
     listed = yaml.safe_load((folder / "environment.yml").read_bytes())["dependencies"]
@@ -60,9 +61,6 @@ def arrange_system(root: Path, *, compiler: bool) -> None:
     for name, target in _LINKS.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).symlink_to(target)
-    done = process.capture([root / "usr/sbin/ldconfig", "-r", root, "-X", "-i"])
-    done.require("indexing the image's libraries", "the image's glibc needs a CPU with AVX2")
-    remove_tree(root / "var/cache")
 
 
 def _install_glibc(sysroot: Path, usr: Path) -> None:

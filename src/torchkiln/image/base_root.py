@@ -61,7 +61,7 @@ def _apptainer_build(project: Project, base: Base, work: Path, offline: bool) ->
         name: value for name, value in os.environ.items() if not re.match("(APPTAINER|SINGULARITY)_(BIND|MOUNT)", name)
     }
     env |= project.mirrors.network_variables | {
-        "APPTAINER_CACHEDIR": str(project.settings.cache / "apptainer"),
+        "APPTAINER_CACHEDIR": str(project.tool_caches / "apptainer"),
         "APPTAINER_TMPDIR": str(work),
         "PATH": f"{apptainer.parent}:{env.get('PATH', os.defpath)}",
     }

@@ -9,7 +9,7 @@ from pathlib import Path
 from torchkiln.errors import InputError
 from torchkiln.files import replacing
 from torchkiln.image import sif
-from torchkiln.image.manifest import MANIFEST_FILE, SHARE, Manifest
+from torchkiln.image.manifest import MANIFEST_FILE, PREFIX, SHARE, Manifest
 from torchkiln.project import Project
 from torchkiln.records import parse_record
 
@@ -36,6 +36,14 @@ class Image:
     def is_plain_environment(self) -> bool:
         return self.manifest is not None and self.manifest.kind == "env"
 
+    def read_record(self, name: str) -> bytes:
+        """A file from beside the manifest."""
+        if self.tag:
+            from torchkiln.image.docker_daemon import read_file
+
+            return read_file(self.tag, PREFIX / SHARE / name)
+        return (self.path / SHARE / name).read_bytes() if self.path.is_dir() else sif.read_item(self.path, name) or b""
+
     @property
     def size(self) -> int:
         if self.tag:
@@ -61,6 +69,16 @@ def current_path(project: Project, name: str, kind: str) -> Path:
 
 def kept_path(project: Project, name: str, kind: str, build_id: str) -> Path:
     return project.settings.out_dir / "builds" / f"{name}-{build_id}.{kind}"
+
+
+def lasting_path(project: Project, image: Image) -> Path:
+    """The kept build behind a short name, which no later build replaces."""
+    if image.manifest:
+        for builds in (project.settings.out_dir / "builds", image.path.parent / "builds"):
+            kept = builds / kept_path(project, image.manifest.name, image.manifest.kind, image.manifest.id).name
+            if kept.exists() and kept.samefile(image.path):
+                return kept
+    return image.path
 
 
 def read_manifest(path: Path) -> Manifest | None:

@@ -2,14 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from importlib.metadata import distributions
-from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from torchkiln.conda.install import record_path
+from torchkiln.conda.lockfile import CondaPackage
 from torchkiln.errors import InputError
-from torchkiln.image.manifest import TorchBuild
+from torchkiln.image.manifest import PREFIX, TorchBuild
+from torchkiln.image.squashfs.layer import Layer
 from torchkiln.image.staging import Staging
 from torchkiln.lock.model import Lock
 
@@ -26,12 +29,54 @@ _NOT_THE_PACKAGE = {
     "scripts",
     "setup",
 }
+_TORCH_VERSION = "torch/version.py"
 
 
-def installed_torch(staging: Staging, lock: Lock) -> TorchBuild:
+@dataclass(frozen=True)
+class Contents:
+    torch_version: str
+    """The text of torch/version.py."""
+    conda_files: Callable[[CondaPackage], Iterable[str]]
+    pip_files: Callable[[str], Iterable[str]]
+    """What a package has in site-packages."""
+
+
+def notes_on(staging: Staging) -> dict[str, str]:
+    """What must be known of a layer without unpacking it."""
+    path = staging.site_packages / _TORCH_VERSION
+    return {_TORCH_VERSION: path.read_text(encoding="utf-8")} if path.is_file() else {}
+
+
+def of_layers(layers: dict[str, Layer], series: str) -> Contents:
+    site = f"{PREFIX.relative_to('/')}/lib/python{series}/site-packages/"
+
+    def files(name: str) -> Iterator[str]:
+        return (each.path.removeprefix(site) for each in layers[name].entries if each.path.startswith(site))
+
+    notes = {name: text for layer in layers.values() for name, text in layer.notes.items()}
+    return Contents(
+        notes.get(_TORCH_VERSION, ""), lambda package: files(package.name), lambda name: files(f"pip:{name}")
+    )
+
+
+def of_folder(staging: Staging) -> Contents:
+    site = f"{staging.site_packages.relative_to(staging.folder)}/"
+    installed = {canonicalize_name(each.name or ""): each for each in distributions(path=[str(staging.site_packages)])}
+
+    def conda_files(package: CondaPackage) -> Iterator[str]:
+        record = record_path(staging.folder, package)
+        return (file.removeprefix(site) for file in json.loads(record.read_bytes())["files"] if file.startswith(site))
+
+    def pip_files(name: str) -> list[str]:
+        listing = (found := installed.get(canonicalize_name(name))) and found.read_text("RECORD")
+        return [row.partition(",")[0] for row in (listing or "").splitlines()]
+
+    return Contents(notes_on(staging).get(_TORCH_VERSION, ""), conda_files, pip_files)
+
+
+def installed_torch(contents: Contents, lock: Lock) -> TorchBuild:
     """What the wheel itself says it is, which must be the lock's variant."""
-    path = staging.site_packages / "torch" / "version.py"
-    text = path.read_text(encoding="utf-8") if path.is_file() else ""
+    text = contents.torch_version
     values = dict(re.findall(r"""^(__version__|cuda|hip)\b[^=\n]*= *['"]([^'"]+)""", text, re.MULTILINE))
     version = values.get("__version__", lock.record.torch["torch"])
     build = TorchBuild(version=version, cuda=values.get("cuda"), hip=values.get("hip"))
@@ -41,28 +86,20 @@ def installed_torch(staging: Staging, lock: Lock) -> TorchBuild:
     return build
 
 
-def requested_modules(staging: Staging, lock: Lock) -> tuple[str, ...]:
+def requested_modules(contents: Contents, lock: Lock) -> tuple[str, ...]:
     """The module that stands for each package that the spec names; programs have none."""
-    files: dict[str, list[str]] = {}
-    for package in lock.conda:
-        if package.name in lock.record.requested:
-            files[package.name] = list(_conda_files(staging, lock, package.name))
-    for distribution in distributions(path=[str(staging.site_packages)]):
-        listing = distribution.read_text("RECORD")
-        if listing and (name := canonicalize_name(distribution.name or "")) in lock.record.requested:
-            files[name] = [row.partition(",")[0] for row in listing.splitlines()]
+    requested = lock.record.requested
+    files = {each.name: list(_conda_files(contents, lock, each)) for each in lock.conda if each.name in requested}
+    files |= {each.name: list(contents.pip_files(each.name)) for each in lock.record.pip if each.name in requested}
     modules = {module for name, paths in files.items() for module in _main_modules(name, paths)}
     return tuple(sorted(modules - {"torch", "pip", "setuptools"}))
 
 
-def _conda_files(staging: Staging, lock: Lock, name: str) -> Iterator[str]:
-    """A package's files in site-packages; for a metapackage such as matplotlib, those of matplotlib-base."""
-    site = f"{staging.site_packages.relative_to(staging.folder)}/"
-    depends = next(package.depends for package in lock.conda if package.name == name)
+def _conda_files(contents: Contents, lock: Lock, asked: CondaPackage) -> Iterator[str]:
+    """For a metapackage such as matplotlib, those of matplotlib-base."""
     for package in lock.conda:
-        if package.name == name or (package.name in depends and name in package.name.split("-")):
-            record = Path(staging.folder, "conda-meta", f"{package.name}-{package.version}-{package.build}.json")
-            yield from (f.removeprefix(site) for f in json.loads(record.read_bytes())["files"] if f.startswith(site))
+        if package == asked or (package.name in asked.depends and asked.name in package.name.split("-")):
+            yield from contents.conda_files(package)
 
 
 def _main_modules(name: str, paths: Iterable[str]) -> list[str]:

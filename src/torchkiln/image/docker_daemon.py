@@ -1,8 +1,11 @@
 """Reaching the Docker daemon, with the SDK's failures as ours."""
 
+import io
+import tarfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 
 import docker
 import requests
@@ -51,3 +54,18 @@ def image_size(tag: str) -> int:
 def tag_as_latest(tag: str) -> None:
     with daemon("tagging the image") as client:
         client.images.get(tag).tag(tag.rpartition(":")[0], "latest")
+
+
+def remove_image(tag: str) -> None:
+    with daemon("removing the image") as client, suppress(ImageNotFound):
+        client.images.remove(tag)
+
+
+def read_file(tag: str, path: Path) -> bytes:
+    with daemon("reading the image") as client:
+        container = client.containers.create(tag)
+        try:
+            with tarfile.open(fileobj=io.BytesIO(b"".join(container.get_archive(str(path))[0]))) as archive:
+                return (archive.extractfile(path.name) or io.BytesIO()).read()
+        finally:
+            container.remove()

@@ -17,7 +17,7 @@ from torchkiln.image.shipped import copy_shipped
 from torchkiln.lock.model import Lock
 from torchkiln.lock.sources import TITLES
 from torchkiln.net import trees
-from torchkiln.net.mirrors import DEFAULT_CONDA_ALIAS, DEFAULT_PIP_INDEX
+from torchkiln.net.mirrors import DEFAULT_CONDA_ALIAS, default_pip_index
 from torchkiln.net.registry import Reference
 from torchkiln.project import Project
 from torchkiln.recipe.context import Context
@@ -69,7 +69,7 @@ def _write(project: Project, name: str, lock: Lock, folder: Path, base: str, bui
         "TOOLS": " ".join(["bzip2", *["g++"] * project.settings.compiler, *["git"] * needs_git]),
         # The public addresses, not this machine's mirrors: the folder is for other people.
         "CONDA_ALIAS": DEFAULT_CONDA_ALIAS,
-        "PIP_INDEX": DEFAULT_PIP_INDEX,
+        "PIP_INDEX": default_pip_index(),
         "TORCH_INDEX": Settings.torch_index,
         "TORCH_OPTION": f'--extra-index-url "$TORCH_INDEX/{lock.variant.name}"' * (lock.record.source == "pytorch"),
         "MICROMAMBA_URL": micromamba.url,

@@ -1,6 +1,9 @@
 """What an image says about itself."""
 
+import re
 from pathlib import Path
+
+from packaging.version import Version
 
 from torchkiln.flavors import Variant
 from torchkiln.records import Model, Record
@@ -17,6 +20,16 @@ class TorchBuild(Model):
     version: str
     cuda: str | None
     hip: str | None
+
+    @property
+    def release(self) -> Version:
+        return Version(".".join(re.findall(r"\d+", self.version)[:2]) or "0")
+
+    @property
+    def variant(self) -> Variant:
+        """As near as the file tells."""
+        rocm = self.hip and "rocm" + ".".join(self.hip.split(".")[:2])
+        return Variant(rocm or (self.cuda and f"cu{self.cuda.replace('.', '')}") or "cpu")
 
     def is_of(self, variant: Variant) -> bool:
         if variant.rocm:  # HIP's own number only roughly follows ROCm's

@@ -63,7 +63,13 @@ def _from_dockerfile(project: Project, path: Path, pins: "_Pins", build_args: Ma
 
     # Otherwise `COPY . .` would take in the last image, and never give the same base twice.
     settings = project.settings
-    ours = [settings.out_dir, settings.results_dir, settings.cache, *settings.envs_dir.glob("*/lock.json")]
+    ours = [
+        settings.out_dir,
+        settings.results_dir,
+        settings.logs_dir,
+        settings.cache,
+        *settings.envs_dir.glob("*/lock.json"),
+    ]
     ours = [each.parent if each.name == "lock.json" else each for each in ours]
     converted = convert_file(project, path, pins.resolve, build_args=build_args, also_ignored=ours)
     for warning in converted.warnings:

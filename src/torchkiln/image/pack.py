@@ -1,67 +1,80 @@
-"""Packing a root folder into a SIF."""
+"""Joining layers into a SIF."""
 
 import json
 import os
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from torchkiln import process
-from torchkiln.files import overwrite
+from torchkiln.errors import ToolFailed
+from torchkiln.files import CHUNK, overwrite
 from torchkiln.image import sif
 from torchkiln.image.manifest import MANIFEST_FILE, Manifest
+from torchkiln.image.sbom import SBOM_FILE
+from torchkiln.image.squashfs import tables
+from torchkiln.image.squashfs.codec import Codec
+from torchkiln.image.squashfs.layer import Layer
 from torchkiln.project import Project
 
-# Level 1 packs several times faster than gzip's default, for an image a few percent larger.
-_LEVELS = {"gzip": "1", "zstd": "3"}
-_MEMORY = "512M"
+_FLUSH_EVERY = 128 << 20
 
 
-def pack_sif(project: Project, mksquashfs: Path, root: Path, manifest: Manifest, target: Path) -> None:
-    assert manifest.compress
-    items = _describe(root, manifest)
-    argv: process.Argv = [
-        *(mksquashfs, root, target, "-noappend", "-offset", str(sif.file_system_offset(items))),
-        *("-comp", manifest.compress, "-Xcompression-level", _LEVELS[manifest.compress]),
-        *("-all-root", "-all-time", "0", "-mkfs-time", "0", "-no-xattrs", "-no-hardlinks"),
-        # Whatever the builder's umask was, every user can read the image.
-        *("-root-mode", "755", "-force-dir-mode", "755", "-force-file-mode", "u+rw,go=u,go-w"),
-        *("-processors", str(project.jobs), "-mem", _MEMORY, "-percentage", "-quiet", "-exit-on-error"),
-    ]
-    env = {name: value for name, value in os.environ.items() if name != "SOURCE_DATE_EPOCH"}
-    with project.reporter.stage("Packing", 100) as bar:
-        shown = 0
+def describe(metadata: Path, root: Path, manifest: Manifest, sbom: str) -> list[sif.Item]:
+    """What `apptainer inspect` and `torchkiln inspect` read without mounting the image.
 
-        def follow(line: str) -> None:
-            nonlocal shown
-            if line.isdigit():
-                bar.advance(int(line) - shown)
-                shown = int(line)
-
-        done = process.capture(argv, env=env, on_line=follow)
-        done.require("packing the image", "if the disk is full, TORCHKILN_OUT_DIR moves the images")
-    sif.write_header(target, items, manifest.id)
-
-
-def _describe(root: Path, manifest: Manifest) -> list[sif.Item]:
-    """What `apptainer inspect` and `torchkiln inspect` read without mounting the image."""
-    folder = root / ".singularity.d"
-    labels = json.loads(_text(folder / "labels.json") or "{}") | manifest.labels
+    `metadata` is the base's .singularity.d. The files that repeat the items inside the image go under `root`.
+    """
+    labels = json.loads(_text(metadata / "labels.json") or "{}") | manifest.labels
     definition = "Bootstrap: scratch\n# Assembled by torchkiln from the locks in /opt/env/share/torchkiln/lock.\n"
-    overwrite(folder / "labels.json", json.dumps(labels, indent=2) + "\n")
-    overwrite(folder / "Singularity", definition)
+    overwrite(root / ".singularity.d/labels.json", json.dumps(labels, indent=2) + "\n")
+    overwrite(root / ".singularity.d/Singularity", definition)
     attributes = {
         "labels": labels,
         "deffile": definition,
-        "environment": {f"/{p.relative_to(root)}": _text(p) for p in sorted(folder.glob("env/9[016]-*"))},
-        "runscript": _text(folder / "runscript"),
-        "test": _text(folder / "test"),
-        "helpfile": _text(folder / "runscript.help"),
+        "environment": {f"/.singularity.d/env/{p.name}": _text(p) for p in sorted(metadata.glob("env/9[016]-*"))},
+        "runscript": _text(metadata / "runscript"),
+        "test": _text(metadata / "test"),
+        "helpfile": _text(metadata / "runscript.help"),
     }
-    metadata = json.dumps({"data": {"attributes": attributes}, "type": "container"})
+    inspected = json.dumps({"data": {"attributes": attributes}, "type": "container"})
     return [
         sif.Item(sif.DEFINITION, "", definition.encode()),
-        sif.Item(sif.JSON, "inspect-metadata.json", metadata.encode()),
+        sif.Item(sif.JSON, "inspect-metadata.json", inspected.encode()),
         sif.Item(sif.JSON, MANIFEST_FILE, manifest.to_json().encode()),
+        sif.Item(sif.JSON, SBOM_FILE, sbom.encode()),
     ]
+
+
+def pack_sif(
+    project: Project, layers: Sequence[Layer], codec: Codec, items: Sequence[sif.Item], identity: str, target: Path
+) -> None:
+    total = sum(layer.data_size for layer in layers)
+    with project.reporter.stage("Packing", total, in_bytes=True) as bar, target.open("wb") as image:
+        with ThreadPoolExecutor(2) as helpers:
+            # The tables are worked out, and the disk is kept busy, while the data is copied.
+            described = helpers.submit(tables.describe, layers, codec)
+            flushes: list[Future[None]] = []
+            flushed = 0
+            image.seek(sif.file_system_offset(items) + tables.SUPERBLOCK.size)
+            for layer in layers:
+                with layer.file.open("rb") as source:
+                    for start in range(0, layer.data_size, CHUNK):
+                        size = min(CHUNK, layer.data_size - start)
+                        if image.write(source.read(size)) != size:
+                            raise ToolFailed(f"{layer.file} changed during the build", "build again")
+                        bar.advance(size)
+                        if image.tell() - flushed > _FLUSH_EVERY and all(flush.done() for flush in flushes[-1:]):
+                            flushes.append(helpers.submit(os.fdatasync, image.fileno()))
+                            flushed = image.tell()
+            for flush in flushes:
+                flush.result()  # a full disk may be reported only once
+        superblock, rest = described.result()
+        image.write(rest)
+        image.seek(sif.file_system_offset(items))
+        image.write(superblock)
+        image.flush()
+        sif.write_header(target, items, identity)
+        os.fsync(image.fileno())
 
 
 def _text(path: Path) -> str:

@@ -2,14 +2,19 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torchkiln import __version__
-from torchkiln.files import fingerprint, sha256_file
+from torchkiln.files import fingerprint
 from torchkiln.image.builds import Image, docker_tag, kept_path, read_manifest
+from torchkiln.image.manifest import Manifest
 from torchkiln.image.other_base import Base
-from torchkiln.image.shipped import shipped_inputs
+from torchkiln.image.shipped import assembler_digest, furnishings_digest
 from torchkiln.lock.model import Lock
 from torchkiln.project import Project
+
+if TYPE_CHECKING:
+    from torchkiln.image.contents import Contents
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,24 @@ class BuildPlan:
     def python_series(self) -> str:
         return ".".join(self.lock.record.python.split(".")[:2])
 
+    def manifest(self, contents: "Contents") -> Manifest:
+        from torchkiln.image.contents import installed_torch, requested_modules
+
+        lock = self.lock
+        return Manifest(
+            name=self.name,
+            id=self.id,
+            kind=self.kind,
+            **lock.record.model_dump(include={"flavor", "variant", "source", "python"}),
+            torch=installed_torch(contents, lock),
+            compress=self.compress,
+            compiler=self.compiler,
+            base=self.base.label if self.base else None,
+            torchkiln=__version__,
+            imports=requested_modules(contents, lock),
+            packages=dict(sorted(lock.versions.items())),
+        )
+
     def finished(self) -> Image | None:
         manifest = read_manifest(self.path)
         if manifest and self.kind == "docker":
@@ -38,11 +61,19 @@ class BuildPlan:
 
 
 def plan_build(
-    project: Project, name: str, lock: Lock, kind: str, compress: str, base: Base | None = None
+    project: Project,
+    name: str,
+    lock: Lock,
+    kind: str,
+    compress: str,
+    base: Base | None = None,
+    *,
+    compiler: bool | None = None,
 ) -> BuildPlan:
-    options = (compress if kind == "sif" else None, kind != "env" and not base and project.settings.compiler)
+    compiler = project.settings.compiler if compiler is None else compiler
+    options = (compress if kind == "sif" else None, kind != "env" and not base and compiler)
     # A plain environment works only where it was built.
     place = str(project.settings.out_dir.resolve()) if kind == "env" else None
-    ours = [__version__, *map(sha256_file, shipped_inputs())]
+    ours = [__version__, assembler_digest(), furnishings_digest()]
     build_id = fingerprint([name, lock.texts, kind, options, base and base.identity, place, ours])[:12]
     return BuildPlan(name, lock, kind, *options, base, build_id, kept_path(project, name, kind, build_id))

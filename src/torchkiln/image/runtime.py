@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Protocol
 
 from torchkiln import process
-from torchkiln.conda.toolchain import tool
 from torchkiln.errors import Unavailable
 from torchkiln.flavors import Variant
 from torchkiln.image.builds import Image
+from torchkiln.image.manifest import PREFIX
 from torchkiln.project import Project
 
 GPU_FLAGS = {"nvidia": "--nv", "amd": "--rocm"}
+MODELS_MARKER = ".torchkiln"
+"""Marks a Hugging Face cache that `download` has filled."""
 
 # Root without every capability, as in many CI containers, needs one of the last two.
 _MODES: tuple[tuple[str, ...], ...] = ((), ("--userns",), ("--no-privs",))
@@ -74,8 +76,10 @@ def site_runtimes(project: Project) -> list[Path]:
 
 @contextmanager
 def launcher(project: Project, image: Image, binds: Sequence[str] = (), *, offline: bool = False) -> Iterator[Launcher]:
+    home = project.settings.models_dir
+    models = {"HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub")} if (home / MODELS_MARKER).exists() else {}
     if image.is_plain_environment:
-        yield Prefixed((image.path.resolve() / "bin/torchkiln-exec",), dict(os.environ))
+        yield Prefixed((image.path.resolve() / "bin/torchkiln-exec",), dict(os.environ) | models)
         return
     if image.tag:
         from torchkiln.image.docker_run import DockerLauncher
@@ -84,27 +88,28 @@ def launcher(project: Project, image: Image, binds: Sequence[str] = (), *, offli
         yield DockerLauncher(project.reporter, image, gpu_vendor(image), folders, binds)
         return
     with project.scratch() as work:
+        program, mode = working_mode(project, image, offline=offline)
+        if "--unsquash" in mode:
+            project.reporter.note("this host cannot mount images, so each run unpacks it first, which is slow")
         # An image that has to be unpacked would fill a small /tmp.
-        env = dict.fromkeys(("APPTAINER_TMPDIR", "SINGULARITY_TMPDIR"), str(work)) | dict(os.environ)
-        options = [*(f"--bind={bind}" for bind in (*_current_folder(), *binds)), *gpu_flags(image)]
-        yield _find_launcher(project, image, options, env, offline)
+        env = dict.fromkeys(("APPTAINER_TMPDIR", "SINGULARITY_TMPDIR"), str(work)) | _helped(program) | models
+        folders = [*_current_folder(), *filter(can_bind, [models["HF_HOME"]] if models else [])]
+        options = [*mode, *(f"--bind={bind}" for bind in (*folders, *binds)), *gpu_flags(image)]
+        yield Prefixed((program, "--quiet", "exec", *options, image.path), env)
 
 
-def _find_launcher(
-    project: Project, image: Image, options: Sequence[str], env: dict[str, str], offline: bool
-) -> Launcher:
+def working_mode(project: Project, image: Image, *, offline: bool = False) -> tuple[Path, tuple[str, ...]]:
+    """The first runtime that can start the image here, and the options that it needs."""
     said = ""
     for program in _runtimes(project, offline):
-        # Apptainer looks for squashfuse and its other helpers on PATH.
-        helped = env | {"PATH": f"{env.get('PATH', os.defpath)}:{program.parent}"}
         for mode in _MODES if os.geteuid() == 0 else _MODES[:2]:
-            probe = Prefixed((program, "--quiet", "exec", *mode, image.path), helped).capture(["/bin/sh", "-c", ":"])
+            argv: process.Argv = [program, "--quiet", "exec", *mode, image.path, "/bin/sh", "-c", ":"]
+            probe = process.capture(argv, env=_helped(program))
             if probe.code == 0:
-                return Prefixed((program, "--quiet", "exec", *mode, *options, image.path), helped)
+                return program, mode
         said = probe.tail
         if _NO_MOUNT.search(said) and not NO_NAMESPACES.search(said):
-            project.reporter.note("this host cannot mount images, so each run unpacks it first, which is slow")
-            return Prefixed((program, "--quiet", "exec", "--unsquash", *options, image.path), helped)
+            return program, ("--unsquash",)
     if NO_NAMESPACES.search(said):
         raise CannotRun(
             "this host cannot run containers: it blocks user namespaces",
@@ -114,7 +119,14 @@ def _find_launcher(
     raise CannotRun(f"no container runtime here can start {project.label(image.path)}", "is the file whole?", said)
 
 
+def _helped(program: Path) -> dict[str, str]:
+    """Apptainer looks for squashfuse and its other helpers on PATH."""
+    return dict(os.environ) | {"PATH": f"{os.environ.get('PATH', os.defpath)}:{program.parent}"}
+
+
 def _runtimes(project: Project, offline: bool) -> Iterator[Path]:
+    from torchkiln.conda.toolchain import tool  # slow to import, and not needed to name a runtime
+
     site = site_runtimes(project)
     yield from site
     if not project.settings.runtime:
@@ -125,8 +137,13 @@ def _runtimes(project: Project, offline: bool) -> Iterator[Path]:
         )
 
 
+def can_bind(folder: str) -> bool:
+    """Not over the image's own system, and not with a character that --bind splits at."""
+    path = Path(folder)
+    system = path.parts[1:2] in ((), ("usr",), ("etc",), ("proc",), ("sys",), ("dev",))
+    return not (system or path == PREFIX.parent or path.is_relative_to(PREFIX) or re.search(r'[,:"]', folder))
+
+
 def _current_folder() -> list[str]:
     """A runtime leaves the current folder out when the image has no mount point for it."""
-    here = str(Path.cwd())
-    system = Path(here).parts[1:2] in ((), ("usr",), ("opt",), ("etc",), ("proc",), ("sys",), ("dev",))
-    return [] if system or re.search(r'[,:"]', here) else [here]
+    return list(filter(can_bind, [str(Path.cwd())]))

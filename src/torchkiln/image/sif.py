@@ -4,6 +4,7 @@ It is written here because Apptainer would copy the whole file system once more,
 a random id and the time into the header.
 """
 
+import hashlib
 import struct
 import uuid
 from collections.abc import Sequence
@@ -11,9 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-DEFINITION, JSON = 0x4001, 0x4006
+from torchkiln.files import CHUNK
 
-_PARTITION = 0x4004
+DEFINITION, JSON = 0x4001, 0x4006
+FILE_SYSTEM = "file system"
+
+_PARTITION, _SIGNATURE = 0x4004, 0x4005
+_NAMES = {DEFINITION: "definition", _PARTITION: FILE_SYSTEM}
 _MAGIC = b"SIF_MAGIC\0"
 _LAUNCHER = b"#!/usr/bin/env run-singularity\n"
 _VERSION, _AMD64 = b"01", b"02"
@@ -79,6 +84,21 @@ def file_system_start(path: Path) -> int | None:
     """Where the root file system of any SIF is, if it is a squashfs."""
     wanted = struct.pack("<2i", _SQUASHFS, _PRIMARY_SYSTEM)
     return next((row[5] for row in _descriptors(path) if row[0] == _PARTITION and row[-1].startswith(wanted)), None)
+
+
+def object_digests(path: Path) -> dict[str, str]:
+    """The sha256 of every object but signatures, by what it is."""
+    digests: dict[str, str] = {}
+    with path.open("rb") as file:
+        for kind, _, number, _, _, offset, size, *_, name, extra in _descriptors(path):
+            label = name.rstrip(b"\0").decode(errors="replace") or _NAMES.get(kind, "")
+            if kind != _SIGNATURE:
+                digest = hashlib.sha256(extra)
+                file.seek(offset)
+                for start in range(0, size, CHUNK):
+                    digest.update(file.read(min(CHUNK, size - start)))
+                digests[label if label and label not in digests else f"object {number}"] = digest.hexdigest()
+    return digests
 
 
 def has_item(path: Path, name: str) -> bool:

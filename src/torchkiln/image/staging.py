@@ -13,10 +13,12 @@ class Staging:
     series: str
     """Its Python, as in 3.10."""
     work: Path
+    interpreter: Path | None = None
+    """For a folder that holds one package, and so no Python."""
 
     @property
     def python(self) -> Path:
-        return self.folder / "bin" / "python"
+        return self.interpreter or self.folder / "bin" / "python"
 
     @property
     def site_packages(self) -> Path:

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -60,17 +61,21 @@ def install_wheels(project: Project, staging: Staging, lock: Lock, wheels: Seque
         *("pip", "install", "--python", staging.python, "--no-deps", "--no-index", "--no-cache", "--quiet"),
         *("--python-platform", Target(staging.series, lock.record.glibc).uv_platform, *names),
     ]
+    if staging.interpreter:
+        arguments += ["--prefix", staging.folder]
     for wheel in wheels:
         arguments += ["--find-links", wheel.parent]
     done = run_uv(project, arguments, staging.work, env={"UV_NO_INSTALLER_METADATA": "1"})
     done.require("installing the pip packages", "if the disk is full, TORCHKILN_CACHE moves the working space")
+    (staging.folder / ".lock").unlink(missing_ok=True)  # uv's own
 
 
 def relocate_scripts(staging: Staging) -> None:
     """Point the wheels' scripts at the image's Python rather than the staged one."""
     if staging.folder == staging.prefix:
         return
-    staged = (str(staging.folder).encode(), shlex.quote(str(staging.folder))[1:-1].encode())
+    home = str(staging.python.parents[1])
+    staged = (os.fsencode(home), os.fsencode(shlex.quote(home)[1:-1]))
     for record in staging.site_packages.glob("*.dist-info/RECORD"):
         rows = record.read_text(encoding="utf-8").splitlines()
         changed = False

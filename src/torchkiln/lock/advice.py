@@ -3,6 +3,7 @@
 import re
 from bisect import bisect
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from packaging.version import Version
 
@@ -104,8 +105,17 @@ def _spelled(name: str) -> str:
     return f"CUDA {variant.cuda}" if variant.cuda else f"ROCm {variant.rocm}" if variant.rocm else "a CPU build"
 
 
-def automatic_flavor(spec: Spec) -> tuple[Flavor, str]:
-    """The flavor that the file was written for, and the evidence."""
+def automatic_flavor(spec: Spec, site_flavors: Sequence[str] = ()) -> tuple[Flavor, str]:
+    """The flavor that the file was written for, unless it does not suit the site; and the evidence."""
+    suitable = [name for name in site_flavors if fits(spec, FLAVORS[name])]
+    with suppress(*[InputError] * bool(suitable)):
+        flavor, evidence = _intended_flavor(spec)
+        if not suitable or flavor.name in suitable:
+            return flavor, evidence
+    return FLAVORS[suitable[0]], "the site's GPUs"
+
+
+def _intended_flavor(spec: Spec) -> tuple[Flavor, str]:
     fitting = fitting_flavors(spec)
     for hint in sorted(spec.hints, key=lambda hint: (not hint.binding, hint.variant == "cpu")):
         asked = Variant(hint.variant)

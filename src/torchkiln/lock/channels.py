@@ -98,7 +98,7 @@ class Channels:
 
     @cached_property
     def _gateway(self) -> rattler.Gateway:
-        return rattler.Gateway(cache_dir=self._project.settings.cache / "repodata")
+        return rattler.Gateway(cache_dir=self._project.tool_caches / "repodata")
 
 
 def is_python_package(record: rattler.RepoDataRecord) -> bool:

@@ -50,7 +50,7 @@ def solve_conda(
             "CONDA_OVERRIDE_CUDA": virtual.get("__cuda", ""),
             "CONDA_OVERRIDE_GLIBC": virtual["__glibc"],
             "TMPDIR": str(work),
-            "XDG_CACHE_HOME": str(project.settings.cache),
+            "XDG_CACHE_HOME": str(project.tool_caches),
         }
         if project.mirrors.ca_bundle:
             env["MAMBA_SSL_VERIFY"] = project.mirrors.ca_bundle

@@ -10,7 +10,6 @@ from torchkiln.errors import InputError, NewerFormat, UsageError
 from torchkiln.files import fingerprint
 from torchkiln.flavors import MAIN_FLAVORS, Flavor, find_flavor
 from torchkiln.lock import store
-from torchkiln.lock.advice import automatic_flavor
 from torchkiln.lock.model import Lock, SpecChoice
 from torchkiln.net.urls import storable
 from torchkiln.project import Project
@@ -31,6 +30,8 @@ class LockRequest:
     source: str = ""
     as_of: date | None = None
     upgrade: bool = False
+    site_flavors: tuple[str, ...] = ()
+    """For `auto`: those that suit the site's GPUs, best first."""
 
 
 @dataclass(frozen=True)
@@ -135,8 +136,11 @@ def _no_flavor() -> UsageError:
 def _flavor(project: Project, request: LockRequest) -> Flavor:
     if request.flavor.lower() != "auto":
         return find_flavor(request.flavor)
+    from torchkiln.lock.advice import automatic_flavor  # slow to import, and seldom needed
+
     path = project.root / request.spec if request.spec else find_spec(project, None)
-    flavor, evidence = automatic_flavor(load_spec(project.root, path or STARTER_SPEC, request.extras, request.groups))
+    spec = load_spec(project.root, path or STARTER_SPEC, request.extras, request.groups)
+    flavor, evidence = automatic_flavor(spec, request.site_flavors)
     project.reporter.note(f"flavor: {flavor.name}, going by {evidence}")
     return flavor
 

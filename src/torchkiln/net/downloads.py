@@ -2,9 +2,10 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import requests
@@ -14,10 +15,11 @@ from torchkiln.files import CHUNK, sha256_file
 from torchkiln.net.http import explain, no_answer
 from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.net.urls import redact
+from torchkiln.process import in_parallel, stop_if_asked
 from torchkiln.project import Project
 from torchkiln.reporter import Bar
 
-_CONNECTIONS = 6
+CONNECTIONS = 6
 _ATTEMPTS = 3
 
 
@@ -35,70 +37,122 @@ def fetch(project: Project, artifacts: Sequence[Artifact], label: str, *, offlin
     """The verified local file of each artifact, in order. Its folder is named after its sha256."""
     if not artifacts:
         return []
-    with project.scratch() as work, project.reporter.stage(label, in_bytes=True) as bar:
-        downloader = _Downloader(project, work, bar)
-        with ThreadPoolExecutor(_CONNECTIONS) as pool:
-            try:
-                jobs = {pool.submit(downloader.provide, a, offline): a for a in dict.fromkeys(artifacts)}
-                found = {jobs[job]: path for job in as_completed(jobs) if (path := job.result())}
-            finally:
-                downloader.stop.set()
-                pool.shutdown(cancel_futures=True)
-    if missing := sorted(artifact.filename for artifact in artifacts if artifact not in found):
-        message = f"--offline, but the cache lacks {len(missing)} of the files: {', '.join(missing)}"
-        raise Unavailable(message, "build once on a machine with a network and the same TORCHKILN_CACHE")
-    return [found[artifact] for artifact in artifacts]
+    with downloading(project, artifacts, label, offline=offline) as downloader:
+        return downloader.get_all(artifacts)
 
 
-class _Downloader:
-    def __init__(self, project: Project, work: Path, bar: Bar) -> None:
-        self.project = project
-        self.work = work
-        self.bar = bar
-        self.stop = threading.Event()
+@contextmanager
+def downloading(
+    project: Project, artifacts: Sequence[Artifact], label: str, *, offline: bool
+) -> Iterator["Downloader"]:
+    """Hands out these artifacts as they are asked for."""
+    with project.scratch() as work, ExitStack() as stage:
+        yield Downloader(project, artifacts, work, label, stage, offline)
 
-    def provide(self, artifact: Artifact, offline: bool) -> Path | None:
-        store = self.project.settings.cache / "downloads"
-        cached = store / artifact.sha256 / artifact.filename
-        if cached.is_file() and sha256_file(cached) == artifact.sha256:
-            return cached
-        if offline:
-            return None
-        url = artifact.locate()
+
+class Downloader:
+    """Its methods may be called from any thread."""
+
+    def __init__(
+        self, project: Project, artifacts: Sequence[Artifact], work: Path, label: str, stage: ExitStack, offline: bool
+    ) -> None:
+        self.project, self.work, self.offline = project, work, offline
+        self._store = project.settings.cache / "downloads"
+        self._guards = {artifact: threading.Lock() for artifact in artifacts}
+        self._connections = threading.Semaphore(CONNECTIONS)
+        self._address = cache(lambda artifact: artifact.locate())
+        self._verified: dict[Artifact, Path] = {}
+        self._counted: set[Artifact] = set()
+        """Those that the bar's total holds already."""
+        self._missing = [artifact for artifact in self._guards if not self._cached(artifact).is_file()]
+        if offline and self._missing:
+            raise _not_cached(self._missing)
+        # The bar ends with the last download, though the block may go on.
+        self._stage = stage
+        self.bar = stage.enter_context(project.reporter.stage(label, in_bytes=True)) if self._missing else Bar()
+
+    @cached_property
+    def _announced(self) -> dict[Artifact, int]:
+        """The size of each missing file, or 0 if its server does not say."""
+        asked = [partial(self._ask_size, artifact) for artifact in self._missing]
+        sizes = in_parallel(asked, 2 * CONNECTIONS)
+        self.bar.extend(sum(sizes))
+        self._counted = {artifact for artifact, size in zip(self._missing, sizes, strict=True) if size}
+        return dict(zip(self._missing, sizes, strict=True))
+
+    @property
+    def missing_bytes(self) -> int:
+        return sum(self._announced.values())
+
+    def size(self, artifact: Artifact) -> int:
+        return self._announced[artifact] if artifact in self._announced else self._cached(artifact).stat().st_size
+
+    def get_all(self, artifacts: Sequence[Artifact]) -> list[Path]:
+        return in_parallel([partial(self.get, artifact) for artifact in artifacts], CONNECTIONS)
+
+    def get(self, artifact: Artifact) -> Path:
+        with self._guards[artifact]:
+            if artifact not in self._verified:
+                path = self._cached(artifact)
+                if not (path.is_file() and sha256_file(path) == artifact.sha256):
+                    if self.offline:
+                        raise _not_cached([artifact])
+                    with self._connections:
+                        path = self._download(artifact)
+                self._verified[artifact] = path
+                if all(each in self._verified for each in self._missing):
+                    self._stage.close()
+            return self._verified[artifact]
+
+    def _ask_size(self, artifact: Artifact) -> int:
+        return self.project.http.size(self._address(artifact))
+
+    def _cached(self, artifact: Artifact) -> Path:
+        return self._store / artifact.sha256 / artifact.filename
+
+    def _download(self, artifact: Artifact) -> Path:
+        url = self._address(artifact)
         draft = self.work / f"{artifact.sha256}-{artifact.filename}"
         problem: Exception | None = None
         found = ""
         for _ in range(_ATTEMPTS):
             try:
-                previous, found = found, self._save(url, draft)
+                previous, found = found, self._save(artifact, url, draft)
             except requests.RequestException as error:
                 problem = no_answer(url, explain(error))
                 continue
-            if self.stop.is_set():
-                return None
             if artifact.sha256 in (found, ""):
-                (store / found).mkdir(parents=True, exist_ok=True)
-                return draft.replace(store / found / artifact.filename)
+                (self._store / found).mkdir(parents=True, exist_ok=True)
+                return draft.replace(self._store / found / artifact.filename)
             problem = _wrong_hash(artifact, found)
             if found == previous:  # the same bytes twice: not an accident on the way
                 break
         assert problem is not None
         raise problem
 
-    def _save(self, url: str, draft: Path) -> str:
+    def _save(self, artifact: Artifact, url: str, draft: Path) -> str:
+        stop_if_asked()
         digest = hashlib.sha256()
         with self.project.http.get(url, stream=True) as response:
             if not response.ok:
                 raise Unavailable(f"cannot download {redact(url)}: HTTP {response.status_code}", MIRROR_HINT)
-            self.bar.extend(int(response.headers.get("Content-Length", 0)))
+            if artifact in self._counted:
+                self._counted.remove(artifact)
+            else:
+                self.bar.extend(int(response.headers.get("Content-Length", 0)))
             with draft.open("wb") as file:
                 for chunk in response.iter_content(CHUNK):
-                    if self.stop.is_set():
-                        break
+                    stop_if_asked()
                     file.write(chunk)
                     digest.update(chunk)
                     self.bar.advance(len(chunk))
         return digest.hexdigest()
+
+
+def _not_cached(artifacts: Sequence[Artifact]) -> Unavailable:
+    names = sorted(artifact.filename for artifact in artifacts)
+    message = f"--offline, but the cache lacks {len(names)} of the files: {', '.join(names)}"
+    return Unavailable(message, "build once on a machine with a network and the same TORCHKILN_CACHE")
 
 
 def _wrong_hash(artifact: Artifact, found: str) -> InputError:

@@ -4,6 +4,7 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -63,6 +64,14 @@ class Http:
             return response
         except (requests.RequestException, ValueError) as error:
             raise no_answer(url, explain(error)) from error
+
+    def size(self, url: str) -> int:
+        """0 if the server does not say; a download will find out why."""
+        with suppress(requests.RequestException, ValueError):
+            verify = self._mirrors.ca_bundle or True
+            with self._hasty.head(self.authorize(url), allow_redirects=True, timeout=5, verify=verify) as response:
+                return int(response.headers.get("Content-Length", 0)) if response.ok else 0
+        return 0
 
     def _session(self, retry: Retry) -> requests.Session:
         session = requests.Session()

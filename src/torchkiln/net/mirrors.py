@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pypi_simple import PYPI_SIMPLE_ENDPOINT
 from rattler import Channel
 
 from torchkiln.errors import InputError
@@ -23,7 +22,6 @@ MIRROR_HINT = (
     "channel_alias in ~/.condarc for conda-forge; a proxy goes in HTTPS_PROXY"
 )
 DEFAULT_CONDA_ALIAS = Channel("conda-forge").base_url.rstrip("/").rpartition("/")[0]
-DEFAULT_PIP_INDEX = PYPI_SIMPLE_ENDPOINT.rstrip("/")
 
 _TOOL_PREFIXES = ("CONDA", "_CONDA", "MAMBA", "PIP_", "UV_", "PYTHON", "VIRTUAL_ENV")
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
@@ -49,6 +47,12 @@ class Mirrors:
         return kept | self.network_variables
 
 
+def default_pip_index() -> str:
+    from pypi_simple import PYPI_SIMPLE_ENDPOINT  # too slow to import for a build that has nothing to do
+
+    return PYPI_SIMPLE_ENDPOINT.rstrip("/")
+
+
 def find_mirrors(environ: Mapping[str, str]) -> Mirrors:
     home = Path(environ.get("HOME") or Path.home())
     config = Path(environ.get("XDG_CONFIG_HOME") or home / ".config")
@@ -65,7 +69,7 @@ def find_mirrors(environ: Mapping[str, str]) -> Mirrors:
         *map(environ.get, ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")),
         *_uv_indexes(environ, config),
         pip.get("index-url"),
-        DEFAULT_PIP_INDEX,
+        default_pip_index(),
     )
     bundles = (
         *map(environ.get, (*_CA_VARIABLES, "PIP_CERT")),

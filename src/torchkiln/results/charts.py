@@ -29,8 +29,8 @@ class Point:
     colour: str
     when: datetime
     value: float
-    margin: float
-    """The factor by which the value may be off."""
+    low: float
+    high: float
 
 
 def bars(points: Sequence[Point], unit: str) -> str:
@@ -39,10 +39,10 @@ def bars(points: Sequence[Point], unit: str) -> str:
         places = range(len(points))
         axes.barh(places, [p.value for p in points], 0.65, xerr=_errors(points), color=[p.colour for p in points])
         for place, point in zip(places, points, strict=True):
-            axes.text(point.value * point.margin, place, f"  {point.value:.3g}", va="center")
+            axes.text(point.high, place, f"  {point.value:.3g}", va="center")
         axes.set_yticks(places, [_short(point.label) for point in points])
         axes.invert_yaxis()
-        axes.set_xlim(0, 1.2 * max(point.value * point.margin for point in points))
+        axes.set_xlim(0, 1.2 * max(point.high for point in points))
         axes.set_xlabel(unit)
         return _svg(axes)
 
@@ -55,7 +55,7 @@ def lines(series: Sequence[Sequence[Point]], unit: str) -> str:
             if len(points) <= _MOST_MARKED:
                 axes.errorbar(days, values, _errors(points), color=points[0].colour, marker="o", markersize=4)
             else:
-                low, high = ([p.value * p.margin**sign for p in points] for sign in (-1, 1))
+                low, high = [p.low for p in points], [p.high for p in points]
                 axes.fill_between(days, low, high, color=points[0].colour, alpha=0.2, linewidth=0)
                 axes.plot(days, values, color=points[0].colour, linewidth=1)
         locator = dates.AutoDateLocator(minticks=2, maxticks=6)  # type: ignore[no-untyped-call]
@@ -73,7 +73,7 @@ def _axes(height: float, left: float) -> Axes:
 
 
 def _errors(points: Sequence[Point]) -> list[list[float]]:
-    return [[p.value - p.value / p.margin for p in points], [p.value * p.margin - p.value for p in points]]
+    return [[p.value - p.low for p in points], [p.high - p.value for p in points]]
 
 
 def _short(label: str) -> str:

@@ -18,7 +18,7 @@ from torchkiln.image.builds import Image
 from torchkiln.image.runtime import Launcher, Prefixed, launcher
 from torchkiln.project import Project
 from torchkiln.records import Record, parse_record
-from torchkiln.results.model import Diagnosis, Result
+from torchkiln.results.model import Diagnosis, Fit, Result
 
 R = TypeVar("R", bound=Record)
 
@@ -41,13 +41,17 @@ class Subject:
         with self.project.reporter.stage("Timing"):
             return self._ask(Result, ["--output=", *options])
 
+    def fit(self, target: str, options: Sequence[str]) -> Fit:
+        with self.project.reporter.stage("Searching"):
+            return self._ask(Fit, ["fit", target, *options])
+
     def _ask(self, kind: type[R], arguments: Sequence[str]) -> R:
         done = self.launcher.capture([*self.program, *arguments, "--json"])
         # A library may print before the JSON does.
         if found := re.search(r"^\{$.*^\}$", done.stdout, re.MULTILINE | re.DOTALL):
             return parse_record(kind, found[0], "the output of bench/", "build the image again")
         if refusal := re.search(r"^error: (.*)\nhint: (.*)", done.stderr, re.MULTILINE):
-            error = DeviceError if done.code == DeviceError.exit_code else InputError
+            error = {kind.exit_code: kind for kind in (DeviceError, ToolFailed)}.get(done.code, InputError)
             raise error(refusal[1], refusal[2])
         raise ToolFailed(f"{self.program[0]} gave no result (exit code {done.code})", "", done.tail)
 

@@ -104,8 +104,22 @@ class Result(Record):
         return all(each.correct for each in self.measurements)
 
 
+class Fit(Record):
+    largest: int
+    recommended: int
+    margin_percent: float
+    limited_by: str
+    device: Device
+    memory: int | None
+
+
+class Facts(Model):
+    torch: TorchBuild | None = None
+
+
 class Diagnosis(Record):
     findings: tuple[Finding, ...]
+    facts: Facts = Facts()
 
     @property
     def errors(self) -> list[Finding]:

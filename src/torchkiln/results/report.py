@@ -9,14 +9,12 @@ import jinja2
 from torchkiln.errors import InputError
 from torchkiln.project import Project
 from torchkiln.results import charts, history
-from torchkiln.results.intervals import CONFIDENCE, estimate, margin
+from torchkiln.results.intervals import CONFIDENCE, estimate
 from torchkiln.results.model import Measurement, Result
 
 _SIGNATURE = b'<meta name="generator" content="torchkiln">'
 # One for each series that is drawn; readers with any common kind of colour blindness can tell the first eight apart.
 _COLOURS = "#0072b2 #e69f00 #009e73 #cc79a7 #56b4e9 #d55e00 #7f7f7f #bcbd22 #332288 #882255 #117733 #aa4499".split()  # noqa: SIM905
-# Beyond this, an interval says only that the timing is useless, and would squash the rest of its chart.
-_WIDEST = 3.0
 
 
 @dataclass(frozen=True)
@@ -69,5 +67,6 @@ def render_report(results: Sequence[Result], skipped: Sequence[str]) -> str:
 
 def _point(label: str, colour: str, result: Result, each: Measurement) -> charts.Point:
     quiet = estimate(each)
-    value = each.rate[0] * each.median_s / quiet.seconds if each.rate else quiet.seconds
-    return charts.Point(label, colour, result.created, abs(value), min(margin(quiet), _WIDEST))
+    times = (quiet.seconds, *quiet.interval)
+    value, *ends = (abs(each.rate[0]) * each.median_s / time for time in times) if each.rate else times
+    return charts.Point(label, colour, result.created, value, min(ends), max(ends))

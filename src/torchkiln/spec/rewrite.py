@@ -9,7 +9,7 @@ from packaging.specifiers import SpecifierSet
 from torchkiln.conda.lockfile import ALIAS
 from torchkiln.errors import InputError
 from torchkiln.flavors import CORE, EXTENSIONS
-from torchkiln.net.mirrors import DEFAULT_CONDA_ALIAS, DEFAULT_PIP_INDEX
+from torchkiln.net.mirrors import DEFAULT_CONDA_ALIAS, default_pip_index
 from torchkiln.net.urls import redact
 from torchkiln.spec.conda_syntax import pip_ranges
 from torchkiln.spec.model import (
@@ -103,7 +103,7 @@ def _index(spec: Spec, address: Address) -> None:
     if host.endswith("pytorch.org") or only_torch or re.search(r"torch_(stable|lts)|pytorch-wheels", parts.path):
         _hint(spec, parts.path, shown, address.origin)
         spec.notes.append(Note("dropped", shown, _OWNS_TORCH, address.origin))
-    elif host == urlsplit(DEFAULT_PIP_INDEX).hostname or matches("indexes.mirrors", host):
+    elif host == urlsplit(default_pip_index()).hostname or matches("indexes.mirrors", host):
         why = "PyPI is used anyway, through the mirror in your own pip settings"
         spec.notes.append(Note("dropped", shown, why, address.origin))
     elif all(known.url != address.url.rstrip("/") for known in spec.addresses):

@@ -1,0 +1,135 @@
+"""Finding the largest size at which the user's step does not run out of memory."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import os
+import re
+import resource
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, Callable
+
+from . import children, devices, facts, probe
+from .errors import BenchError, DeviceError, UserCodeError
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|can't allocate memory|bad_alloc|Cannot allocate memory")
+_DAY = 86400
+
+
+def run(target: str, device: str, start: int, most: int, margin: float, memory: int) -> dict[str, Any]:
+    """`low` is the largest size known to fit, and `high` the smallest known not to."""
+    if not re.fullmatch(r"[\w./-]+:[\w.]+", target):
+        raise BenchError(f"{target!r} does not name a function", "write it as module:function, as in train:step")
+    bounds = {"low": 0, "high": most + 1}
+    told: dict[str, Any] = {}
+    while bounds["high"] - bounds["low"] > 1:
+        arguments = {"target": target, "device": device, "start": start, "most": most, "memory": memory, **bounds}
+        told = children.ask("fit", arguments, _DAY)
+        bounds = told.get("bounds", bounds)
+        if "refused" in told:
+            raise {"device": DeviceError, "target": BenchError, "step": UserCodeError}[told["kind"]](*told["refused"])
+        if "ended" in told:
+            # The kernel or the C library may end a process for memory before Python hears of it.
+            if "trying" not in told or not re.search(
+                "too much memory|signal 6|[Aa]lloc|creation failed", told["ended"]
+            ):
+                raise UserCodeError(f"{target} stopped: {told['ended']}", "run it by itself, with a small size")
+            bounds["high"] = told["trying"]
+    if not bounds["low"]:
+        raise DeviceError(f"{target} runs out of memory even at size 1", "use a smaller model, or a larger device")
+    return {
+        "format": 1,
+        "largest": bounds["low"],
+        "recommended": max(1, int(bounds["low"] * (100 - margin) // 100)),
+        "margin_percent": margin,
+        "limited_by": "max" if bounds["low"] == most else "memory",
+        "device": told["device"],
+        "memory": told["memory"],
+    }
+
+
+def next_size(low: int, high: int, start: int, most: int) -> int:
+    """Double until a size fails, then halve the gap."""
+    return min(max(2 * low, start), most) if high > most else (low + high) // 2
+
+
+def search(
+    tell: children.Tell, target: str, device: str, start: int, most: int, memory: int, low: int, high: int
+) -> None:
+    """The child's side. It goes on until the bounds meet or it is killed."""
+    torch = probe.import_torch(tell)
+    if not torch:
+        return
+    try:
+        chosen = devices.choose(torch, device)[0]
+        tell("device", chosen.facts())
+        tell("memory", _limit_memory(torch, chosen, memory))
+        step = _load(target)
+        while high - low > 1:
+            size = next_size(low, high, start, most)
+            tell("trying", size)
+            low, high = (size, high) if _fits(torch, chosen, step, size) else (low, size)
+            tell("bounds", {"low": low, "high": high})
+    except BenchError as error:
+        tell("kind", {DeviceError: "device", UserCodeError: "step"}.get(type(error), "target"))
+        tell("refused", [str(error), error.hint])
+
+
+def _limit_memory(torch: Any, device: devices.Device, asked: int) -> int | None:
+    if device.type == "cuda" and device.memory:
+        torch.cuda.set_device(device.id)
+        if asked:
+            torch.cuda.set_per_process_memory_fraction(min(1.0, asked / device.memory))
+        return min(asked or device.memory, device.memory)
+    # With no limit, the search would push a shared machine until the kernel killed something.
+    limit = asked or facts.spare_memory()
+    if limit and sys.platform == "linux":
+        torch.set_num_threads(min(torch.get_num_threads(), facts.usable_cores()))
+        torch.ones(1 << 20).sum()  # its threads' stacks must exist before the limit is counted from here
+        used = re.search(r"VmData:\s+(\d+)", facts.read(Path("/proc/self/status")))
+        resource.setrlimit(resource.RLIMIT_DATA, (limit + int(used.group(1) if used else 0) * 1024,) * 2)
+    return limit
+
+
+def _load(target: str) -> Callable[[int], object]:
+    name, _, attributes = target.partition(":")
+    path = Path(name)
+    if "/" in name or name.endswith(".py"):
+        sys.path.insert(0, str(path.parent.resolve()))
+        name = path.stem
+    sys.path.insert(0, os.curdir)
+    try:
+        found: Any = importlib.import_module(name)
+        for attribute in attributes.split("."):
+            found = getattr(found, attribute)
+    except Exception as error:
+        raise BenchError(
+            f"cannot load {target}: {_cause(error)}", "run this in the folder that has the module"
+        ) from error
+    return found  # type: ignore[no-any-return]
+
+
+def _fits(torch: Any, device: devices.Device, step: Callable[[int], object], size: int) -> bool:
+    try:
+        for _ in range(2):  # an optimizer's state exists only from the second step on
+            step(size)
+        device.synchronize(torch)
+        fits = True
+    except Exception as error:
+        if not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
+            hint = "it must take a size and do one step; --start and --max keep to the sizes that it accepts"
+            raise UserCodeError(f"the step fails at size {size}: {_cause(error)}", hint) from error
+        fits = False
+    gc.collect()
+    torch.cuda.empty_cache()
+    return fits
+
+
+def _cause(error: Exception) -> str:
+    """With the innermost place in the user's own files."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if "/lib/python" not in frame.filename]
+    where = [f" ({Path(f.filename).name}:{f.lineno})" for f in frames if not f.filename.startswith("<")][-1:]
+    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0] + "".join(where)

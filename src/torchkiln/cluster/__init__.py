@@ -1,0 +1,1 @@
+"""Sites, batch scripts and Slurm."""

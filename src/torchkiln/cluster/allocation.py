@@ -1,0 +1,178 @@
+"""What a job asks of Slurm: the user's wishes, filled in from the site's profile and checked against it."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from string import Template
+
+from torchkiln.cluster.durations import format_duration
+from torchkiln.cluster.sites import Partition, Site
+from torchkiln.cluster.suitability import Place, Problem
+
+# A script or a charge depends on these, so they have flags of their own.
+OUR_FLAGS = {
+    **dict.fromkeys(("--time", "-t"), "--time"),
+    **dict.fromkeys(("--partition", "-p"), "--partition"),
+    **dict.fromkeys(("--nodes", "-N"), "--nodes"),
+    **dict.fromkeys(("--account", "-A"), "--account"),
+    **dict.fromkeys(("--cpus-per-task", "-c"), "--cpus"),
+    **dict.fromkeys(("--gpus", "-G", "--gpus-per-node"), "--gpus"),
+    **dict.fromkeys(("--job-name", "-J"), "--job-name"),
+    **dict.fromkeys(("--output", "-o"), "the setting logs_dir"),
+}
+_TIME_WHERE_CHARGED = 3600
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """Empty or 0 leaves a choice to the site."""
+
+    gpus: int | None = None
+    """On each node."""
+    gpu_type: str = ""
+    nodes: int = 1
+    seconds: int = 0
+    mem: str = ""
+    cpus: int = 0
+    account: str = ""
+    partition: str = ""
+    after: tuple[str, ...] = ()
+    extra: tuple[tuple[str, str], ...] = ()
+    """Other options of sbatch, with their values."""
+
+
+@dataclass(frozen=True)
+class Allocation:
+    site: Site
+    wishes: Wishes
+
+    @property
+    def gpus(self) -> int:
+        return self.wishes.gpus or 0
+
+    @property
+    def limits(self) -> Partition:
+        return self.site.limits(self.wishes.partition)
+
+    @property
+    def place(self) -> Place:
+        return Place(self.site, self.wishes.partition, self.wishes.gpu_type)
+
+    @property
+    def cpus(self) -> int:
+        return self.wishes.cpus or self.site.cores_per_gpu * self.gpus
+
+    @property
+    def options(self) -> list[tuple[str, str]]:
+        """For sbatch or salloc."""
+        wishes = self.wishes
+        # What the user typed is passed on even if the site is said to reject it, since --no-check leads here.
+        ours = {"--ntasks": str(wishes.nodes), "--cpus-per-task": str(self.cpus or "")}
+        options = {
+            "--partition": wishes.partition,
+            "--account": wishes.account,
+            "--nodes": str(wishes.nodes),
+            **{name: value for name, value in ours.items() if name not in self.site.rejects},
+            **({"--cpus-per-task": str(wishes.cpus)} if wishes.cpus else {}),
+            **self._gpu_request,
+            "--mem": wishes.mem,
+            "--time": format_duration(wishes.seconds) if wishes.seconds else "",
+            "--dependency": ":".join(("afterany", *wishes.after)) if wishes.after else "",
+        }
+        return [*((name, value) for name, value in options.items() if value), *wishes.extra]
+
+    @property
+    def step_options(self) -> list[str]:
+        """One task on each node, with all of the job's cores and GPUs there, which it may not inherit."""
+        options = {"--nodes": self.wishes.nodes, "--ntasks": self.wishes.nodes, "--cpus-per-task": self.cpus}
+        return [f"{name}={value}" for name, value in (options | self._gpu_request).items() if value]
+
+    @property
+    def _gpu_request(self) -> dict[str, str]:
+        count = ":".join(filter(None, (self.wishes.gpu_type, str(self.gpus))))
+        forms = {"gres": {"--gres": f"gpu:{count}"}, "gpus-per-node": {"--gpus-per-node": count}, "none": {}}
+        return forms[self.site.gpu_request] if self.gpus else {}
+
+
+def allocate(
+    site: Site, wishes: Wishes, *, wants_gpu: bool, fills_node: bool = False, interactive: bool = False
+) -> Allocation:
+    """With `fills_node`, the work can use every GPU of a node that is paid for as a whole."""
+    on_gpus = wants_gpu if wishes.gpus is None else wishes.gpus > 0
+    special = site.cpu_partition if not on_gpus else site.interactive_partition if interactive else ""
+    partition = wishes.partition or special or site.partition
+    limits = site.limits(partition)
+    usual_gpus = (limits.gpus_per_node or 1) if fills_node and limits.whole_nodes else 1
+    charged = limits.node_rate or limits.gpu_rate
+    filled = replace(
+        wishes,
+        partition=partition,
+        gpus=usual_gpus * on_gpus if wishes.gpus is None else wishes.gpus,
+        seconds=wishes.seconds or (min(_TIME_WHERE_CHARGED, limits.max_time or _TIME_WHERE_CHARGED) if charged else 0),
+        account=wishes.account or expanded(site.account, os.environ),
+    )
+    return Allocation(site, filled)
+
+
+def expanded(text: str, environ: Mapping[str, str]) -> str:
+    """With its $VARIABLES filled in; empty if one is not set."""
+    try:
+        return Template(text).substitute(environ)
+    except (KeyError, ValueError):
+        return ""
+
+
+def problems(allocation: Allocation) -> Iterator[Problem]:
+    site, wishes = allocation.site, allocation.wishes
+    where = f"{site.title}'s partition {wishes.partition}" if wishes.partition else site.title
+    for message, flag in _over_limits(allocation):
+        roomy = [
+            name
+            for name in site.partitions
+            if site.limits(name) != Partition()
+            and not any(_over_limits(Allocation(site, replace(wishes, partition=name))))
+        ]
+        yield Problem(
+            f"{where} {message}", f"lower {flag}" + (f", or use --partition {' or '.join(roomy)}" if roomy else "")
+        )
+    for name, _ in allocation.options:
+        if name in site.rejects:
+            yield Problem(f"{site.title} rejects {name}", f"leave out {OUR_FLAGS.get(name, name)}")
+    if site.account_form and wishes.account and not fnmatchcase(wishes.account, site.account_form):
+        message = f"an account at {site.title} looks like {site.account_form}, not {wishes.account}"
+        yield Problem(message, f"use --account {site.account_form.replace('*', wishes.account)}")
+
+
+def _over_limits(allocation: Allocation) -> Iterator[tuple[str, str]]:
+    limits, wishes = allocation.limits, allocation.wishes
+    if 0 < limits.max_time < wishes.seconds:
+        yield f"allows {format_duration(limits.max_time)}, not {format_duration(wishes.seconds)}", "--time"
+    if 0 < limits.max_nodes < wishes.nodes:
+        yield f"allows {limits.max_nodes} node(s), not {wishes.nodes}", "--nodes"
+    if allocation.gpus and allocation.site.gpus_in(wishes.partition) == {}:
+        yield "has no GPUs", "--gpus"
+    if 0 < limits.gpus_per_node < allocation.gpus:
+        yield f"has {limits.gpus_per_node} GPUs on a node, not {allocation.gpus}", "--gpus, which counts for each node"
+    elif 0 < limits.max_gpus < allocation.gpus * wishes.nodes:
+        yield f"allows {limits.max_gpus} GPU(s) in a job, not {allocation.gpus * wishes.nodes}", "--gpus"
+
+
+def cautions(allocation: Allocation) -> Iterator[str]:
+    site, wishes, limits = allocation.site, allocation.wishes, allocation.limits
+    if site.account_form and not (wishes.account or os.environ.get("SBATCH_ACCOUNT")):
+        yield f"{site.title} needs --account, in the form {site.account_form}"
+    if site.partitions and wishes.partition not in (*site.partitions, ""):
+        yield f"no partition {wishes.partition} is known at {site.title}, so its limits are not checked"
+    if limits.whole_nodes and (idle := limits.gpus_per_node - allocation.gpus) > 0:
+        yield (
+            f"{idle} of each node's {limits.gpus_per_node} GPUs are paid for and idle; "
+            "--each FILE or --distributed would use them all"
+        )
+
+
+def gigabytes(mem: str) -> float:
+    """Slurm's default unit is the megabyte."""
+    found = re.fullmatch(r"(\d+)([KMGT]?)", mem)
+    return int(found[1]) * 1024.0 ** ("KMGT".index(found[2] or "M") - 2) if found else 0

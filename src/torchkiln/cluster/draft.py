@@ -1,0 +1,71 @@
+"""A site's profile, drafted from what sinfo lists. Pure functions."""
+
+import json
+import re
+from typing import Any
+
+# By the names that sites give their GPU types. The first pattern that matches counts.
+_ARCHITECTURES = {
+    r"k80": "sm_37",
+    r"p100": "sm_60",
+    r"p40|1080": "sm_61",
+    r"v100": "sm_70",
+    r"(?<![a-z])t4|2080": "sm_75",
+    r"a100(?!0)|a30(?!0)": "sm_80",
+    r"a40|a10|a[56]000|3090": "sm_86",
+    r"l4|4090": "sm_89",
+    r"h[12]00": "sm_90",
+    r"b200": "sm_100",
+    r"50[789]0": "sm_120",
+    r"mi[56]0": "gfx906",
+    r"mi100": "gfx908",
+    r"mi2[15]0": "gfx90a",
+    r"mi3[02][05]": "gfx942",
+}
+
+
+def draft_profile(listing: str) -> dict[str, Any]:
+    """`listing` has lines such as `gpu*|1-00:00:00|gpu:a100:4(S:0-1)`; the star marks the default partition."""
+    partitions: dict[str, dict[str, Any]] = {}
+    default = ""
+    for name, star, limit, resources in re.findall(r"^([^|*\s]+)(\*?)\|(.*)\|(.*)$", listing, re.MULTILINE):
+        default = name if star else default
+        partition = partitions.setdefault(name, {"gpus": {}})
+        if re.fullmatch(r"[\d:-]+", limit) and limit.strip("0:-"):
+            partition["max_time"] = limit
+        found = re.findall(r"\bgpu:(?:([^:,]+):)?(\d+)(?=[(,]|$)", resources.strip())
+        partition["gpus"] |= {kind: architecture_of(kind) for kind, _ in found}
+        if found:
+            partition["gpus_per_node"] = max(partition.get("gpus_per_node", 0), sum(int(count) for _, count in found))
+    with_gpus = [name for name, partition in partitions.items() if partition["gpus"]]
+    profile: dict[str, Any] = {"partition": default if default in with_gpus else next(iter(with_gpus), default)}
+    if default != profile["partition"]:
+        profile["cpu_partition"] = default
+    return profile | {"partitions": partitions}
+
+
+def as_toml(name: str, profile: dict[str, Any]) -> str:
+    lines = [
+        "# Drafted from sinfo. Add the modules, binds and charges that your site's manual gives.",
+        f"site = {_value(name)}\n",
+        f"[sites.{_key(name)}]",
+        *(f"{key} = {_value(value)}" for key, value in profile.items() if key != "partitions"),
+    ]
+    for partition, limits in profile["partitions"].items():
+        lines += [f"\n[sites.{_key(name)}.partitions.{_key(partition)}]"]
+        lines += [f"{key} = {_value(value)}" for key, value in limits.items()]
+    return "\n".join(lines) + "\n"
+
+
+def architecture_of(kind: str) -> str:
+    return next((gpu for pattern, gpu in _ARCHITECTURES.items() if re.search(pattern, kind.lower())), "")
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _value(name)
+
+
+def _value(value: object) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_key(k)} = {_value(v)}" for k, v in value.items()) + " }" if value else "{}"
+    return json.dumps(value, ensure_ascii=False)

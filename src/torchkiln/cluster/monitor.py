@@ -1,0 +1,25 @@
+"""Watching the GPUs while a command runs here, with the functions that a job's script uses."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torchkiln import process
+from torchkiln.cluster.script import TEMPLATES
+from torchkiln.project import Project
+
+
+@contextmanager
+def monitoring(project: Project) -> Iterator[None]:
+    with project.scratch() as work:
+
+        def call(function: str) -> process.Argv:
+            return ["bash", "-c", f'. "$0" && {function}', TEMPLATES / "monitor.bash", work / "samples"]
+
+        with process.alongside(call('sample_gpus >"$1"')):
+            yield
+        (work / "samples").touch()
+        sys.stdout.flush()
+        for line in process.capture(call('report_gpus "$1"')).stderr.splitlines():
+            say = project.reporter.warn if line.startswith("warning: ") else project.reporter.note
+            say(line.removeprefix("warning: "))

@@ -1,0 +1,87 @@
+"""Slurm's commands, and what they print."""
+
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchkiln import process
+from torchkiln.errors import ToolFailed, Unavailable
+
+_OVER = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT UNKNOWN"
+TIMED_OUT = 124
+"""As timeout(1) has it."""
+
+
+@dataclass(frozen=True)
+class Status:
+    state: str
+    reason: str = ""
+    code: int | None = None
+
+    @property
+    def over(self) -> bool:
+        return self.state in _OVER.split()
+
+    @property
+    def exit_code(self) -> int:
+        """Slurm gives 0 for a job that timed out or was cancelled."""
+        if self.state in ("TIMEOUT", "DEADLINE"):
+            return TIMED_OUT
+        return self.code or {"COMPLETED": 0, "CANCELLED": 143}.get(self.state, ToolFailed.exit_code)
+
+
+def available() -> bool:
+    return shutil.which("sbatch") is not None
+
+
+def _ask(*argv: str | Path) -> process.Finished:
+    if not shutil.which(argv[0]):
+        hint = "run this on the cluster's login node; `submit --script-only` needs no Slurm"
+        raise Unavailable(f"Slurm's {argv[0]} is not on PATH", hint)
+    # These would change what the commands print, or which jobs they act on.
+    env = {name: value for name, value in os.environ.items() if not re.match("S(QUEUE|INFO|ACCT|CANCEL)_", name)}
+    return process.capture(argv, env=env)
+
+
+def submit(script: Path) -> str:
+    """The job's id."""
+    done = _ask("sbatch", "--parsable", script)
+    # Some sites print a banner first.
+    if done.code or not (ids := re.findall(r"^(\d+)(?:;\S+)?$", done.stdout, re.MULTILINE)):
+        hint = "correct that option; `--script-only` shows the script, and torchkiln.toml can change the site's profile"
+        raise ToolFailed("Slurm did not take the job", hint, f"{done.stdout}\n{done.stderr}".strip())
+    return str(ids[-1])
+
+
+def cancel(job: str) -> None:
+    _ask("scancel", job).require(f"cancelling job {job}")
+
+
+def queued() -> dict[str, Status]:
+    """The user's jobs that the controller still knows, in one request. An array counts as one."""
+    done = _ask("squeue", "--noheader", "--all", f"--user={os.getuid()}", "--states=all", "--format=%F|%T|%r")
+    rows = [line.split("|", 2) for line in done.require("asking Slurm for jobs").stdout.splitlines() if "|" in line]
+    jobs = [(job, Status(state, "" if reason == "None" else reason)) for job, state, reason in rows]
+    return dict(sorted(jobs, key=lambda pair: (not pair[1].over, pair[1].state != "COMPLETED")))
+
+
+def outcome(job: str) -> Status | None:
+    """How a job ended: the controller remembers for some minutes, and accounting, where there is any, for good."""
+    shown = _ask("scontrol", "--oneliner", "show", "job", job).stdout
+    rows = re.findall(r"\bJobState=(\w+) .*?\bExitCode=(\d+):(\d+)", shown)
+    if not rows and shutil.which("sacct"):
+        listed = _ask("sacct", "--noheader", "--allocations", "--parsable2", "--format=state,exitcode", f"--jobs={job}")
+        rows = re.findall(r"^(\w+).*\|(\d+):(\d+)$", listed.stdout, re.MULTILINE)
+    ends = [Status(state, code=128 + int(signal) if int(signal) else int(code)) for state, code, signal in rows]
+    return max(ends, key=lambda end: end.state != "COMPLETED", default=None)
+
+
+def script_of(job: str) -> str:
+    """With its command line, which is all that an interactive job has."""
+    return _ask("scontrol", "write", "batch_script", job, "-").stdout + _ask("scontrol", "show", "job", job).stdout
+
+
+def partition_listing() -> str:
+    return _ask("sinfo", "--noheader", "--exact", "--format=%P|%l|%G").require("asking Slurm for partitions").stdout

@@ -1,0 +1,92 @@
+"""What caches and old builds take. Only what torchkiln made is ever listed."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchkiln.conda.toolchain import toolchain_prefix
+from torchkiln.errors import KilnError
+from torchkiln.files import abandoned_scratch, remove_tree
+from torchkiln.image.builds import KINDS, current_path, docker_tag, read_manifest
+from torchkiln.project import Project
+
+# The cache may be a folder that the user keeps other things in, so its entries are known by their names.
+_CACHES = {
+    "downloads": ("downloads", r"[0-9a-f]{64}"),
+    "packed packages": ("layers", r"\.?[0-9a-f]{64}\.layer.*"),
+    "base images": ("bases", r"[0-9a-f]{24}\.sif|[0-9a-f]{64}\.json"),
+    "git checkouts": ("git", r"[0-9a-f]{16}"),
+    "package listings": ("provides", r"[0-9a-f]{64}\.json"),
+    "the tools' caches": (".", "tool-caches"),
+}
+_KEPT_BUILD = re.compile(rf"(.+)-[0-9a-f]{{12}}\.({'|'.join(KINDS)})")
+
+
+@dataclass(frozen=True)
+class Usage:
+    what: str
+    paths: tuple[Path, ...]
+    spared: str = ""
+    """Why it stays."""
+
+    @property
+    def size(self) -> int:
+        return sum(map(_size, self.paths))
+
+
+def cache_usage(project: Project, named_by_jobs: dict[str, str]) -> Iterator[Usage]:
+    cache = project.settings.cache
+    for what, (folder, pattern) in _CACHES.items():
+        yield Usage(what, _entries(cache / folder, pattern))
+    yield Usage("interrupted work", tuple(abandoned_scratch(cache / "work")))
+    for path in _entries(cache / "toolchain", r"[0-9a-f]{12}"):
+        spared = "in use" if path == toolchain_prefix(project) else _job_naming(path, named_by_jobs)
+        yield Usage("toolchain", (path,), spared)
+    if (models := project.settings.models_dir).is_relative_to(cache) and models.exists():
+        yield Usage("models", (models,), "offline jobs need them")
+
+
+def build_usage(project: Project, named_by_jobs: dict[str, str]) -> Iterator[Usage]:
+    """`named_by_jobs` has the text of each queued job."""
+    folder = project.settings.out_dir / "builds"
+    for path in _entries(folder, _KEPT_BUILD.pattern):
+        name, kind = _KEPT_BUILD.findall(path.name)[0]
+        current = current_path(project, name, kind)
+        is_current = current.exists() and current.samefile(path)
+        spared = "the current build" if is_current else _job_naming(path, named_by_jobs)
+        with suppress(KilnError):
+            if read_manifest(path) or (path / "conda-meta").is_dir():
+                yield Usage(project.label(path), (path,), spared)
+    yield Usage("interrupted builds", tuple(abandoned_scratch(folder)))
+
+
+def remove(usage: Usage) -> None:
+    for path in usage.paths:
+        if path.suffix == ".docker" and (manifest := read_manifest(path)):
+            from torchkiln.image.docker_daemon import remove_image
+
+            remove_image(docker_tag(manifest))
+        if path.is_dir() and not path.is_symlink():
+            remove_tree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _job_naming(path: Path, named_by_jobs: dict[str, str]) -> str:
+    return next((f"job {job} names it" for job, text in named_by_jobs.items() if path.name in text), "")
+
+
+def _entries(folder: Path, pattern: str) -> tuple[Path, ...]:
+    return tuple(sorted(path for path in folder.glob("*") if re.fullmatch(pattern, path.name)))
+
+
+def _size(path: Path) -> int:
+    inside = (Path(parent, name) for parent, _, names in os.walk(path) for name in names)
+    total = 0
+    for each in inside if path.is_dir() else [path]:
+        with suppress(FileNotFoundError):
+            total += each.lstat().st_size
+    return total

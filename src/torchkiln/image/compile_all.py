@@ -1,0 +1,72 @@
+"""Run by an image's own Python, 3.7 or later: compile_all.py FOLDER ITS_PATH_IN_THE_IMAGE.
+
+Unlike compileall, it gives the same bytes at every run, and starts without importing anything large.
+"""
+
+import _imp
+import marshal
+import os
+import sys
+from types import CodeType
+
+MAGIC = sys.modules["_frozen_importlib_external"].MAGIC_NUMBER
+UNCHECKED_HASH = b"\1\0\0\0"  # every file's time is 0 in an image
+# No program has a tuple that starts with this many Nones. marshal writes each as one N.
+MARK = 300
+
+
+def by_address(value: object) -> bool:
+    if isinstance(value, (tuple, frozenset)):
+        return any(map(by_address, value))
+    return value is None or value is Ellipsis
+
+
+def with_ordered_sets(value: object) -> object:
+    """Before 3.11, a set that holds None is written in an order that depends on None's address."""
+    if isinstance(value, frozenset) and by_address(value):
+        return (None,) * MARK + tuple(sorted(value, key=repr))
+    if isinstance(value, CodeType):
+        constants = tuple(map(with_ordered_sets, value.co_consts))
+        if any(new is not old for new, old in zip(constants, value.co_consts)):
+            return value.replace(co_consts=constants)
+    return value
+
+
+def dump(code: CodeType) -> bytes:
+    ordered = with_ordered_sets(code) if sys.version_info < (3, 11) else code
+    if ordered is code:
+        return marshal.dumps(code)
+    # Each marked tuple is turned back into a frozenset: the two differ only in the byte that gives the type.
+    data = bytearray(marshal.dumps(ordered))  # type: ignore[arg-type]
+    at = data.find(b"N" * MARK)
+    while at > 0:
+        size, after = int.from_bytes(data[at - 4 : at], "little"), at + MARK
+        if data[at - 5] & 0x7F == ord("(") and MARK < size < 2**16:
+            data[at - 5 : after] = bytes([data[at - 5] & 0x80 | ord(">")]) + (size - MARK).to_bytes(4, "little")
+            after = at + size - MARK  # past its own Nones
+        at = data.find(b"N" * MARK, after)
+    return bytes(data)
+
+
+def compile_folder(folder: str, shown: str) -> None:
+    for name in sorted(os.listdir(folder)):
+        path = f"{folder}/{name}"
+        if os.path.isdir(path) and not os.path.islink(path):
+            compile_folder(path, f"{shown}/{name}")
+        elif name.endswith(".py") and os.path.isfile(path):
+            with open(path, "rb") as file:
+                source = file.read()
+            try:
+                data = dump(compile(source, f"{shown}/{name}", "exec", dont_inherit=True))
+            except Exception:  # many packages have files that are not meant for this Python
+                continue
+            cached = f"{folder}/__pycache__/{name[:-3]}.{sys.implementation.cache_tag}.pyc"
+            os.makedirs(os.path.dirname(cached), exist_ok=True)
+            if os.path.lexists(cached):  # it may be a hard link
+                os.unlink(cached)
+            with open(cached, "wb") as output:
+                output.write(MAGIC + UNCHECKED_HASH + _imp.source_hash(int.from_bytes(MAGIC, "little"), source) + data)
+
+
+if __name__ == "__main__":
+    compile_folder(*sys.argv[1:])

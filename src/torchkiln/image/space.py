@@ -1,0 +1,45 @@
+"""Refusing a build that would fill a disk, before it starts."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich import filesize
+
+from torchkiln.errors import ToolFailed
+from torchkiln.project import Project
+
+# What a package grows to, over the size of its archive.
+_PACKED, _UNPACKED = 1.3, 2.5
+
+
+def require_for_sif(project: Project, image: Path, downloads: int, archives: Sequence[int], packed: int) -> None:
+    """`archives` are those still to be packed. Only as many are unpacked at a time as there are cores."""
+    layers = sum(archives) * _PACKED
+    working = sum(sorted(archives)[-project.jobs :]) * _UNPACKED
+    # The working space is free again by the time that the image is written.
+    _require(project, image, cache=downloads + layers, working=working, out=layers + packed)
+
+
+def require_for_folder(project: Project, target: Path, downloads: int, archives: int) -> None:
+    _require(project, target, cache=downloads + archives * _UNPACKED, working=0, out=archives * _UNPACKED)
+
+
+def _require(project: Project, target: Path, *, cache: float, working: float, out: float) -> None:
+    here, there = _existing(project.settings.cache), _existing(target)
+    move_cache = "TORCHKILN_CACHE (the setting cache) moves the cache off a home quota"
+    move_out = "TORCHKILN_OUT_DIR (the setting out_dir) moves the images"
+    if here.stat().st_dev == there.stat().st_dev:
+        needs = [(here, cache + max(working, out), f"{move_cache}; {move_out}")]
+    else:
+        needs = [(here, cache + working, move_cache), (there, out, move_out)]
+    for folder, needed, remedy in needs:
+        # Some file systems report no size at all.
+        if (disk := shutil.disk_usage(folder)).total and disk.free < needed:
+            sizes = filesize.decimal(int(needed)), filesize.decimal(disk.free)
+            message = f"this build needs about {sizes[0]} of space on the disk of {folder}, which has {sizes[1]} free"
+            raise ToolFailed(message, f"`torchkiln clean` frees space; {remedy}")
+
+
+def _existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if each.exists())

@@ -1,0 +1,67 @@
+"""The toolchain's compression libraries. They are pinned, so they give the same bytes on every host."""
+
+import ctypes
+import threading
+from collections.abc import Callable
+from ctypes import c_char_p, c_int, c_size_t, c_uint32, c_void_p
+from pathlib import Path
+from typing import Any
+
+from torchkiln.errors import Unavailable
+
+BLOCK = 1 << 17
+"""mksquashfs's default. A larger one would make each small read of `import torch` slower."""
+
+_DEFLATE_LEVEL, _ZSTD_LEVEL = 2, 2
+
+
+class Codec:
+    """Its methods may be called from any thread, and run outside the GIL."""
+
+    def __init__(self, libraries: Path, name: str) -> None:
+        self.name = name
+        self._own = threading.local()
+        self._start: Callable[[], int]
+        self._run: Callable[[int, bytes, Any], int]
+        deflate = _load(libraries / "libdeflate.so.0")
+        self._crc = _function(deflate.libdeflate_crc32, c_uint32, c_uint32, c_char_p, c_size_t)
+        if name == "gzip":
+            allocate = _function(deflate.libdeflate_alloc_compressor, c_void_p, c_int)
+            run = _function(
+                deflate.libdeflate_zlib_compress, c_size_t, c_void_p, c_char_p, c_size_t, c_char_p, c_size_t
+            )
+            self._start = lambda: allocate(_DEFLATE_LEVEL)
+            self._run = lambda state, data, out: run(state, data, len(data), out, len(out))
+        else:
+            zstd = _load(libraries / "libzstd.so.1")
+            run = _function(zstd.ZSTD_compressCCtx, c_size_t, c_void_p, c_char_p, c_size_t, c_char_p, c_size_t, c_int)
+            self._start = _function(zstd.ZSTD_createCCtx, c_void_p)
+            self._run = lambda state, data, out: run(state, out, len(out), data, len(data), _ZSTD_LEVEL)
+
+    @property
+    def squashfs_id(self) -> int:
+        return {"gzip": 1, "zstd": 6}[self.name]
+
+    def compress(self, data: bytes) -> bytes | None:
+        """None if that would not make it smaller."""
+        if not hasattr(self._own, "state"):
+            self._own.state, self._own.buffer = self._start(), ctypes.create_string_buffer(2 * BLOCK)
+        size = self._run(self._own.state, data, self._own.buffer)
+        # A failure is 0 in libdeflate, and a huge number in zstd.
+        return ctypes.string_at(self._own.buffer, size) if 0 < size < len(data) else None
+
+    def checksum(self, data: bytes, so_far: int = 0) -> int:
+        return int(self._crc(so_far, data, len(data)))
+
+
+def _load(library: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(library))
+    except OSError as error:
+        hint = f"delete {library.parents[1]} if it is damaged; the cache's disk must allow running programs"
+        raise Unavailable(f"cannot load the toolchain's {library.name}", hint, str(error)) from error
+
+
+def _function(function: Any, result: type, *arguments: type) -> Any:
+    function.restype, function.argtypes = result, arguments
+    return function

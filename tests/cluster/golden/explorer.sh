@@ -1,0 +1,64 @@
+#!/bin/bash
+#SBATCH --job-name=cu126
+#SBATCH --partition=gpu
+#SBATCH --nodes=1
+#SBATCH --ntasks=1
+#SBATCH --gres=gpu:h200:1
+#SBATCH --mem=32G
+#SBATCH --time=2:00:00
+#SBATCH --chdir=/project
+#SBATCH --output=/project/logs/cu126-%j.log
+# Written by torchkiln, and yours to edit. It needs no torchkiln on the node.
+# shellcheck disable=SC2016,SC2317  # the commands' own quoting; functions that only srun calls
+
+set -euo pipefail
+
+export image=/project/out/builds/cu126-0.sif
+export cache=/tmp/torchkiln-$UID-${SLURM_JOB_ID:-$$}
+export runtime=apptainer
+
+# Replaces this process with a command in the image. It is called inside each step, where Slurm sets the GPU mask.
+in_image() {
+    export -n image cache runtime count logs
+    # Jobs corrupt kernel caches that they share over a network, so these stay on the node.
+    mkdir -p "$cache"
+    export TRITON_CACHE_DIR=$cache/triton TORCHINDUCTOR_CACHE_DIR=$cache/inductor
+    export MIOPEN_USER_DB_PATH=$cache/miopen MIOPEN_CUSTOM_CACHE_DIR=$cache/miopen
+    local models=/cache/huggingface
+    if [[ -e $models/.torchkiln ]]; then # models have been downloaded for use with no network
+        export HF_HOME=$models HF_HUB_CACHE=$models/hub HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
+    fi
+    # Only what is set is forwarded: an empty mask would hide every GPU.
+    local name folder binds=(--bind "$cache")
+    for name in {CUDA,ROCR,HIP}_VISIBLE_DEVICES; do
+        [[ -z ${!name+set} ]] || export "APPTAINERENV_$name=${!name}" "SINGULARITYENV_$name=${!name}"
+    done
+    for folder in /projects /scratch /project "$models"; do
+        [[ ! -d $folder || $folder == *[,:\"]* ]] || binds+=(--bind "$folder")
+    done
+    exec "$runtime" --quiet exec --nv "${binds[@]}" "$image" "$@"
+}
+
+# Runs a function of this script once on each node.
+on_each_node() {
+    srun --nodes=1 --ntasks=1 --gres=gpu:h200:1 --export=ALL --kill-on-bad-exit=1 bash -c "$(declare -f); set -eu; $1"
+}
+
+finish() {
+    local code=$?
+    rm -rf "$cache"
+    echo "job $SLURM_JOB_ID ended with exit code $code"
+}
+trap finish EXIT
+mkdir -p /project/logs
+
+# A bad node fails here, in seconds.
+check() {
+    (in_image torchkiln-doctor --device cuda)
+}
+on_each_node check
+
+task() {
+    in_image python train.py --note 'it'"'"'s $HOME'
+}
+on_each_node task

@@ -1,0 +1,73 @@
+#!/bin/bash -l
+#SBATCH --job-name=rocm6.4
+#SBATCH --partition=gpu
+#SBATCH --account=pawsey1-gpu
+#SBATCH --nodes=2
+#SBATCH --gres=gpu:8
+#SBATCH --time=1:00:00
+#SBATCH --chdir=/project
+#SBATCH --output=/project/logs/rocm6.4-%j.log
+# Written by torchkiln, and yours to edit. It needs no torchkiln on the node.
+# shellcheck disable=SC2016,SC2317  # the commands' own quoting; functions that only srun calls
+
+module load singularity/4.1.0-slurm || exit 3
+set -euo pipefail
+
+export image=/project/out/builds/rocm6.4-0.sif
+export cache=/tmp/torchkiln-$UID-${SLURM_JOB_ID:-$$}
+export runtime=singularity
+
+# Replaces this process with a command in the image. It is called inside each step, where Slurm sets the GPU mask.
+in_image() {
+    export -n image cache runtime count logs
+    # Slurm sets these too, and ROCm would apply them on top of its own mask.
+    [[ -z ${ROCR_VISIBLE_DEVICES+set} ]] || unset CUDA_VISIBLE_DEVICES GPU_DEVICE_ORDINAL
+    # Jobs corrupt kernel caches that they share over a network, so these stay on the node.
+    mkdir -p "$cache"
+    export TRITON_CACHE_DIR=$cache/triton TORCHINDUCTOR_CACHE_DIR=$cache/inductor
+    export MIOPEN_USER_DB_PATH=$cache/miopen MIOPEN_CUSTOM_CACHE_DIR=$cache/miopen
+    local models=/cache/huggingface
+    if [[ -e $models/.torchkiln ]]; then # models have been downloaded for use with no network
+        export HF_HOME=$models HF_HUB_CACHE=$models/hub HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
+    fi
+    # Only what is set is forwarded: an empty mask would hide every GPU.
+    local name folder binds=(--bind "$cache")
+    for name in {CUDA,ROCR,HIP}_VISIBLE_DEVICES; do
+        [[ -z ${!name+set} ]] || export "APPTAINERENV_$name=${!name}" "SINGULARITYENV_$name=${!name}"
+    done
+    for folder in /project "$models"; do
+        [[ ! -d $folder || $folder == *[,:\"]* ]] || binds+=(--bind "$folder")
+    done
+    exec "$runtime" --quiet exec --rocm "${binds[@]}" "$image" "$@"
+}
+
+# Runs a function of this script once on each node.
+on_each_node() {
+    srun --nodes=2 --ntasks=2 --cpus-per-task=64 --gres=gpu:8 --export=ALL --kill-on-bad-exit=1 bash -c "$(declare -f); set -eu; $1"
+}
+
+finish() {
+    local code=$?
+    on_each_node 'rm -rf "$cache"' || true
+    echo "job $SLURM_JOB_ID ended with exit code $code"
+}
+trap finish EXIT
+mkdir -p /project/logs
+
+# A bad node fails here, in seconds.
+check() {
+    (in_image torchkiln-doctor --device cuda)
+}
+on_each_node check
+
+# The ranks meet on the first node. Slurm knows its address even where its name does not resolve.
+first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+MASTER_ADDR=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
+
+task() {
+    in_image torchrun --nnodes=2 --nproc_per_node=8 --node_rank="$SLURM_NODEID" \
+        --master_addr="$MASTER_ADDR" --master_port="$MASTER_PORT" -- \
+        train.py --note 'it'"'"'s $HOME'
+}
+on_each_node task

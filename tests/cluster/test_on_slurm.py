@@ -1,0 +1,192 @@
+"""A real two-node Slurm, Lmod, and a real CPU image with a few more packages."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+from tests.support.slurm import wait_until
+from tests.support.user import User
+from torchkiln.assets import STARTER
+
+pytestmark = pytest.mark.slow
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+SUBMIT = ("submit", "--image", "cpu")
+UNCHECKED = (*SUBMIT, "--no-check")
+
+
+@pytest.fixture(scope="module")
+def me(slurm, tmp_path_factory):
+    top = tmp_path_factory.mktemp("cluster")
+    user = User(top / "100% 'my' projéct #1", SLURM_CONF=slurm, TORCHKILN_MODELS_DIR=top / "models")
+    shutil.copytree(STARTER / "cpu", user.folder / "envs/cpu")
+    more = "  - pip:\n      - ipykernel\n      - transformers\n"
+    user.write("envs/environment.yml", (STARTER / "environment.yml").read_text() + more)
+    user("build", "--flavor", "cpu", "--no-check")
+    yield user
+    shutil.rmtree(top)
+
+
+def job(me, number):
+    return next(each for each in me.json("jobs")["jobs"] if each["id"] == number)
+
+
+def test_a_job_checks_its_node_and_gets_its_arguments_exactly(me):
+    words = ["a b", "", "$HOME", "`x`", "'\"\\", "*", ":", "--help", "--", "two\r\n#SBATCH --hold", "é"]
+    code = (
+        "import json, os, sys, torch; x = torch.ones(1, requires_grad=True); x.sum().backward();"
+        "print(json.dumps([sys.argv[1:], os.environ['CUDA_VISIBLE_DEVICES'], os.environ['TRITON_CACHE_DIR']]));"
+        "sys.exit(42)"
+    )
+    options = ("--gpus", "2", "--wait", "--sbatch=--export=NONE", "--sbatch", 'comment=a "b" #c')
+    done = me(*SUBMIT, *options, "--", "python", "-c", code, *words, code=42)
+    assert "[device-works]" in done.stdout
+    assert "paid for and idle" in done.stderr
+    arguments, mask, cache = json.loads(re.search(r"^\[\[.*", done.stdout, re.MULTILINE)[0])
+    assert (arguments, mask) == (words, "0,1")
+    assert cache.startswith("/tmp/torchkiln-")
+    assert not Path(cache).parent.exists()
+    listed = me.json("jobs")["jobs"][-1]
+    assert (listed["state"], listed["exit_code"]) == ("FAILED", 42)
+    assert "out/builds/cpu-" in (me.folder / listed["script"]).read_text()
+    assert 'Comment=a "b" #c' in me.shell("scontrol", "show", "job", listed["id"]).stdout
+
+
+def test_each_command_has_its_own_device_and_log(me):
+    # None ends before all four have started, so no GPU can serve two of them.
+    meet = 'echo "$CUDA_VISIBLE_DEVICES"; touch met-{}; until [ "$(ls met-* | wc -l)" = 4 ]; do sleep 0.2; done'
+    me.write("sweep.txt", "\r\n".join([*map(meet.format, range(4)), "# a comment", "", "exit 3"]))
+    ended = me.json(*UNCHECKED, "--gpus", "4", "--each", "sweep.txt", "--time", "2", "--wait", code=1)
+    logs = me.folder / ended["log"].removesuffix(".log")
+    assert sorted((logs / f"{n}.log").read_text() for n in range(1, 5)) == ["0\n", "1\n", "2\n", "3\n"]
+    summary = (me.folder / ended["log"]).read_text()
+    assert "command 5 failed with exit code 3: exit 3" in summary
+    assert "4 of 5 commands succeeded" in summary
+
+
+def test_an_all_reduce_across_two_nodes(me):
+    me.write(
+        "ranks.py",
+        "import os, sys, torch, torch.distributed as group\n"
+        "group.init_process_group('gloo')\n"
+        "total = torch.tensor(group.get_rank() + 1)\n"
+        "group.all_reduce(total)\n"
+        "sys.stdout.write(f\"{os.environ['SLURMD_NODENAME']} {total} {sys.argv[1:]}\\n\")\n"
+        "group.destroy_process_group()\n",
+    )
+    options = ("--nodes", "2", "--gpus", "2", "--distributed", "--time", "3", "--wait")
+    printed = me(*UNCHECKED, *options, "--", "python", "ranks.py", "--n", "--", "x", GLOO_SOCKET_IFNAME="lo").stdout
+    assert sorted(re.findall(r"^n\d .*", printed, re.MULTILINE)) == [f"n{n} 10 ['--n', '--', 'x']" for n in "1122"]
+
+
+def test_a_chained_job_waits_and_outlives_a_cancelled_one(me):
+    first = me(*UNCHECKED, "--", "sleep", "600").stdout.strip()
+    second = me(*UNCHECKED, "--after", first, "--", "true").stdout.strip()
+    wait_until(lambda: job(me, first)["state"] == "RUNNING" and job(me, second)["reason"] == "Dependency")
+    me("jobs", "--cancel", first)
+    wait_until(lambda: job(me, second)["state"] == "COMPLETED")
+    assert re.search(rf"{first} +cpu +CANCELLED .* logs/cpu-{first}.log", me("jobs").stdout)
+
+
+def test_a_job_that_slurm_has_forgotten_is_read_from_its_log(me):
+    record = json.loads(next((me.folder / "logs/.jobs").iterdir()).read_text())
+    me.write("logs/.jobs/9999.json", json.dumps(record | {"id": "9999", "log": "old.log"}))
+    me.write("old.log", "slurmstepd: error: *** JOB 9999 ON n1 CANCELLED AT 2026-01-01 DUE TO TIME LIMIT ***\n")
+    assert (job(me, "9999")["state"], job(me, "9999")["exit_code"]) == ("TIMEOUT", 124)
+
+
+def test_a_time_out_is_the_jobs_result(me):
+    # Slurm's shortest limit is a minute, so the job's end is moved forward.
+    with me.started(*UNCHECKED, "--job-name", "short", "--time", "1", "--wait", "--", "sleep", "600") as waiting:
+        number = wait_until(lambda: me.shell("squeue", "-h", "-n", "short", "-t", "R", "-o", "%i").stdout.strip())
+        me.shell("scontrol", "update", f"JobId={number}", "EndTime=now+2")
+        assert f"job {number}: TIMEOUT" in waiting.stderr.read()
+        assert waiting.wait() == 124
+
+
+def test_limits_come_from_slurm_and_init_drafts_them(me, user):
+    assert "allows 1:00:00, not 2:00:00" in me(*SUBMIT, "--time", "2h", "--", "true", code=2).stderr
+    assert "Invalid partition" in me(*SUBMIT, "--partition", "gone", "--", "true", code=4).stderr
+    assert user.json("init", SLURM_CONF=me.env["SLURM_CONF"])["written"] == ["envs/environment.yml", "torchkiln.toml"]
+    assert 'gpus = { a100 = "sm_80" }' in (user.folder / "torchkiln.toml").read_text()
+    assert user.json("flavors")["best"] == "cu126"
+
+
+def test_a_saved_script_loads_its_runtime_from_a_module(me, toolchain):
+    if not Path("/etc/profile.d/lmod.sh").exists():
+        pytest.skip("needs Lmod")
+    me.write("modules/runtime/1.lua", f'prepend_path("PATH", "{toolchain}")\nsetenv("FROM_MODULE", "yes")\n')
+    profile = '[sites.own]\nruntime = "apptainer"\nmodules = ["runtime/1"]\nruntime_options = ["--userns"]\n'
+    settings = me.write("torchkiln.toml", profile)
+    home = me.write("home/.bash_profile", 'module use "$PWD/modules"\n').parent
+    try:
+        asked = (*UNCHECKED, "--site", "own", "--script-only", "--", "sh", "-c", 'echo "$FROM_MODULE" > loaded')
+        me.write("job.sh", me(*asked, PATH="").stdout)
+    finally:
+        settings.unlink()
+    me.shell("sbatch", "--wait", "job.sh", HOME=str(home))
+    assert (me.folder / "loaded").read_text() == "yes\n"
+
+
+def test_a_submitted_benchmark_is_compared(me):
+    me("bench", "--image", "cpu,cpu", "--site", "generic", "--quick", "--no-check", "--wait")
+    first, second = (me.folder / "results").glob("*.json")
+    assert json.loads(first.read_text())["host"]["slurm_job"]
+    assert me.json("compare", first, second)["rows"][0]["interval"]
+
+
+def test_a_model_is_downloaded_and_then_loaded_offline(me, dead_address):
+    [model] = me.json("download", "--model", MODEL)["models"]
+    assert not list(Path(model["path"]).rglob("*.onnx"))
+    code = f"import transformers; print('width', transformers.AutoModel.from_pretrained({MODEL!r}).config.hidden_size)"
+    assert "width 384" in me(*UNCHECKED, "--wait", "--", "python", "-c", code, HF_ENDPOINT=dead_address).stdout
+    assert "does not answer" in me("download", "--model", MODEL, code=3, HF_ENDPOINT=dead_address).stderr
+
+
+def test_a_shell_on_a_node(me):
+    asked = ("shell", "--image", "cpu", "--gpus", "1")
+    done = me(*asked, stdin='echo "$SLURMD_NODENAME $CUDA_VISIBLE_DEVICES $(command -v python)"; exit 7', code=7)
+    assert re.fullmatch(r"n\d \d /opt/env/bin/python\n", done.stdout)
+
+
+def test_a_notebook_cell_runs_in_the_kernel(me, tmp_path, monkeypatch):
+    monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path))
+    manager, client = start_new_kernel(kernel_name=me.json("kernel", "--image", "cpu")["name"], cwd=str(me.folder))
+    try:
+        cell = {"answer": "(__import__('sys').prefix, __import__('torch').ones(3).sum().item())"}
+        reply = client.execute("", user_expressions=cell, reply=True, timeout=120)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel()
+    assert reply["content"]["user_expressions"]["answer"]["data"]["text/plain"] == "('/opt/env', 3.0)"
+
+
+def test_monitoring_says_that_the_gpu_was_never_used(me):
+    tools = me.write("tools/nvidia-smi", "#!/bin/sh\necho '0, 0, GPU-a'\n")
+    tools.chmod(0o755)
+    path = f"{tools.parent}:{os.environ['PATH']}"
+    assert "never used the GPU" in me("run", "--image", "cpu", "--monitor", "--", "sleep", "1", PATH=path).stderr
+    assert (
+        "never used the GPU" in me(*UNCHECKED, "--gpus=1", "--monitor", "--wait", "--", "sleep", "1", PATH=path).stdout
+    )
+
+
+def test_fit(me):
+    me.write(
+        "steps.py",
+        "import os, torch\n"
+        "def real(size): torch.empty(size, 1 << 20, dtype=torch.uint8)\n"
+        "def pretend(size):\n"
+        "    if size > 100: os.kill(os.getpid(), 9)\n"
+        "    if size > 77: raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 GiB')\n"
+        "def broken(size): size.shape\n",
+    )
+    assert 450 < me.json("fit", "--image", "cpu", "steps:real", "--memory", "500M")["largest"] <= 500
+    found = me.json("fit", "--image", "cpu", "steps:pretend")
+    assert (found["largest"], found["recommended"], found["limited_by"]) == (77, 69, "memory")
+    assert "no attribute 'shape' (steps.py:6)" in me("fit", "--image", "cpu", "steps:broken", code=4).stderr

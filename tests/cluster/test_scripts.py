@@ -1,0 +1,63 @@
+"""Each site's script against its golden file. UPDATE_GOLDEN=1 rewrites them."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torchkiln.cluster import launch, slurm
+from torchkiln.cluster.allocation import Wishes
+from torchkiln.cluster.script import Work, quote
+from torchkiln.cluster.sites import find_site
+from torchkiln.flavors import Variant
+from torchkiln.image.builds import Image
+from torchkiln.image.manifest import Manifest, TorchBuild
+from torchkiln.settings import load_settings
+
+GOLDEN = Path(__file__).with_name("golden")
+TRAIN = ("python", "train.py", "--note", "it's $HOME")
+
+JOBS = {
+    "explorer": ("cu126", Wishes(gpu_type="h200", seconds=7200, mem="32G"), Work("command", TRAIN)),
+    "frontera": ("cu124", Wishes(seconds=7200), Work("each", ("python a.py --lr 0.1", "python b.py > 'b out'"))),
+    "setonix": ("rocm6.4", Wishes(gpus=8, nodes=2, account="pawsey1-gpu"), Work("distributed", TRAIN[1:])),
+    "marbec": ("cu121", Wishes(cpus=16, mem="64G", after=("12",)), Work("command", TRAIN, monitor=True)),
+    "lumi": ("rocm6.2", Wishes(gpus=2, account="project_1"), Work("each", ("python a.py", "python b.py"))),
+    "generic": ("cu121", Wishes(extra=(("--comment", 'a "b" #c'), ("-C", "a100"))), Work("bench", ("--threads=4",))),
+}
+
+
+def image(variant):
+    torch = TorchBuild(version="2.8.0", cuda=Variant(variant).cuda, hip=Variant(variant).rocm)
+    fields = {"name": variant, "kind": "sif", "variant": variant, "torch": torch, "compress": "gzip", "id": "0"}
+    return Image(Path(f"/project/out/builds/{variant}-0.sif"), Manifest.model_construct(**fields))
+
+
+@pytest.mark.parametrize("site", JOBS)
+def test_a_sites_script(project, monkeypatch, site):
+    if not shutil.which("shellcheck"):
+        pytest.skip("needs shellcheck")
+    monkeypatch.setattr(slurm, "available", lambda: False)
+    monkeypatch.setattr(launch, "_as_on_this_host", lambda *_: ((), None))
+    monkeypatch.setenv("SCRATCH", "/scratch1/me")
+    monkeypatch.delenv("WORK", raising=False)
+    root = Path("/project")
+    project = replace(project, root=root, settings=load_settings(root, {"TORCHKILN_CACHE": "/cache"}))
+    variant, wishes, work = JOBS[site]
+    script = launch.plan_job(project, find_site(project, site), [image(variant)], wishes, work, "", check=True).script
+    if os.environ.get("UPDATE_GOLDEN"):
+        (GOLDEN / f"{site}.sh").write_text(script)
+    assert script == (GOLDEN / f"{site}.sh").read_text()
+    assert subprocess.run(["shellcheck", GOLDEN / f"{site}.sh"], capture_output=True, text=True).stdout == ""
+
+
+@given(st.lists(st.binary(max_size=12).filter(lambda word: b"\0" not in word), min_size=1, max_size=4))
+def test_any_word_reaches_bash_as_it_is(words):
+    line = " ".join(quote(os.fsdecode(word)) for word in words)
+    assert "\n" not in line
+    assert subprocess.check_output(["bash", "-c", f"printf '%s\\0' {line}"]).split(b"\0")[:-1] == words

@@ -1,0 +1,86 @@
+"""One lock gives one SIF, and `verify` tells."""
+
+import json
+import os
+import shutil
+
+import pytest
+from cyclonedx.schema import SchemaVersion
+from cyclonedx.validation.json import JsonStrictValidator
+
+from tests.support.user import User
+from torchkiln.files import sha256_file
+from torchkiln.image import sif
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory, torch_index):
+    """A real base and Python, conda and pip packages with scripts and compiled code, and a made-up torch."""
+    top = tmp_path_factory.mktemp("same")
+    user = User(top / "first", TORCHKILN_TORCH_INDEX=f"{torch_index.url}/whl", TORCHKILN_COMPILER="false")
+    user.write("environment.yml", "dependencies: [python=3.10, tqdm, pip: [torch==2.5.1, sympy==1.12, markupsafe]]\n")
+    user("build", "--flavor", "cpu", "--no-check")
+    yield user
+    shutil.rmtree(top)
+
+
+def test_another_folder_cache_umask_clock_locale_and_core_count(first):
+    other = User(first.folder.with_name("où ça"), **first.env)
+    shutil.copytree(first.folder / "envs", other.folder / "envs")
+    shutil.copy(first.folder / "environment.yml", other.folder)
+    other.program = ["sh", "-c", 'umask 077 && exec "$@"', "sh", *other.program]
+    unlike = {"TZ": "Asia/Kolkata", "LC_ALL": "C", "SOURCE_DATE_EPOCH": "12345", "TORCHKILN_JOBS": "3"}
+    done = other("build", "--flavor", "cpu", "--locked", "--no-check", TORCHKILN_CACHE="mon caché", **unlike)
+    assert "packed already" not in done.stderr
+    assert sha256_file(other.folder / "out/cpu.sif") == sha256_file(first.folder / "out/cpu.sif")
+
+
+def test_a_package_more_reuses_the_rest(first):
+    first.write("more.yml", (first.folder / "environment.yml").read_text().replace("markupsafe", "markupsafe, six"))
+    shutil.copytree(first.folder / "envs/cpu", first.folder / "envs/more")
+    said = first("build", "--flavor", "cpu", "--name", "more", "--spec", "more.yml", "--no-check").stderr
+    reused, total = said.partition(" packages are packed already")[0].split()[-3::2]
+    assert int(total) - int(reused) <= 1 < int(reused)
+    assert first.python("more", "import six, tqdm, sympy; print(sympy.__spec__.cached.endswith('.pyc'))") == "True"
+
+
+def test_a_signed_and_pushed_copy_verifies(first, toolchain, registry):
+    signed = first.folder / "signed.sif"
+    shutil.copyfile(first.folder / "out/cpu.sif", signed)
+    first.shell("openssl", "genpkey", "-algorithm", "ed25519", "-out", "key.pem")
+    first.shell("openssl", "pkey", "-in", "key.pem", "-pubout", "-out", "public.pem")
+    for words in (("sign", "--key=key.pem"), ("verify", "--key=public.pem")):
+        first.shell(toolchain / "apptainer", *words, signed)
+    first.shell(toolchain / "apptainer", "push", "--no-https", signed, f"oras://{registry.host}/signed:1")
+    verdict = first.json("verify", "signed.sif")
+    assert (verdict["same"], verdict["sha256"]) == (True, sha256_file(first.folder / "out/cpu.sif"))
+
+
+def test_a_changed_file_is_named(first, toolchain):
+    image, changed = first.folder / "out/cpu.sif", first.folder / "changed.sif"
+    start = sif.file_system_start(image)
+    first.shell(toolchain / "unsquashfs", "-q", "-o", start, "-d", "root", image)
+    first.write("root/opt/env/lib/python3.10/site-packages/torch/version.py", "changed")
+    first.write("root/etc/new", "")
+    (first.folder / "root/etc/hosts").unlink()
+    first.shell(toolchain / "mksquashfs", "root", "fs", "-comp", "zstd", "-Xcompression-level", "1", "-quiet")
+    items = [sif.Item(sif.JSON, "manifest.json", sif.read_item(image, "manifest.json"))]
+    changed.write_bytes(bytes(sif.file_system_offset(items)) + (first.folder / "fs").read_bytes())
+    sif.write_header(changed, items, "other")
+    assert [line for line in first("verify", "changed.sif", code=7).stdout.splitlines() if line.startswith("/")] == [
+        "/etc/hosts is missing",
+        "/etc/new was added",
+        "/opt/env/lib/python3.10/site-packages/torch/version.py differs",
+    ]
+
+
+def test_the_sbom_passes_its_schema(first):
+    text = first("inspect", "cpu", "--sbom").stdout
+    assert JsonStrictValidator(SchemaVersion.V1_6).validate_str(text) is None
+    components = {each["bom-ref"]: each for each in json.loads(text)["components"]}
+    [torch] = [package for package in first.read_lock("cpu").record.pip if package.name == "torch"]
+    assert components["pip:torch"]["hashes"][0]["content"] == torch.sha256
+    assert components["base:bash"]["purl"].startswith("pkg:conda/bash@")
+    assert os.fsencode(first.folder) not in text.encode()

@@ -1,0 +1,90 @@
+"""Our squashfs, as unsquashfs reads it."""
+
+import os
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from torchkiln.image import compile_all, sif
+from torchkiln.image.linker_cache import linker_cache
+from torchkiln.image.pack import pack_sif
+from torchkiln.image.squashfs.codec import BLOCK, Codec
+from torchkiln.image.squashfs.layer import read_layer, write_layer
+
+pytestmark = pytest.mark.slow
+
+
+def fill(root, files):
+    """Bytes make a file, text a link, and None a folder."""
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, bytes):
+            (root / name).write_bytes(content)
+        elif content:
+            (root / name).symlink_to(content)
+        else:
+            (root / name).mkdir()
+    return root
+
+
+def read_back(root):
+    return {
+        str(path.relative_to(root)): os.readlink(path) if path.is_symlink() else path.read_bytes()  # noqa: PTH115
+        for path in root.rglob("*")
+        if path.is_symlink() or path.is_file()
+    }
+
+
+@pytest.fixture
+def round_trip(project, toolchain):
+    def pack_and_unpack(*trees, compress="gzip"):
+        codec, top = Codec(toolchain.parent / "lib", compress), project.root
+        with ThreadPoolExecutor(2) as pool:
+            for number, tree in enumerate(trees):
+                write_layer(fill(top / str(number), tree), top / f"{number}.layer", codec, pool, {})
+        layers = [read_layer(top / f"{number}.layer", codec) for number in range(len(trees))]
+        pack_sif(project, layers, codec, [], "id", top / "image")
+        offset = str(sif.file_system_start(top / "image"))
+        subprocess.run([toolchain / "unsquashfs", "-q", "-o", offset, "-d", top / "back", top / "image"], check=True)
+        return read_back(top / "back")
+
+    return pack_and_unpack
+
+
+@pytest.mark.parametrize("compress", ["gzip", "zstd"])
+def test_every_kind_of_file_comes_back(round_trip, compress):
+    noise = random.Random(0).randbytes
+    sizes = (0, 1, BLOCK - 1, BLOCK, BLOCK + 1, 40 * BLOCK + 7)
+    first = {
+        f"sizes/{kind}-{size}": make(size) for size in sizes for kind, make in (("noise", noise), ("zeros", bytes))
+    }
+    first |= {"copy": first[f"sizes/noise-{BLOCK}"], "é \udcff": b"name", "link": "./sizes//../gone/"}
+    # More entries than one header, one block of metadata or a plain folder inode can hold.
+    second = {f"many/{number:040}": noise(number % 900) for number in range(4000)}
+    assert round_trip(first, {"empty": None}, second, compress=compress) == first | second
+
+
+def test_layers_lie_over_each_other_as_if_unpacked(round_trip):
+    first = {"lib/a": b"old", "lib64": "lib", "kept/b": b"b"}
+    second = {"lib/a": b"new", "lib64/c": b"c", "kept": "elsewhere"}
+    assert round_trip(first, second) == {"lib/a": b"new", "lib/c": b"c", "lib64": "lib", "kept/b": b"b"}
+
+
+def test_the_linker_cache_is_one_that_glibc_reads(tmp_path):
+    names = {"opt/env/lib": ["libz.so.1", "libx.so.9", "libx.so.10", "libx.a"], "usr/lib": ["libz.so.1", "libx.so"]}
+    (tmp_path / "cache").write_bytes(linker_cache(lambda folder: names.get(folder, [])))
+    listed = subprocess.check_output(["/sbin/ldconfig", "-p", "-C", tmp_path / "cache"], text=True)
+    assert [line.split()[-1] for line in listed.splitlines()[1:]] == [
+        *("/opt/env/lib/libz.so.1", "/opt/env/lib/libx.so.10", "/opt/env/lib/libx.so.9", "/usr/lib/libx.so")
+    ]
+
+
+def test_bytecode_with_a_set_that_holds_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "version_info", (3, 10))
+    source = "def f(x): return x in {None, 'a', (1, None)}, x in {..., 2}\ng = lambda: (None,) * 3"
+    code = compile(source, "m.py", "exec")
+    assert compile_all.with_ordered_sets(code) != code
+    assert compile_all.marshal.loads(compile_all.dump(code)) == code

@@ -1,0 +1,83 @@
+"""A real Slurm on loopback: two nodes, four pretend GPUs on each, and no accounting."""
+
+import os
+import socket
+import stat
+import subprocess
+import time
+from contextlib import ExitStack, contextmanager
+
+from tests.support.containers import free_address, require, serving
+
+CONFIGURATION = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+SlurmUser=root
+AuthInfo=socket={folder}/munge.sock
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/%n.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core_Memory
+DefMemPerCPU=100
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+ReturnToService=2
+KillWait=2
+GresTypes=gpu
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=16 RealMemory=16000 Gres=gpu:a100:4
+NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=16 RealMemory=16000 Gres=gpu:a100:4
+PartitionName=gpu Nodes=ALL Default=YES MaxTime=60 State=UP
+"""
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    return value
+
+
+@contextmanager
+def running_slurm(folder):
+    require("munged", "slurmctld", "slurmd", "sbatch")
+    addresses = [free_address() for _ in range(3)]
+    conf = folder / "slurm.conf"
+    host = socket.gethostname().partition(".")[0]
+    conf.write_text(CONFIGURATION.format(host=host, folder=folder, ports=[port for _, port in addresses]))
+    (folder / "gres.conf").write_text(f"Name=gpu Type=a100 File={folder}/gpu[0-3]\n")
+    for number in range(4):
+        os.mknod(folder / f"gpu{number}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+    (folder / "munge.key").write_bytes(os.urandom(128))
+    (folder / "munge.key").chmod(0o600)
+    files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")]
+    with_conf = ["env", f"SLURM_CONF={conf}"]
+    daemons = {
+        "munged": (["munged", "-F", "-f", f"--socket={folder}/munge.sock", *files], f"{folder}/munge.sock"),
+        "state": ([*with_conf, "slurmctld", "-D", "-c"], addresses[0]),
+        "spool-n1": ([*with_conf, "slurmd", "-D", "-N", "n1"], addresses[1]),
+        "spool-n2": ([*with_conf, "slurmd", "-D", "-N", "n2"], addresses[2]),
+    }
+
+    def ask(*argv):
+        return subprocess.run([*with_conf, *argv], capture_output=True, text=True).stdout.split()
+
+    with ExitStack() as stack:
+        for name, (argv, address) in daemons.items():
+            (folder / name).mkdir()
+            family = socket.AF_UNIX if name == "munged" else socket.AF_INET
+            stack.enter_context(serving(argv, folder / name, family, address))
+        wait_until(lambda: ask("sinfo", "-ho", "%t") == ["idle"])
+        try:
+            yield str(conf)
+        finally:
+            ask("scancel", "--partition=gpu")
+            wait_until(lambda: not ask("squeue", "-h"))
