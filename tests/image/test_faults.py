@@ -90,7 +90,7 @@ def test_a_bad_network_and_a_damaged_cache_never_reach_the_image(me, server, too
             file.seek(1000)
             file.write(b"rot")
     shutil.rmtree(me.folder / "out")
-    server.faults[f"/simple/{me.wheel}"] = [404, 404]
+    server.faults[f"/simple/{me.wheel}"] = [404]
     said += me(*BUILD, code=3).stderr
     said += me(*BUILD).stderr
     assert sha256_file(me.folder / "out/cpu.sif") == good

@@ -34,7 +34,8 @@ def test_another_folder_cache_umask_clock_locale_and_core_count(first):
     unlike = {"TZ": "Asia/Kolkata", "LC_ALL": "C", "SOURCE_DATE_EPOCH": "12345", "TORCHKILN_JOBS": "3"}
     done = other("build", "--flavor", "cpu", "--locked", "--no-check", TORCHKILN_CACHE="mon caché", **unlike)
     assert "packed already" not in done.stderr
-    assert sha256_file(other.folder / "out/cpu.sif") == sha256_file(first.folder / "out/cpu.sif")
+    theirs, ours = (sha256_file(user.folder / "out/cpu.sif") for user in (other, first))
+    assert theirs == ours, [user("verify", "cpu").stdout for user in (other, first)]
 
 
 def test_a_package_more_reuses_the_rest(first):

@@ -32,8 +32,26 @@ def with_ordered_sets(value: object) -> object:
     return value
 
 
+def parts_of(value: object) -> list:  # type: ignore[type-arg]
+    if isinstance(value, CodeType):
+        value = (
+            value.co_name,
+            value.co_consts,
+            value.co_names,
+            value.co_varnames,
+            value.co_freevars,
+            value.co_cellvars,
+        )
+    if isinstance(value, (tuple, frozenset)):
+        return [parts_of(each) if isinstance(each, (tuple, frozenset, CodeType)) else each for each in value]
+    return []
+
+
 def dump(code: CodeType) -> bytes:
     ordered = with_ordered_sets(code) if sys.version_info < (3, 11) else code
+    # marshal flags an object that something else refers to. Whether the interpreter's caches still refer to a name
+    # depends on addresses, so every name and constant is held here.
+    _held = parts_of(code)
     if ordered is code:
         return marshal.dumps(code)
     # Each marked tuple is turned back into a frozenset: the two differ only in the byte that gives the type.
