@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
@@ -55,7 +56,7 @@ def _end(child: subprocess.Popen[bytes]) -> None:
 
 def _read(printed: str, code: int | None, seconds: float) -> dict[str, Any]:
     told: dict[str, Any] = {}
-    last = "it gave up"
+    last = ""
     for line in filter(str.strip, printed.splitlines()):
         if line.startswith(_MARK):
             with suppress(ValueError):  # cut short by the crash
@@ -67,7 +68,11 @@ def _read(printed: str, code: int | None, seconds: float) -> dict[str, Any]:
     elif code == -signal.SIGKILL:
         told["ended"] = "it was killed, most likely for using too much memory"
     elif code:
-        told["ended"] = f"it crashed with signal {-code}" if code < 0 else last
+        told["ended"] = (
+            f"it crashed with signal {-code}" + (f" after: {last}" if last else "")
+            if code < 0
+            else last or "it gave up"
+        )
     return told
 
 
@@ -77,7 +82,9 @@ def serve(job: Callable[..., None], arguments: str) -> int:
     def tell(key: str, value: object) -> None:
         print(f"\n{_MARK}{json.dumps({key: value})}", flush=True)
 
-    job(tell, **json.loads(arguments))
+    problem = failure(partial(job, tell, **json.loads(arguments)))
+    if problem:
+        tell("ended", problem)
     os._exit(0)  # a package's threads must not keep the child alive
 
 

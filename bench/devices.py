@@ -45,8 +45,12 @@ def choose(torch: Any, wanted: str, gpu_ids: Sequence[int] = (), job: dict[str, 
     """With no ids, every GPU of the job."""
     kind, ids = parse_device(wanted)
     ids = list(gpu_ids) or ids
+    # With no device cgroups, a job that holds no GPU sees everyone else's.
+    others_only = bool(job and not job["gpus"] and not job["whole_node"])
+    if ids and others_only:
+        raise DeviceError(f"there is no GPU {ids[0]} in this allocation", "ask Slurm for one, as in --gres=gpu:1")
     if kind == "auto":
-        kind = "cuda" if ids or gpu_count(torch) else "mps" if _has_mps(torch) else "cpu"
+        kind = "cuda" if ids or (gpu_count(torch) and not others_only) else "mps" if _has_mps(torch) else "cpu"
     if kind == "cpu":
         return [Device("cpu", facts.host()["cpu"])]
     if kind == "mps":
@@ -88,7 +92,8 @@ def why_no_gpu(torch: Any) -> str:
             warnings.simplefilter("ignore")
             torch.cuda.init()
     except Exception as error:  # the class differs between releases
-        return re.split(r"\. |\n", str(error).strip())[0]
+        numbered = re.search(r"Error \d+: .*", str(error))
+        return numbered.group() if numbered else re.split(r"\. |\n", str(error).strip())[0]
     return "torch counts no devices"
 
 

@@ -37,7 +37,7 @@ def container() -> str | None:
     return "docker" if Path("/.dockerenv").exists() else None
 
 
-def job(environ: Mapping[str, str], node_cores: int) -> dict[str, Any] | None:
+def job(environ: Mapping[str, str] = os.environ, node_cores: int = os.cpu_count() or 1) -> dict[str, Any] | None:
     """What Slurm gave this process. Its GPU ids are node-global, so they are good only for counting."""
     if "SLURM_JOB_ID" not in environ:
         return None

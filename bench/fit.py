@@ -15,7 +15,13 @@ from typing import Any, Callable
 from . import children, devices, facts, probe
 from .errors import BenchError, DeviceError, UserCodeError
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|can't allocate memory|bad_alloc|Cannot allocate memory")
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|ALLOC_FAILED|can't allocate memory|bad_alloc|Cannot allocate|too much memory"
+)
+# What a process that is nearly out of memory may die of instead.
+_SIDE_EFFECTS = re.compile(
+    r"nable to find an? (engine|valid cuDNN)|STATUS_(NOT_INITIALIZED|INTERNAL_ERROR)|signal 6|creation failed"
+)
 _DAY = 86400
 
 
@@ -28,14 +34,14 @@ def run(target: str, device: str, start: int, most: int, margin: float, memory: 
     while bounds["high"] - bounds["low"] > 1:
         arguments = {"target": target, "device": device, "start": start, "most": most, "memory": memory, **bounds}
         told = children.ask("fit", arguments, _DAY)
+        if "bounds" not in told:
+            told.setdefault("ended", "it exited")
         bounds = told.get("bounds", bounds)
         if "refused" in told:
             raise {"device": DeviceError, "target": BenchError, "step": UserCodeError}[told["kind"]](*told["refused"])
         if "ended" in told:
             # The kernel or the C library may end a process for memory before Python hears of it.
-            if "trying" not in told or not re.search(
-                "too much memory|signal 6|[Aa]lloc|creation failed", told["ended"]
-            ):
+            if "trying" not in told or not _short_of_memory(told["ended"], bounds["low"]):
                 raise UserCodeError(f"{target} stopped: {told['ended']}", "run it by itself, with a small size")
             bounds["high"] = told["trying"]
     if not bounds["low"]:
@@ -49,6 +55,11 @@ def run(target: str, device: str, start: int, most: int, margin: float, memory: 
         "device": told["device"],
         "memory": told["memory"],
     }
+
+
+def _short_of_memory(failure: str, fitted: int) -> bool:
+    """A side effect counts only once some size has worked."""
+    return bool(_OUT_OF_MEMORY.search(failure) or (fitted and _SIDE_EFFECTS.search(failure)))
 
 
 def next_size(low: int, high: int, start: int, most: int) -> int:
@@ -71,7 +82,7 @@ def search(
         while high - low > 1:
             size = next_size(low, high, start, most)
             tell("trying", size)
-            low, high = (size, high) if _fits(torch, chosen, step, size) else (low, size)
+            low, high = (size, high) if _fits(torch, chosen, step, size, low) else (low, size)
             tell("bounds", {"low": low, "high": high})
     except BenchError as error:
         tell("kind", {DeviceError: "device", UserCodeError: "step"}.get(type(error), "target"))
@@ -101,25 +112,26 @@ def _load(target: str) -> Callable[[int], object]:
         sys.path.insert(0, str(path.parent.resolve()))
         name = path.stem
     sys.path.insert(0, os.curdir)
+    sys.argv = [name]  # it may parse arguments as it is imported
     try:
         found: Any = importlib.import_module(name)
         for attribute in attributes.split("."):
             found = getattr(found, attribute)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise BenchError(
             f"cannot load {target}: {_cause(error)}", "run this in the folder that has the module"
         ) from error
     return found  # type: ignore[no-any-return]
 
 
-def _fits(torch: Any, device: devices.Device, step: Callable[[int], object], size: int) -> bool:
+def _fits(torch: Any, device: devices.Device, step: Callable[[int], object], size: int, fitted: int) -> bool:
     try:
         for _ in range(2):  # an optimizer's state exists only from the second step on
             step(size)
         device.synchronize(torch)
         fits = True
     except Exception as error:
-        if not (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
+        if not (isinstance(error, MemoryError) or _short_of_memory(str(error), fitted)):
             hint = "it must take a size and do one step; --start and --max keep to the sizes that it accepts"
             raise UserCodeError(f"the step fails at size {size}: {_cause(error)}", hint) from error
         fits = False
@@ -128,7 +140,7 @@ def _fits(torch: Any, device: devices.Device, step: Callable[[int], object], siz
     return fits
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: BaseException) -> str:
     """With the innermost place in the user's own files."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if "/lib/python" not in frame.filename]
     where = [f" ({Path(f.filename).name}:{f.lineno})" for f in frames if not f.filename.startswith("<")][-1:]

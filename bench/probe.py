@@ -29,7 +29,7 @@ def without_torch(device: str) -> dict[str, Any]:
         "locked": bool(facts.manifest()),
         "host": facts.host(),
         "container": facts.container(),
-        "job": facts.job(os.environ, os.cpu_count() or 1),
+        "job": facts.job(),
         "nvidia": gpus.nvidia(),
         "amd": gpus.amd(),
         "environment": surroundings.gather(),
@@ -56,6 +56,7 @@ def try_imports(tell: children.Tell, modules: Sequence[str]) -> None:
 def import_torch(tell: children.Tell) -> Any:
     """None if it cannot be imported."""
     os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # it would turn fp32 into tf32
+    os.environ["HIPBLASLT_ALLOW_TF32"] = "1"  # without it, ROCm ignores the switch that allows tf32
     start = perf_counter()
     problem = children.failure(importlib.import_module, "torch")
     tell(*(("ended", problem) if problem else ("import_s", perf_counter() - start)))
@@ -82,7 +83,7 @@ def try_devices(tell: children.Tell, torch: Any, device: str, gpu_ids: Sequence[
         if not devices.gpu_count(torch):
             tell("no_gpu", devices.why_no_gpu(torch))
     try:
-        chosen = devices.choose(torch, device, gpu_ids, facts.job(os.environ, 1))
+        chosen = devices.choose(torch, device, gpu_ids, facts.job())
     except DeviceError as error:
         tell("refused", {"message": str(error), "fix": error.hint})
         return []

@@ -19,7 +19,11 @@ def judge(case: Case) -> Iterator[Finding]:
     yield from [finding for finding in causes if finding][:1]
     for device in case["devices"] or ():
         yield _device(case, device)
-    if case["ended"]:
+    foreign = [gpu for gpu in case.architectures("AMD") if not hardware.runs_on(case["compiled_for"] or [gpu], gpu)]
+    if case["ended"] and case.vendor == "AMD" and foreign:  # ROCm aborts where CUDA raises an error
+        message = f"{case.torch} has no code for {', '.join(foreign)}: {case['ended']}"
+        yield Finding("arch-not-supported", "error", message, case.better_build("AMD"))
+    elif case["ended"]:
         message = f"torch stopped while using {case['trying'] or 'its device'}: {case['ended']}"
         yield Finding("device-failed", "error", message, _after_failure(case, case["ended"]))
     if case["gpu_count"]:

@@ -54,7 +54,9 @@ def load_settings(root: Path, environ: Mapping[str, str]) -> Settings:
             values[key] = _PARSERS[key](value.strip())
         except ValueError as error:
             raise InputError(f"{value!r} is not a valid {key} ({where})", str(error)) from error
-    values.setdefault("models_dir", Path(environ.get("HF_HOME") or values["cache"] / "huggingface"))
+    # Hugging Face's own default, so that the models which the user has already stay in sight.
+    models = (values["cache"] if "cache" in given else cache_home) / "huggingface"
+    values.setdefault("models_dir", Path(environ.get("HF_HOME") or models))
     values |= {key: root / value.expanduser() for key, value in values.items() if isinstance(value, Path)}
     return Settings(**values)
 

@@ -63,6 +63,17 @@ def test_gpus_outside_the_allocation_are_refused():
     assert [(d.id, d.architecture) for d in devices.choose(torch, "auto", [], job)][1:] == [("cuda:1", "gfx90a")]
     with pytest.raises(DeviceError, match="no GPU 2 in this allocation"):
         devices.choose(torch, "auto", [2], job)
+    none = {"gpus": 0, "whole_node": False}
+    assert devices.choose(torch, "auto", [], none)[0].id == "cpu"
+    with pytest.raises(DeviceError, match="no GPU 0 in this allocation"):
+        devices.choose(torch, "cuda", [0], none)
+
+
+def test_the_drivers_own_error_is_kept():
+    def init():
+        raise RuntimeError("Unexpected error from cudaGetDeviceCount(). Did you run? Error 34: CUDA driver is a stub")
+
+    assert devices.why_no_gpu(SimpleNamespace(cuda=SimpleNamespace(init=init))) == "Error 34: CUDA driver is a stub"
 
 
 def test_an_unknown_device_is_bad_input():

@@ -86,7 +86,9 @@ def test_an_all_reduce_across_two_nodes(me):
 
 def test_a_chained_job_waits_and_outlives_a_cancelled_one(me):
     first = me(*UNCHECKED, "--", "sleep", "600").stdout.strip()
-    second = me(*UNCHECKED, "--after", first, "--", "true").stdout.strip()
+    second = me(
+        *UNCHECKED, "--after", first, "--partition", "gpu", "--", "true", SBATCH_PARTITION="gone"
+    ).stdout.strip()
     wait_until(lambda: job(me, first)["state"] == "RUNNING" and job(me, second)["reason"] == "Dependency")
     me("jobs", "--cancel", first)
     wait_until(lambda: job(me, second)["state"] == "COMPLETED")
@@ -184,9 +186,11 @@ def test_fit(me):
         "def pretend(size):\n"
         "    if size > 100: os.kill(os.getpid(), 9)\n"
         "    if size > 77: raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 GiB')\n"
-        "def broken(size): size.shape\n",
+        "def broken(size): size.shape\n"
+        "def quits(size): os._exit(0)\n",
     )
     assert 450 < me.json("fit", "--image", "cpu", "steps:real", "--memory", "500M")["largest"] <= 500
     found = me.json("fit", "--image", "cpu", "steps:pretend")
     assert (found["largest"], found["recommended"], found["limited_by"]) == (77, 69, "memory")
     assert "no attribute 'shape' (steps.py:6)" in me("fit", "--image", "cpu", "steps:broken", code=4).stderr
+    assert "it exited" in me("fit", "--image", "cpu", "steps:quits", code=4).stderr

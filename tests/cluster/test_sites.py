@@ -78,6 +78,16 @@ def test_gpus_that_are_paid_for_and_idle(project):
     assert not list(allocation.cautions(job(project, "frontera", gpus=4)))
 
 
+def test_a_passed_through_option_joins_ours(project):
+    options = dict(
+        job(
+            project, "generic", gpus=2, after=("5",), extra=(("--gres", "nvme:9"), ("--dependency", "singleton"))
+        ).options
+    )
+    assert (options["--gres"], options["--dependency"]) == ("gpu:2,nvme:9", "afterany:5,singleton")
+    assert options["--cpus-per-task"] == "2"
+
+
 def test_a_user_changes_a_profile(user):
     user.write("torchkiln.toml", '[sites.explorer]\ndriver = "470.82"\ngpus = { h200 = "sm_90" }\n')
     listed = user.json("flavors", "--site", "explorer")

@@ -15,6 +15,18 @@ def test_a_name_is_the_newest_build_and_a_tilde_counts_back(user, save):
     assert "skipped: results/cpu-damaged.json" in said
 
 
+def test_a_builds_quick_check_does_not_hide_a_benchmark(user, save):
+    save("cpu", "a", 1, 1.0)
+    save("cpu", "a", 2, 9.0, from_build=True)
+    assert user.json("compare", "cpu", "cpu")["rows"][0]["a"]["median_s"] == 1.0
+
+
+def test_a_lost_gpu_fails_the_gate(user, save):
+    save("cu121", "a", 1, 1.0, size=8000, devices=[{"id": "cuda:0", "type": "cuda", "name": "A100"}])
+    save("cu121", "b", 2, 1.0, no_gpu="no driver")
+    assert "found no GPU" in user("compare", "cu121~1", "cu121", "--fail-slower", "10", code=7).stderr
+
+
 def test_unlike_sizes_have_no_ratio_and_cpu_timings_are_marked(user, save):
     save("cpu", "a", 1, 1.0)
     save("cu121", "b", 1, 1.0, size=128, no_gpu="no driver")

@@ -29,7 +29,8 @@ def compare(project: Project, a: str, b: str, fail_slower: str = "", format: str
     present = comparison.FORMATS["json" if json else one_of("--format", format, tuple(comparison.FORMATS))]
     if not re.fullmatch(r"([0-9]+(\.[0-9]+)?%?)?", fail_slower):
         raise InputError(f"--fail-slower cannot be {fail_slower!r}", "give a percentage, as in --fail-slower 10")
-    compared = compare_results(find_result(project, a), find_result(project, b), a, b)
+    old, new = find_result(project, a), find_result(project, b)
+    compared = compare_results(old, new, a, b)
     present(compared)
     if not fail_slower:
         return
@@ -38,6 +39,10 @@ def compare(project: Project, a: str, b: str, fail_slower: str = "", format: str
         rows = ", ".join(f"{row.title} ({row.ratio:.2f} times)" for row in slower)
         hint = "see what differs above; `torchkiln bench --image A,B` rules out a change in the machine"
         raise Mismatch(f"{b} is more than {percent:g}% slower than {a}: {rows}", hint)
+    if old.correct and not new.correct:
+        raise Mismatch(f"{b} gives wrong results, and {a} does not", "run `torchkiln doctor` on it")
+    if new.no_gpu and old.devices[0].type == "cuda":
+        raise Mismatch(f"{b} found no GPU, and {a} was timed on one", "run `torchkiln doctor` on it, on a GPU node")
     if not any(row.interval for row in compared.rows if row.precision):
         project.reporter.warn("--fail-slower had no workload that both results share")
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torchkiln.results.model import Diagnosis
 
 _SECONDS_PER_IMAGE = 600
+_FORMS = {"--device": "auto|cpu|(cuda|rocm)(:[0-9]+)?", "--gpu-ids": "[0-9]+(, ?[0-9]+)*"}
 _SUBJECT_HELP = {
     "python": "Use this Python instead of an image.",
     "device": "auto, cpu, cuda, cuda:N, rocm or mps. One that is named must be there.",
@@ -149,6 +150,7 @@ def _plan_job(
 ) -> JobPlan:
     from dataclasses import replace
 
+    from torchkiln.cli.wishes import checked
     from torchkiln.cluster.launch import plan_job
     from torchkiln.cluster.script import Work
     from torchkiln.cluster.sites import find_site
@@ -156,11 +158,22 @@ def _plan_job(
 
     if not (images and all(image.manifest for image in images)):
         raise UsageError("a job can time only images that torchkiln built", "give --image with a build's name")
-    work = Work("bench", (*options, f"--output={output or f'{project.settings.results_dir}/'}"))
+    # What torchkiln-bench would refuse only after the wait in the queue.
+    for flag, _, value in (option.partition("=") for option in options):
+        checked(flag, value.lower(), _FORMS.get(flag, "([1-9][0-9]*)?"), "see `torchkiln bench --help`")
+    folder = (
+        project.root / output
+        if output.endswith("/") or (project.root / output).is_dir()
+        else (project.root / output).parent
+    )
+    outside = () if folder.is_relative_to(project.root) else (folder,)
+    work = Work("bench", (*options, f"--output={output or f'{project.settings.results_dir}/'}"), folders=outside)
     wishes = replace(wishes, seconds=wishes.seconds or _SECONDS_PER_IMAGE * len(images))
     plan = plan_job(project, find_site(project, site), images, wishes, work, "bench", check=check)
     if not (dry_run or output):
         mark_results_folder(project)
+    elif not dry_run:
+        folder.mkdir(parents=True, exist_ok=True)
     return plan
 
 

@@ -208,6 +208,7 @@ def shell(
     from torchkiln.cluster.launch import container_for, plan_allocation
     from torchkiln.cluster.script import shell_script
     from torchkiln.cluster.sites import find_site
+    from torchkiln.image.builds import lasting_path
 
     wishes = read_wishes(
         gpus=gpus, gpu_type=gpu_type, time=time, mem=mem, cpus=cpus, account=account, partition=partition, sbatch=sbatch
@@ -229,7 +230,14 @@ def shell(
             message = f"{profile.title} gives interactive jobs only through {profile.interactive_command}"
             raise Unavailable(message, f"run `{ask}`, and on the node: torchkiln shell --image {shlex.quote(image)}")
         options = [f"{name}{'=' * bool(value and name[1] == '-')}{value}" for name, value in job.options]
-        srun = ["srun", "--job-name=shell", *options, *["--pty"] * sys.stdin.isatty()]
+        # The comment tells `clean` which build is in use.
+        srun = [
+            "srun",
+            "--job-name=shell",
+            f"--comment={lasting_path(project, images[0]).name}",
+            *options,
+            *["--pty"] * sys.stdin.isatty(),
+        ]
     # The host's .bashrc would put its own conda and modules before the image's.
     words = trailing_words() or (["bash", "--norc"] if images[0].manifest and not images[0].manifest.base else ["sh"])
     argv = [

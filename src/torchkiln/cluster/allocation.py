@@ -62,7 +62,9 @@ class Allocation:
 
     @property
     def cpus(self) -> int:
-        return self.wishes.cpus or self.site.cores_per_gpu * self.gpus
+        """0 leaves it to Slurm, whose default is one core however many GPUs there are to feed."""
+        fewest = self.gpus if self.gpus > 1 and not self.limits.whole_nodes else 0
+        return self.wishes.cpus or self.site.cores_per_gpu * self.gpus or fewest
 
     @property
     def options(self) -> list[tuple[str, str]]:
@@ -81,7 +83,13 @@ class Allocation:
             "--time": format_duration(wishes.seconds) if wishes.seconds else "",
             "--dependency": ":".join(("afterany", *wishes.after)) if wishes.after else "",
         }
-        return [*((name, value) for name, value in options.items() if value), *wishes.extra]
+        extra = []
+        for name, value in wishes.extra:
+            if name in ("--gres", "--dependency") and options.get(name):  # a second one would replace ours
+                options[name] += f",{value}"
+            else:
+                extra.append((name, value))
+        return [*((name, value) for name, value in options.items() if value), *extra]
 
     @property
     def step_options(self) -> list[str]:
@@ -102,7 +110,7 @@ def allocate(
     """With `fills_node`, the work can use every GPU of a node that is paid for as a whole."""
     on_gpus = wants_gpu if wishes.gpus is None else wishes.gpus > 0
     special = site.cpu_partition if not on_gpus else site.interactive_partition if interactive else ""
-    partition = wishes.partition or special or site.partition
+    partition = wishes.partition or os.environ.get("SBATCH_PARTITION") or special or site.partition
     limits = site.limits(partition)
     usual_gpus = (limits.gpus_per_node or 1) if fills_node and limits.whole_nodes else 1
     charged = limits.node_rate or limits.gpu_rate
@@ -111,7 +119,7 @@ def allocate(
         partition=partition,
         gpus=usual_gpus * on_gpus if wishes.gpus is None else wishes.gpus,
         seconds=wishes.seconds or (min(_TIME_WHERE_CHARGED, limits.max_time or _TIME_WHERE_CHARGED) if charged else 0),
-        account=wishes.account or expanded(site.account, os.environ),
+        account=wishes.account or os.environ.get("SBATCH_ACCOUNT") or expanded(site.account, os.environ),
     )
     return Allocation(site, filled)
 
@@ -161,7 +169,7 @@ def _over_limits(allocation: Allocation) -> Iterator[tuple[str, str]]:
 
 def cautions(allocation: Allocation) -> Iterator[str]:
     site, wishes, limits = allocation.site, allocation.wishes, allocation.limits
-    if site.account_form and not (wishes.account or os.environ.get("SBATCH_ACCOUNT")):
+    if site.account_form and not wishes.account:
         yield f"{site.title} needs --account, in the form {site.account_form}"
     if site.partitions and wishes.partition not in (*site.partitions, ""):
         yield f"no partition {wishes.partition} is known at {site.title}, so its limits are not checked"

@@ -70,14 +70,14 @@ def status(project: Project, job: Job, queue: dict[str, Status]) -> Status:
 
 def unfinished_jobs(project: Project) -> dict[str, str]:
     """The script of each of the user's jobs that may still run, whoever wrote it."""
-    with suppress(ToolFailed, Unavailable):
-        return {job: slurm.script_of(job) for job, now in slurm.queued().items() if not now.over}
-    # With no Slurm to ask, any job of ours whose log does not say that it has ended may be waiting.
-    return {
-        job.id: " ".join(job.images)
-        for job in all_jobs(project)
-        if _from_the_log(project.root / job.log).state == "UNKNOWN"
-    }
+    ours = all_jobs(project)
+    images = {job.id: " ".join(job.images) for job in ours}
+    try:
+        queue = slurm.queued()
+    except (ToolFailed, Unavailable):
+        # With no Slurm to ask, any job of ours whose log does not say that it has ended may be waiting.
+        return {job.id: images[job.id] for job in ours if _from_the_log(project.root / job.log).state == "UNKNOWN"}
+    return {job: images.get(job, "") + slurm.script_of(job) for job, now in queue.items() if not now.over}
 
 
 def follow(project: Project, job: Job, write: Callable[[str], object]) -> Status:

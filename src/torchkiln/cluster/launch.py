@@ -43,6 +43,11 @@ def plan_job(
     elif check:
         project.reporter.note("an image that torchkiln did not build has no doctor, so the job does not check its node")
     container = container_for(project, job, images)
+    container = replace(container, binds=(*container.binds, *map(str, work.folders)))
+    if (container.models / runtime.MODELS_MARKER).exists() and "HF_HUB_OFFLINE" not in os.environ:
+        project.reporter.note(
+            f"the job uses the models in {container.models}, offline; HF_HUB_OFFLINE=0 lets it connect"
+        )
     if not name:
         name = re.sub(r"[^\w.-]", "_", images[0].manifest.name if images[0].manifest else images[0].path.stem)
     logs = project.settings.logs_dir
@@ -95,7 +100,8 @@ def container_for(project: Project, job: Allocation, images: Sequence[Image]) ->
     program = "env" if images[0].is_plain_environment else project.settings.runtime or site.runtime
     if program == "env" and not images[0].is_plain_environment:  # which only --no-check lets through
         program = "auto"
-    mode, fallback = ((), None) if program == "env" else _as_on_this_host(project, images[0], program)
+    # A module's runtime may exist only on the nodes, so what works here says nothing about it.
+    mode, fallback = ((), None) if program == "env" or site.modules else _as_on_this_host(project, images[0], program)
     flags = [runtime.GPU_FLAGS[vendor] for vendor in sorted(vendors) if site.gpu_flag]
     account = job.wishes.account
     binds = [allocation.expanded(bind, os.environ) for bind in site.binds if account or "{account}" not in bind]

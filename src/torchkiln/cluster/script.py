@@ -41,6 +41,8 @@ class Work:
     monitor: bool = False
     doctor: tuple[str, ...] = ()
     """The device to check in each image; none for no check."""
+    folders: tuple[Path, ...] = ()
+    """Those that it writes to outside the project."""
 
 
 def batch_script(name: str, folder: Path, logs: Path, allocation: Allocation, container: Container, work: Work) -> str:

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,16 @@ from torchkiln import process
 from torchkiln.errors import ToolFailed, Unavailable
 
 _OVER = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT UNKNOWN"
+_VARIABLES = {
+    "--account": "SBATCH_ACCOUNT",
+    "--gpus-per-node": "SBATCH_GPUS_PER_NODE",
+    "--gres": "SBATCH_GRES",
+    "--job-name": "SBATCH_JOB_NAME",
+    "--mem": "SBATCH_MEM_PER_NODE",
+    "--output": "SBATCH_OUTPUT",
+    "--partition": "SBATCH_PARTITION",
+    "--time": "SBATCH_TIMELIMIT",
+}
 TIMED_OUT = 124
 """As timeout(1) has it."""
 
@@ -36,18 +47,25 @@ def available() -> bool:
     return shutil.which("sbatch") is not None
 
 
-def _ask(*argv: str | Path) -> process.Finished:
+def _ask(*argv: str | Path, without: Collection[str] = ()) -> process.Finished:
     if not shutil.which(argv[0]):
         hint = "run this on the cluster's login node; `submit --script-only` needs no Slurm"
         raise Unavailable(f"Slurm's {argv[0]} is not on PATH", hint)
     # These would change what the commands print, or which jobs they act on.
     env = {name: value for name, value in os.environ.items() if not re.match("S(QUEUE|INFO|ACCT|CANCEL)_", name)}
-    return process.capture(argv, env=env)
+    return process.capture(argv, env={name: value for name, value in env.items() if name not in without})
 
 
 def submit(script: Path) -> str:
     """The job's id."""
-    done = _ask("sbatch", "--parsable", script)
+    # A variable would win over the script's own line.
+    text = script.read_text(encoding="utf-8")
+    done = _ask(
+        "sbatch",
+        "--parsable",
+        script,
+        without=[name for flag, name in _VARIABLES.items() if f"#SBATCH {flag}=" in text],
+    )
     # Some sites print a banner first.
     if done.code or not (ids := re.findall(r"^(\d+)(?:;\S+)?$", done.stdout, re.MULTILINE)):
         hint = "correct that option; `--script-only` shows the script, and torchkiln.toml can change the site's profile"
@@ -79,8 +97,9 @@ def outcome(job: str) -> Status | None:
 
 
 def script_of(job: str) -> str:
-    """With its command line, which is all that an interactive job has."""
-    return _ask("scontrol", "write", "batch_script", job, "-").stdout + _ask("scontrol", "show", "job", job).stdout
+    """With its comment and command, which are all that an interactive job has."""
+    shown = _ask("scontrol", "show", "job", job).require(f"asking Slurm about job {job}").stdout
+    return shown + _ask("scontrol", "write", "batch_script", job, "-").stdout
 
 
 def partition_listing() -> str:

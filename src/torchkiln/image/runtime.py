@@ -77,7 +77,7 @@ def site_runtimes(project: Project) -> list[Path]:
 @contextmanager
 def launcher(project: Project, image: Image, binds: Sequence[str] = (), *, offline: bool = False) -> Iterator[Launcher]:
     home = project.settings.models_dir
-    models = {"HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub")} if (home / MODELS_MARKER).exists() else {}
+    models = {"HF_HUB_CACHE": str(home / "hub")} if (home / MODELS_MARKER).exists() else {}
     if image.is_plain_environment:
         yield Prefixed((image.path.resolve() / "bin/torchkiln-exec",), dict(os.environ) | models)
         return
@@ -93,7 +93,7 @@ def launcher(project: Project, image: Image, binds: Sequence[str] = (), *, offli
             project.reporter.note("this host cannot mount images, so each run unpacks it first, which is slow")
         # An image that has to be unpacked would fill a small /tmp.
         env = dict.fromkeys(("APPTAINER_TMPDIR", "SINGULARITY_TMPDIR"), str(work)) | _helped(program) | models
-        folders = [*_current_folder(), *filter(can_bind, [models["HF_HOME"]] if models else [])]
+        folders = [*_current_folder(), *filter(can_bind, models.values())]
         options = [*mode, *(f"--bind={bind}" for bind in (*folders, *binds)), *gpu_flags(image)]
         yield Prefixed((program, "--quiet", "exec", *options, image.path), env)
 

@@ -49,5 +49,5 @@ def check_image(project: Project, image: Image, *, offline: bool) -> Check:
             result = subject.benchmark(["--quick", f"--threads={project.jobs}", *["--device=cpu"] * unfit])
     except CannotRun as obstacle:
         return Check(obstacle=obstacle)
-    result = result.model_copy(update={"findings": diagnosis.findings})
+    result = result.model_copy(update={"findings": diagnosis.findings, "from_build": True})
     return Check(diagnosis.findings, result, save_result(project, result))

@@ -67,6 +67,8 @@ def _row(a: Measurement | None, b: Measurement | None) -> Row:
     row = Row(workload=either.workload, precision=either.precision, a=_side(a), b=_side(b))
     if not (a and b and a.size == b.size and a.correct and b.correct):
         return row
+    if a.workload == "all_reduce" and a.device != b.device:  # which holds the number of ranks
+        return row
     value, interval = ratio(a, b)
     return row.model_copy(update={"ratio": value, "interval": interval, "verdict": verdict(interval)})
 

@@ -46,7 +46,9 @@ def arrange(results: Sequence[Result]) -> list[Series]:
     for result in results:
         on_cpu = result.devices[0].type == "cpu"
         key = name_of(result), result.hardware + (f", {result.threads} threads" if on_cpu else "")
-        groups[key] = groups.pop(key, {}) | {build_of(result): result}
+        builds = groups[key] = groups.pop(key, {})
+        if result.outranks(builds.get(build_of(result))):
+            builds[build_of(result)] = result
     return [Series(*key, tuple(builds.values())) for key, builds in reversed(groups.items())]
 
 

@@ -85,6 +85,12 @@ class Result(Record):
     warnings: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
     packages: dict[str, str]
+    from_build: bool = False
+    """Whether it is the quick check that ends a build."""
+
+    def outranks(self, earlier: "Result | None") -> bool:
+        """Building again on a login node must not hide what was timed on purpose."""
+        return not earlier or earlier.from_build or not self.from_build
 
     @property
     def hardware(self) -> str:

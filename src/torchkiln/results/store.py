@@ -49,8 +49,9 @@ def find_result(project: Project, argument: str) -> Result:
     # Each build's newest result, in the order in which the builds were first timed.
     history: dict[str, Result | None] = {}
     for result in all_results(project, name)[0]:
-        if result.build and (result.build.name, result.build.kind) == (name, kind):
-            history[result.build.id] = result
+        build = result.build
+        if build and (build.name, build.kind) == (name, kind) and result.outranks(history.get(build.id)):
+            history[build.id] = result
     if current := read_manifest(current_path(project, name, kind)):
         history[current.id] = history.pop(current.id, None)
     builds = list(history.values())[::-1]

@@ -12,31 +12,31 @@
 
 set -euo pipefail
 
-export image=/project/out/builds/cu121-0.sif
-export cache=/tmp/torchkiln-$UID-${SLURM_JOB_ID:-$$}
-runtime=$(command -v apptainer || command -v singularity || echo apptainer)
-export runtime
+export KILN_IMAGE=/project/out/builds/cu121-0.sif
+export KILN_CACHE=/tmp/torchkiln-$UID-${SLURM_JOB_ID:-$$}
+KILN_RUNTIME=$(command -v apptainer || command -v singularity || echo apptainer)
+export KILN_RUNTIME
 
 # Replaces this process with a command in the image. It is called inside each step, where Slurm sets the GPU mask.
 in_image() {
-    export -n image cache runtime count logs
     # Jobs corrupt kernel caches that they share over a network, so these stay on the node.
-    mkdir -p "$cache"
-    export TRITON_CACHE_DIR=$cache/triton TORCHINDUCTOR_CACHE_DIR=$cache/inductor
-    export MIOPEN_USER_DB_PATH=$cache/miopen MIOPEN_CUSTOM_CACHE_DIR=$cache/miopen
-    local models=/cache/huggingface
+    mkdir -p "$KILN_CACHE"
+    export TRITON_CACHE_DIR=$KILN_CACHE/triton TORCHINDUCTOR_CACHE_DIR=$KILN_CACHE/inductor
+    export MIOPEN_USER_DB_PATH=$KILN_CACHE/miopen MIOPEN_CUSTOM_CACHE_DIR=$KILN_CACHE/miopen
+    # +x leaves the program the user's own variables of these names.
+    local +x models=/cache/huggingface
     if [[ -e $models/.torchkiln ]]; then # models have been downloaded for use with no network
         export HF_HOME=$models HF_HUB_CACHE=$models/hub HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
     fi
     # Only what is set is forwarded: an empty mask would hide every GPU.
-    local name folder binds=(--bind "$cache")
+    local +x name folder binds=(--bind "$KILN_CACHE")
     for name in {CUDA,ROCR,HIP}_VISIBLE_DEVICES; do
         [[ -z ${!name+set} ]] || export "APPTAINERENV_$name=${!name}" "SINGULARITYENV_$name=${!name}"
     done
     for folder in /project "$models"; do
         [[ ! -d $folder || $folder == *[,:\"]* ]] || binds+=(--bind "$folder")
     done
-    exec "$runtime" --quiet exec --nv "${binds[@]}" "$image" "$@"
+    exec "$KILN_RUNTIME" --quiet exec --nv "${binds[@]}" "$KILN_IMAGE" "$@"
 }
 
 # Runs a function of this script once on each node.
@@ -46,7 +46,7 @@ on_each_node() {
 
 finish() {
     local code=$?
-    rm -rf "$cache"
+    rm -rf "$KILN_CACHE"
     echo "job $SLURM_JOB_ID ended with exit code $code"
 }
 trap finish EXIT
@@ -60,9 +60,9 @@ on_each_node check
 
 # The images take turns, so that the node's drift hits them alike.
 task() {
-    local image images=(/project/out/builds/cu121-0.sif) run runs=() code=0
-    for image in "${images[@]}"; do
-        in_image torchkiln-bench --threads=4 --take-turns="$cache" &
+    local images=(/project/out/builds/cu121-0.sif) run runs=() code=0
+    for KILN_IMAGE in "${images[@]}"; do
+        in_image torchkiln-bench --threads=4 --take-turns="$KILN_CACHE" &
         runs+=($!)
     done
     for run in "${runs[@]}"; do

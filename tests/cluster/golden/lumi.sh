@@ -14,32 +14,32 @@
 
 set -euo pipefail
 
-export image=/project/out/builds/rocm6.2-0.sif
-export cache=/tmp/torchkiln-$UID-${SLURM_JOB_ID:-$$}
-export runtime=singularity
+export KILN_IMAGE=/project/out/builds/rocm6.2-0.sif
+export KILN_CACHE=/tmp/torchkiln-$UID-${SLURM_JOB_ID:-$$}
+export KILN_RUNTIME=singularity
 
 # Replaces this process with a command in the image. It is called inside each step, where Slurm sets the GPU mask.
 in_image() {
-    export -n image cache runtime count logs
     # Slurm sets these too, and ROCm would apply them on top of its own mask.
     [[ -z ${ROCR_VISIBLE_DEVICES+set} ]] || unset CUDA_VISIBLE_DEVICES GPU_DEVICE_ORDINAL
     # Jobs corrupt kernel caches that they share over a network, so these stay on the node.
-    mkdir -p "$cache"
-    export TRITON_CACHE_DIR=$cache/triton TORCHINDUCTOR_CACHE_DIR=$cache/inductor
-    export MIOPEN_USER_DB_PATH=$cache/miopen MIOPEN_CUSTOM_CACHE_DIR=$cache/miopen
-    local models=/cache/huggingface
+    mkdir -p "$KILN_CACHE"
+    export TRITON_CACHE_DIR=$KILN_CACHE/triton TORCHINDUCTOR_CACHE_DIR=$KILN_CACHE/inductor
+    export MIOPEN_USER_DB_PATH=$KILN_CACHE/miopen MIOPEN_CUSTOM_CACHE_DIR=$KILN_CACHE/miopen
+    # +x leaves the program the user's own variables of these names.
+    local +x models=/cache/huggingface
     if [[ -e $models/.torchkiln ]]; then # models have been downloaded for use with no network
         export HF_HOME=$models HF_HUB_CACHE=$models/hub HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
     fi
     # Only what is set is forwarded: an empty mask would hide every GPU.
-    local name folder binds=(--bind "$cache")
+    local +x name folder binds=(--bind "$KILN_CACHE")
     for name in {CUDA,ROCR,HIP}_VISIBLE_DEVICES; do
         [[ -z ${!name+set} ]] || export "APPTAINERENV_$name=${!name}" "SINGULARITYENV_$name=${!name}"
     done
     for folder in /scratch/project_1 /project "$models"; do
         [[ ! -d $folder || $folder == *[,:\"]* ]] || binds+=(--bind "$folder")
     done
-    exec "$runtime" --quiet exec --rocm "${binds[@]}" "$image" "$@"
+    exec "$KILN_RUNTIME" --quiet exec --rocm "${binds[@]}" "$KILN_IMAGE" "$@"
 }
 
 # Runs a function of this script once on each node.
@@ -49,7 +49,7 @@ on_each_node() {
 
 finish() {
     local code=$?
-    rm -rf "$cache"
+    rm -rf "$KILN_CACHE"
     echo "job $SLURM_JOB_ID ended with exit code $code"
 }
 trap finish EXIT
@@ -65,26 +65,26 @@ commands=(
     'python a.py'
     'python b.py'
 )
-export count=${#commands[@]} logs=/project/logs/rocm6.2-$SLURM_JOB_ID
-rm -rf "$logs" # left by an earlier start, if the job was requeued
-mkdir -p "$logs/.taken"
-for ((n = 1; n <= count; n++)); do
-    printf '%s\n' "${commands[n - 1]}" >"$logs/$n.sh"
+export KILN_COUNT=${#commands[@]} KILN_LOGS=/project/logs/rocm6.2-$SLURM_JOB_ID
+rm -rf "$KILN_LOGS" # left by an earlier start, if the job was requeued
+mkdir -p "$KILN_LOGS/.taken"
+for ((n = 1; n <= KILN_COUNT; n++)); do
+    printf '%s\n' "${commands[n - 1]}" >"$KILN_LOGS/$n.sh"
 done
 
 # Runs one command after another on one GPU. Making a folder claims a command, across nodes too.
 work() {
-    local n code
-    for ((n = 1; n <= count; n++)); do
-        mkdir "$logs/.taken/$n" 2>/dev/null || continue
+    local +x n code
+    for ((n = 1; n <= KILN_COUNT; n++)); do
+        mkdir "$KILN_LOGS/.taken/$n" 2>/dev/null || continue
         echo "command $n starts on $SLURMD_NODENAME${1:+, GPU $1}"
-        (in_image sh "$logs/$n.sh") </dev/null >"$logs/$n.log" 2>&1 && code=0 || code=$?
-        echo "$code" >"$logs/$n.exit"
+        (in_image sh "$KILN_LOGS/$n.sh") </dev/null >"$KILN_LOGS/$n.log" 2>&1 && code=0 || code=$?
+        echo "$code" >"$KILN_LOGS/$n.exit"
     done
 }
 
 task() {
-    local gpu gpus workers=()
+    local +x gpu gpus workers=()
     IFS=, read -ra gpus <<<"${ROCR_VISIBLE_DEVICES:-${CUDA_VISIBLE_DEVICES:-0,1}}"
     export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$(((SLURM_CPUS_ON_NODE + 1) / 2))}
     for gpu in "${gpus[@]::2}"; do
@@ -96,12 +96,12 @@ task() {
 on_each_node task
 
 failed=0
-for ((n = 1; n <= count; n++)); do
-    code=$(cat "$logs/$n.exit" 2>/dev/null || echo none)
+for ((n = 1; n <= KILN_COUNT; n++)); do
+    code=$(cat "$KILN_LOGS/$n.exit" 2>/dev/null || echo none)
     if [[ $code != 0 ]]; then
-        echo "command $n failed with exit code $code: ${commands[n - 1]} (see $logs/$n.log)"
+        echo "command $n failed with exit code $code: ${commands[n - 1]} (see $KILN_LOGS/$n.log)"
         failed=$((failed + 1))
     fi
 done
-echo "$((count - failed)) of $count commands succeeded"
+echo "$((KILN_COUNT - failed)) of $KILN_COUNT commands succeeded"
 [[ $failed == 0 ]]

@@ -27,7 +27,7 @@ report_gpus() {
                     id, host, sum[id] / samples[id], peak[id], samples[id]
                 if (peak[id] > 0) used++
             }
-            if (!gpus) print "warning: no GPU could be sampled on " host ": that needs nvidia-smi, amd-smi or rocm-smi"
+            if (!gpus) print "warning: no GPU could be sampled on " host ": that needs nvidia-smi, amd-smi or rocm-smi, and no MIG"
             else if (!used) print "warning: the program never used the GPU; move the model and its data with .to(\"cuda\")"
             else if (used < gpus) print "warning: " (gpus - used) " of " gpus " GPUs were never used"
         }' "$1" >&2
@@ -38,6 +38,7 @@ monitored() {
     samples=$(mktemp)
     sample_gpus >"$samples" 2>&1 &
     sampler=$!
+    trap : TERM # so that a job that runs out of time is still summed up
     ("$@") || code=$?
     kill "$sampler" 2>/dev/null || true
     report_gpus "$samples"

@@ -12,7 +12,7 @@ from torchkiln.errors import Unavailable
 BLOCK = 1 << 17
 """mksquashfs's default. A larger one would make each small read of `import torch` slower."""
 
-_DEFLATE_LEVEL, _ZSTD_LEVEL = 2, 2
+_DEFLATE_LEVEL, _ZSTD_LEVEL = 1, 3
 
 
 class Codec:
