@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import fcntl
 import platform
 import re
 import tempfile
-from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
-from pathlib import Path
 from time import monotonic
-from typing import Any, Iterator, Sequence
+from typing import Any, Sequence
 
 from . import children, facts, findings, measurements, probe
-from .errors import BenchError, DeviceError
+from .errors import DeviceError
+from .turns import Turns
 
 FORMAT = 1
 _FEWEST_PROCESSES, _MOST_PROCESSES, _SECONDS_IN_ALL = 4, 8, 25
+_PROCESSES_IN_TURNS = 5
 
 
 @dataclass(frozen=True)
@@ -35,19 +34,19 @@ class Options:
 
 
 def run(options: Options) -> dict[str, Any]:
-    with _turn(options.turns):
+    with Turns(options.turns):
         known = probe.without_torch(options.device)
     rows: list[dict[str, Any]] = []
     warnings: list[str] = []
     spent: list[float] = []
-    while _wants_more(options.processes, spent):
-        with _turn(options.turns):
-            start = monotonic()
-            known.update(_sample(options, known, check=not spent))
-            spent.append(monotonic() - start)
-            rows += [*known["rows"], _import_row(known["import_s"])]
-            if not warnings:  # an all-reduce that failed once would hang again
-                rows += _all_reduce(options, [each["id"] for each in known["devices"]], warnings)
+    # Those that take turns must agree on the number.
+    while _wants_more(options.processes or _PROCESSES_IN_TURNS * bool(options.turns), spent):
+        start = monotonic()
+        known.update(_sample(options, known, check=not spent))
+        spent.append(monotonic() - start)
+        rows += [*known["rows"], _import_row(known["import_s"])]
+        if not warnings:  # an all-reduce that failed once would hang again
+            rows += _all_reduce(options, [each["id"] for each in known["devices"]], warnings)
     return _result(known, rows, warnings)
 
 
@@ -58,7 +57,7 @@ def _wants_more(asked: int, spent: list[float]) -> bool:
 
 
 def _sample(options: Options, known: dict[str, Any], *, check: bool) -> dict[str, Any]:
-    arguments = {key: getattr(options, key) for key in ("device", "gpu_ids", "threads")}
+    arguments = {key: getattr(options, key) for key in ("device", "gpu_ids", "threads", "turns")}
     told = children.ask("sample", {**arguments, "check": check}, options.time_limit)
     if not told.get("rows"):
         cause = findings.judge({**known, **told})[0]
@@ -74,7 +73,7 @@ def _all_reduce(options: Options, devices: list[str], warnings: list[str]) -> li
     ranks = devices * options.ranks if devices == ["cpu"] else devices
     if len(ranks) < 2:
         return []
-    with tempfile.TemporaryDirectory() as folder:
+    with Turns(options.turns), tempfile.TemporaryDirectory() as folder:
         each = [{"devices": ranks, "rank": rank, "meeting": f"{folder}/meeting"} for rank in range(len(ranks))]
         answers = children.ask_together("all-reduce", each, options.time_limit)
     warnings += [f"the all-reduce failed: {told['ended']}" for told, _ in answers if "ended" in told][:1]
@@ -104,18 +103,3 @@ def _result(known: dict[str, Any], rows: list[dict[str, Any]], warnings: list[st
         "findings": [asdict(finding) for finding in findings.judge(known)],
         "packages": manifest.get("packages") or known["environment"]["packages"],
     }
-
-
-@contextmanager
-def _turn(folder: str) -> Iterator[None]:
-    """Whoever waits for the floor holds the door, so that the one who has just had a turn cannot take the next."""
-    with ExitStack() as stack:
-        if folder:
-            try:
-                door, floor = (stack.enter_context(Path(folder, name).open("a")) for name in ("door", "floor"))
-                fcntl.flock(door, fcntl.LOCK_EX)
-                fcntl.flock(floor, fcntl.LOCK_EX)
-            except OSError as error:
-                raise BenchError(f"cannot take turns in {folder}: {error.strerror}", "name a local folder") from error
-            door.close()
-        yield

@@ -38,6 +38,7 @@ def _measurement(group: list[dict[str, Any]], model: str) -> dict[str, Any]:
         "share_of_peak": tflops / peak if tflops and peak else None,
         "samples_s": samples,
         "samples_per_process": [len(row["samples_s"]) for row in alike],
+        "sampled_at": [moment for row in alike for moment in row.get("sampled_at", ())],
         "relative_error": error if error is not None and math.isfinite(error) else None,  # JSON has no NaN
         "correct": error is None or error < checked["tolerance"],
     }

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import gc
 import os
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from time import perf_counter
+from time import perf_counter, time
 from typing import Any, Sequence
 
 from . import devices, facts, precisions, probe, timing
 from .children import Tell
+from .precisions import Precision
+from .turns import Turns
 from .workloads import COMPUTING, HOST_TO_DEVICE, Workload
 
 _SECONDS_PER_DEVICE = 1.2
@@ -18,73 +21,80 @@ _MOST_HALVINGS = 5
 _ALL_REDUCE_BYTES = {"cuda": 256 << 20, "cpu": 16 << 20}
 
 
-def sample(tell: Tell, device: str, gpu_ids: Sequence[int], threads: int, check: bool) -> None:
+def sample(tell: Tell, device: str, gpu_ids: Sequence[int], threads: int, check: bool, turns: str) -> None:
     """Only a process that is to `check` computes the references."""
-    torch = probe.import_torch(tell)
-    if not torch:
-        return
-    torch.set_num_threads(threads or min(torch.get_num_threads(), facts.usable_cores()))
-    tell("threads", torch.get_num_threads())
-    rows: list[dict[str, Any]] = []
-    for each in probe.try_devices(tell, torch, device, gpu_ids):
-        tell("trying", f"{each.id} ({each.name})")
-        if each.type == "cuda":
-            torch.cuda.set_device(each.id)
-        formats = precisions.available(torch, each)
-        for precision in formats:
-            rows += within_memory(torch, each, precision, COMPUTING, _SECONDS_PER_DEVICE / len(formats), check)
-        if each.type != "cpu":
-            rows += within_memory(torch, each, precisions.FP32, [HOST_TO_DEVICE], 0, check)
-    tell("rows", rows)
+    with Turns(turns) as floor:
+        torch = probe.import_torch(tell)
+        if not torch:
+            return
+        torch.set_num_threads(threads or min(torch.get_num_threads(), facts.usable_cores()))
+        tell("threads", torch.get_num_threads())
+        rows: list[dict[str, Any]] = []
+        for each in probe.try_devices(tell, torch, device, gpu_ids):
+            tell("trying", f"{each.id} ({each.name})")
+            if each.type == "cuda":
+                torch.cuda.set_device(each.id)
+            # A GPU may allow only one process at a time, and has no neighbours to disturb it.
+            sampler = Sampler(torch, each, check, floor if turns and each.type == "cpu" else None)
+            formats = precisions.available(torch, each)
+            for precision in formats:
+                rows += sampler.within_memory(precision, COMPUTING, _SECONDS_PER_DEVICE / len(formats))
+            if each.type != "cpu":
+                rows += sampler.within_memory(precisions.FP32, [HOST_TO_DEVICE], 0)
+        tell("rows", rows)
 
 
-def within_memory(
-    torch: Any,
-    device: devices.Device,
-    precision: precisions.Precision,
-    workloads: Sequence[Workload],
-    seconds: float,
-    check: bool,
-) -> list[dict[str, Any]]:
-    """Halve the sizes until they fit."""
-    halvings = 0
-    while True:
-        try:
-            return _measure(torch, device, precision, workloads, seconds, check, halvings)
-        except RuntimeError as error:
-            short = any(sign in str(error) for sign in ("out of memory", "ALLOC_FAILED", "can't allocate memory"))
-            if not short or halvings == _MOST_HALVINGS:
-                raise
-        halvings += 1
-        gc.collect()
-        torch.cuda.empty_cache()
+@dataclass(frozen=True)
+class Sampler:
+    torch: Any
+    device: devices.Device
+    check: bool
+    floor: Turns | None = None
 
+    def within_memory(
+        self, precision: Precision, workloads: Sequence[Workload], seconds: float
+    ) -> list[dict[str, Any]]:
+        """Halve the sizes until they fit."""
+        halvings = 0
+        while True:
+            try:
+                return self._measure(precision, workloads, seconds, halvings)
+            except RuntimeError as error:
+                short = any(sign in str(error) for sign in ("out of memory", "ALLOC_FAILED", "can't allocate memory"))
+                if not short or halvings == _MOST_HALVINGS:
+                    raise
+            halvings += 1
+            gc.collect()
+            self.torch.cuda.empty_cache()
 
-def _measure(
-    torch: Any,
-    device: devices.Device,
-    precision: precisions.Precision,
-    workloads: Sequence[Workload],
-    seconds: float,
-    check: bool,
-    halvings: int,
-) -> list[dict[str, Any]]:
-    setting = precision.switch_on(torch)
-    usual = [each.cpu_size if device.type == "cpu" else each.gpu_size for each in workloads]
-    dtype = getattr(torch, precision.dtype)
-    prepared = [each.prepare(torch, size >> halvings, device.id, dtype) for each, size in zip(workloads, usual)]
-    samples = timing.sample([each.step for each in prepared], partial(device.synchronize, torch), seconds)
-    rows = []
-    for number, workload in enumerate(workloads):
-        size = usual[number] >> halvings
-        row = {"workload": workload.name, "precision": precision.name, "size": size, "device": device.id}
-        row.update({"flop": workload.products * 2 * size**3} if workload.products else {"bytes": size})
-        row.update(setting=setting, shrunk_from=usual[number] if halvings else None, samples_s=samples[number])
-        # Last, because its large arrays change how the allocator serves the steps.
-        if check:
-            row.update(error=prepared[number].error(), tolerance=precision.tolerance)
-        rows.append(row)
-    return rows
+    def _measure(
+        self, precision: Precision, workloads: Sequence[Workload], seconds: float, halvings: int
+    ) -> list[dict[str, Any]]:
+        torch, device = self.torch, self.device
+        moments: list[float] = []
+
+        def before_round() -> None:
+            if self.floor:
+                self.floor.give_way()
+                moments.append(round(time(), 3))
+
+        setting, dtype = precision.switch_on(torch), getattr(torch, precision.dtype)
+        usual = [each.cpu_size if device.type == "cpu" else each.gpu_size for each in workloads]
+        prepared = [each.prepare(torch, size >> halvings, device.id, dtype) for each, size in zip(workloads, usual)]
+        steps = [each.step for each in prepared]
+        samples = timing.sample(steps, partial(device.synchronize, torch), seconds, before_round=before_round)
+        rows = []
+        for number, workload in enumerate(workloads):
+            size = usual[number] >> halvings
+            row = {"workload": workload.name, "precision": precision.name, "size": size, "device": device.id}
+            row.update({"flop": workload.products * 2 * size**3} if workload.products else {"bytes": size})
+            row.update(setting=setting, shrunk_from=usual[number] if halvings else None)
+            row.update(samples_s=samples[number], sampled_at=moments)
+            # Last, because its large arrays change how the allocator serves the steps.
+            if self.check:
+                row.update(error=prepared[number].error(), tolerance=precision.tolerance)
+            rows.append(row)
+        return rows
 
 
 def all_reduce(tell: Tell, devices: Sequence[str], rank: int, meeting: str) -> None:

@@ -17,6 +17,7 @@ def sample(
     synchronize: Callable[[], None],
     seconds: float,
     clock: Callable[[], float] = perf_counter,
+    before_round: Callable[[], None] = lambda: None,
 ) -> list[list[float]]:
     """Seconds for one call of each step, many times over. The steps alternate, so a busy spell hits them alike."""
 
@@ -37,7 +38,10 @@ def sample(
 
     calls = [calls_per_sample(step) for step in steps]
     rounds: list[list[float]] = []
-    end = clock() + seconds
-    while len(rounds) < _FEWEST_SAMPLES or clock() < end:
+    spent = 0.0
+    while len(rounds) < _FEWEST_SAMPLES or spent < seconds:
+        before_round()
+        start = clock()
         rounds.append([timed(step, count) for step, count in zip(steps, calls)])
+        spent += clock() - start
     return [list(samples) for samples in zip(*rounds)]

@@ -1,13 +1,15 @@
 """The parts of bench/ that need a GPU, with a stand-in for it."""
 
 import ast
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from torchkiln_bench import benchmark, devices, measurements, precisions, sampling, timing
+from torchkiln_bench import devices, measurements, precisions, sampling, timing
 from torchkiln_bench.errors import BenchError, DeviceError
+from torchkiln_bench.turns import Turns
 from torchkiln_bench.workloads import Prepared, Workload
 
 from torchkiln.assets import BENCH
@@ -109,7 +111,7 @@ def test_sizes_shrink_to_fit_memory():
         return Prepared(lambda: sum(range(10_000)), lambda: 0.0)
 
     workload, gpu = Workload("matmul", 8000, 0, 1, prepare), devices.Device("cuda:0", "GPU")
-    rows = sampling.within_memory(torch_with(), gpu, precisions.FP32, [workload], 0, True)
+    rows = sampling.Sampler(torch_with(), gpu, check=True).within_memory(precisions.FP32, [workload], 0)
     [joined] = measurements.join(rows, {})
     assert (joined["size"], joined["shrunk_from"], joined["correct"]) == (2000, 8000, True)
     assert "shrunk to fit" in next(measurements.warnings([joined], {}))
@@ -126,12 +128,14 @@ def test_a_slow_gpu_is_flagged_and_the_peak_is_known():
     ]
 
 
-def test_benchmarks_that_share_a_folder_alternate(tmp_path):
+def test_benchmarks_that_share_a_folder_alternate(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
     order = []
 
     def take_turns(name):
-        for _ in range(3):
-            with benchmark._turn(str(tmp_path)):
+        with Turns(str(tmp_path)) as floor:
+            for _ in range(3):
+                floor.give_way()
                 order.append(name)
                 time.sleep(0.2)
 

@@ -1,6 +1,6 @@
 """How often `compare` raises a false alarm, and how often it finds a real slowdown of 25%.
 
-python -m tests.perf.compare_rates PROJECT_FOLDER IMAGE [PAIRS]. Each run is a separate default `bench`.
+python -m tests.perf.compare_rates PROJECT_FOLDER SIF turns|apart. Every run is a default `bench`.
 """
 
 import json
@@ -13,7 +13,7 @@ from tests.support.user import User
 
 # Each product is followed by a quarter of another. Only the matmul workload calls torch.matmul.
 SLOWDOWN = """
-import importlib
+import importlib, os
 
 def import_module(name, package=None, original=importlib.import_module):
     module = original(name, package)
@@ -27,18 +27,32 @@ def import_module(name, package=None, original=importlib.import_module):
         module.matmul = slower
     return module
 
-importlib.import_module = import_module
+if os.environ["APPTAINER_NAME"] == "slow.sif":
+    importlib.import_module = import_module
 """
 
 
-def main(folder, image, pairs="20"):
+def main(folder, image, how, pairs="20"):
     user = User(Path(folder).resolve())
-    slow = {"APPTAINERENV_PYTHONPATH": str(user.write("slow/sitecustomize.py", SLOWDOWN).parent)}
+    user.env["APPTAINERENV_PYTHONPATH"] = str(user.write("slow/sitecustomize.py", SLOWDOWN).parent)
+    (user.folder / "slow.sif").unlink(missing_ok=True)
+    (user.folder / "slow.sif").hardlink_to(user.folder / image)
+    images = (image, "slow.sif", image)
 
-    def bench(name, **env):
-        if not (user.folder / f"rates/{name}.json").exists():
-            user("bench", "--image", image, "--output", f"rates/{name}.json", **env)
-        return f"rates/{name}.json"
+    def bench(number):
+        """The image, the slowed one, and the image again."""
+        paths = [
+            user.folder / f"rates-{how}/{2 * number + n if how == 'apart' else 3 * number + n}.json" for n in range(3)
+        ]
+        if how == "apart":
+            for each, path in zip(images, paths, strict=True):
+                if not path.exists():
+                    user("bench", "--image", each, "--output", path)
+        elif not paths[-1].exists():
+            results = user.json("bench", "--image", ",".join(images), "--output", "scratch/")
+            for result, path in zip(results, paths, strict=True):
+                user.write(path, json.dumps(result))
+        return paths
 
     def compare(a, b):
         argv = [*user.program, "compare", a, b, "--fail-slower=10", "--json"]
@@ -47,7 +61,7 @@ def main(folder, image, pairs="20"):
 
     counts, ratios = Counter(), []
     for number in range(int(pairs)):
-        before, slowed, after = bench(f"plain-{number}"), bench(f"slow-{number}", **slow), bench(f"plain-{number + 1}")
+        before, slowed, after = bench(number)
         rows, failed = compare(before, after)
         counts["itself: any workload faster or slower"] += any(row["verdict"] in ("faster", "slower") for row in rows)
         counts["itself: exit code 7"] += failed

@@ -8,11 +8,13 @@ import pytest
 def save(user):
     """Writes a made-up result; these tests are about the arithmetic, the naming and the page."""
 
-    def write(name, build, day, seconds, *, processes=(1.0,), size=64, precision="fp32", **changes):
+    def write(name, build, day, seconds, *, processes=(1.0,), size=64, precision="fp32", turn=None, **changes):
         samples = [seconds * process * jitter for process in processes for jitter in (0.999, 1, 1.001)]
         measurement = {"workload": "matmul", "precision": precision, "size": size, "device": "cpu"}
         measurement |= {"median_s": statistics.median(samples), "tflops": 1 / seconds, "samples_s": samples}
         measurement |= {"samples_per_process": [3] * len(processes), "relative_error": 0, "correct": True}
+        if turn is not None:
+            measurement["sampled_at"] = [10 * (n // 3) + 0.1 * (n % 3) + turn for n in range(len(samples))]
         result = {
             "format": 1,
             "created": f"2026-01-{day:02}T00:00:00+00:00",

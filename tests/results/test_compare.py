@@ -77,6 +77,14 @@ def test_verdicts_and_the_gate(user, save, factor, processes, verdict, code):
     assert "the number of threads differs" in compared["cautions"]
 
 
+@pytest.mark.parametrize(("turn", "verdict"), [(0.05, "slower"), (5, "inconclusive")])
+def test_images_that_took_turns_are_compared_side_by_side(user, save, turn, verdict):
+    drifting = (0.5, 0.9, 1.4, 2.0, 1.1)
+    save("cpu", "a", 1, 1.0, processes=drifting, turn=0)
+    save("other", "b", 1, 1.12, processes=drifting, turn=turn)
+    assert user.json("compare", "cpu", "other")["rows"][0]["verdict"] == verdict
+
+
 def test_unlike_precisions_are_not_set_against_each_other(user, save):
     save("cpu", "a", 1, 1.0)
     save("other", "b", 1, 9.0, precision="=cmd()")

@@ -3,6 +3,7 @@
 import errno
 import gc
 import inspect
+import io
 import os
 import signal
 import sys
@@ -63,6 +64,8 @@ class Command(Task[Body]):
 
         if context.config.run.dry and "dry_run" in inspect.signature(self.body).parameters:
             options["dry_run"] = True
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale is often ASCII
+            sys.stdout.reconfigure(errors="backslashreplace")
         terminal = Terminal()
         try:
             with _signals_interrupt():

@@ -107,7 +107,7 @@ def hand_in(project: Project, plan: JobPlan, *, script_only: bool, wait: bool, j
         if json:
             show_json(facts | {"text": plan.script})
         else:
-            print(plan.script, end="")
+            sys.stdout.buffer.write(plan.script.encode())
         return 0
     job = jobs.submit(project, plan.name, plan.allocation.site.name, plan.images, plan.script)
     project.reporter.note(f"submitted job {job.id}; its log is {job.log}")

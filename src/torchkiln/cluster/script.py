@@ -1,6 +1,5 @@
 """Scripts that a person can read, keep and edit. Pure functions; the text is in templates/."""
 
-import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -66,7 +65,7 @@ def quote(word: str) -> str:
     if not re.search(r"[\x00-\x1f\x7f\udc80-\udcff]", word):
         return shlex.quote(word)
     plain = {byte: chr(byte) for byte in range(32, 127)} | {10: r"\n", 39: r"\'", 92: r"\\"}
-    return "$'" + "".join(plain.get(byte, rf"\x{byte:02x}") for byte in os.fsencode(word)) + "'"
+    return "$'" + "".join(plain.get(byte, rf"\x{byte:02x}") for byte in word.encode(errors="surrogateescape")) + "'"
 
 
 def _directive(name: str, value: str) -> str:

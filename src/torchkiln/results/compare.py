@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torchkiln.lock.model import changes
 from torchkiln.records import Model, Record
-from torchkiln.results.intervals import CONFIDENCE, Verdict, estimate, ratio, verdict
+from torchkiln.results.intervals import CONFIDENCE, Verdict, estimate, ratio, side_by_side, verdict
 from torchkiln.results.model import Measurement, Result
 
 
@@ -97,6 +97,8 @@ def _about_both(a: Result, b: Result, rows: list[Row]) -> Iterator[str]:
         yield "the hardware differs"
     if a.threads != b.threads:
         yield "the number of threads differs"
+    if any(side_by_side(each, b.by_workload[title]) for title, each in a.by_workload.items() if title in b.by_workload):
+        yield "they took turns, so the ratios are of samples that were taken side by side"
     if any(row.ratio is None for row in rows):
         yield "there is no ratio where the sizes or precisions differ, or a result was wrong"
 

@@ -41,6 +41,8 @@ class Measurement(Model):
     share_of_peak: FiniteFloat | None = None
     samples_s: tuple[Seconds, ...] = Field(min_length=1)
     samples_per_process: tuple[PositiveInt, ...] = ()
+    sampled_at: tuple[FiniteFloat, ...] = ()
+    """The time of each sample, if it was taken in turns with another image."""
     relative_error: float | None
     correct: bool
 
