@@ -107,6 +107,8 @@ def _no_driver(case: Case) -> Finding:
         docker = "--device=/dev/kfd --device=/dev/dri" if case.vendor == "AMD" else "--gpus all"
         flag = docker if case["container"] == "docker" else flag
         why = f"the container was started without {flag}, so it cannot reach the node's GPU driver"
+        if not (case.present or nvidia["driver"]):  # only Slurm says that there is a GPU
+            why = f"the container was started without {flag}, or {name} has no GPU driver loaded"
         fix = (
             f"docker run {flag} ..." if case["container"] == "docker" else f"{case['container']} exec {flag} IMAGE ..."
         )

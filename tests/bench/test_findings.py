@@ -73,7 +73,7 @@ CASES = [
     ("warning no-driver", "job 7 asked Slurm for no GPU", [job(0), {"nvidia": {"driver": "550.54.14", "cards": 4}}]),
     ("error no-driver", "without --nv", [job(1), {"nvidia": {"driver": "550.54.14", "device_files": 1}}]),
     ("error no-driver", "without --nv", [job(0, whole_node=True), {"nvidia": {"device_files": 4}}]),
-    ("error no-driver", "without --gpus all", [job(1), {"container": "docker"}]),
+    ("error no-driver", "without --gpus all, or .* no GPU driver", [job(1), {"container": "docker"}]),
     ("error no-driver", "without --rocm", [ROCM_TORCH, job(1), amd(), {"amd": {"kfd": "missing"}}]),
     ("error no-driver", "does not answer.*--exclude", [job(1), {"container": None}]),
     ("error cpu-only-torch", "cuda module will not.*--flavor cu126", [CPU_TORCH, nvidia()]),

@@ -51,6 +51,7 @@ def test_a_registry_base_is_locked_by_its_digest(user, debian, registry):
     assert user.json("build", "--flavor", "cpu", "--base", base, "--no-check", "--locked")["builds"][0]["reused"]
 
 
+@pytest.mark.thorough
 def test_a_dockerfile_base_brings_apt_packages_into_either_format(user, debian, client):
     user.write("requirements.txt", SPEC)
     steps = "RUN apt-get update && apt-get install -y hello && rm -rf /tmp/*\nCOPY . /app\nENV PYTHONPATH=/app\n"
@@ -125,6 +126,7 @@ def test_with_no_daemon(user, tmp_path):
     assert "no Docker daemon answers" in done.stderr
 
 
+@pytest.mark.thorough
 def test_an_export_gives_the_same_packages_with_docker_and_with_apptainer(user, debian, client, toolchain):
     user.write("requirements.txt", SPEC + "./vendor/mine\n")
     user.write("vendor/mine/setup.py", "from setuptools import setup\nsetup(name='mine', version='1')")

@@ -99,6 +99,7 @@ def test_the_host_does_not_leak_in(real, toolchain, singularity, name):
     assert json.loads(on_purpose)["PYTHONPATH"] == "/y"
 
 
+@pytest.mark.thorough
 def test_the_doctor_under_singularity(real, singularity):
     found = real.json("doctor", "--image", "cpu", TORCHKILN_RUNTIME=str(singularity))["findings"]
     assert [finding["id"] for finding in found] == ["device-works", "packages-import"]
@@ -163,6 +164,7 @@ def test_a_host_that_blocks_user_namespaces_keeps_the_image(real):
     assert "--format env" in done.stdout
 
 
+@pytest.mark.thorough
 def test_an_unprivileged_user_can_run_it(real, toolchain):
     if os.geteuid() != 0:
         assert real.python("cpu", "import os; print(os.getuid())") == str(os.getuid())

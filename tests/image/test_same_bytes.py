@@ -59,6 +59,7 @@ def test_a_signed_and_pushed_copy_verifies(first, toolchain, registry):
     assert (verdict["same"], verdict["sha256"]) == (True, sha256_file(first.folder / "out/cpu.sif"))
 
 
+@pytest.mark.thorough
 def test_a_changed_file_is_named(first, toolchain):
     image, changed = first.folder / "out/cpu.sif", first.folder / "changed.sif"
     start = sif.file_system_start(image)

@@ -138,6 +138,7 @@ def test_git_requirements(case, tmp_path):
     assert newer in case.lock("cpu", "--upgrade")[0].texts["requirements.txt"]
 
 
+@pytest.mark.thorough
 def test_opencv_needs_libgl(case):
     _, said = case.lock("cpu")
     assert "opencv-python-headless" in said

@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from torchkiln.project import Project
 
 
-@command(fast="Leave out the tests that solve, build or run something real.")
-def test(project: Project, fast: bool = False) -> int:
+@command(
+    fast="Leave out the tests that solve, build or run something real.",
+    thorough="Add the longest tests, for which CI has no time.",
+)
+def test(project: Project, fast: bool = False, thorough: bool = False) -> int:
     """Run the tests. Words after -- go to pytest."""
-    return _python(
-        "pytest", "--numprocesses=2", "--dist=loadfile", *(("-m", "not slow") if fast else ()), *trailing_words()
-    )
+    chosen = "not slow" if fast else "" if thorough else "not thorough"
+    return _python("pytest", "--numprocesses=2", "--dist=loadfile", "-m", chosen, *trailing_words())
 
 
 @command()
