@@ -1,9 +1,9 @@
 """Running uv with the user's network and none of their other options."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
+import tomli_w
 from uv import find_uv_bin
 
 from torchkiln import process
@@ -19,21 +19,18 @@ def run_uv(
     work: Path,
     *,
     indexes: Sequence[str] = (),
-    tables: str = "",
+    metadata: Sequence[dict[str, object]] = (),
     env: dict[str, str] | None = None,
 ) -> process.Finished:
-    """Run uv in `work`. A package comes from the first of `indexes` that has it, else from PyPI."""
+    """Run uv in `work`. A package comes from the first of `indexes` that has it, else from PyPI.
+
+    `metadata` is taken on trust for the packages that it names.
+    """
     # In a private file, since any user of a login node can read a command line.
     config = work / "uv.toml"
-    entries = [(url, False) for url in indexes] + [(project.mirrors.pip_index, True)]
-    config.write_text(
-        "".join(
-            f"[[index]]\nurl = {toml(url)}\ndefault = {toml(default)}\nignore-error-codes = [403]\n"
-            for url, default in entries
-        )
-        + tables,
-        encoding="utf-8",
-    )
+    defaults = [(url, False) for url in indexes] + [(project.mirrors.pip_index, True)]
+    entries = [{"url": url, "default": default, "ignore-error-codes": [403]} for url, default in defaults]
+    config.write_text(tomli_w.dumps({"index": entries, "dependency-metadata": list(metadata)}), encoding="utf-8")
     environment = project.mirrors.tool_environment() | {
         "TMPDIR": str(work),
         "UV_CACHE_DIR": str(project.tool_caches / "uv"),
@@ -48,8 +45,3 @@ def run_uv(
     }
     argv = [find_uv_bin(), "--color", "never", *arguments]
     return process.capture(argv, env=environment | (env or {}), cwd=work)
-
-
-def toml(value: object) -> str:
-    """A string, a boolean or a list of strings in TOML, where JSON's forms are valid."""
-    return json.dumps(value, ensure_ascii=False)

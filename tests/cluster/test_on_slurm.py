@@ -142,6 +142,12 @@ def test_a_submitted_benchmark_is_compared(me):
     assert me.json("compare", first, second)["rows"][0]["interval"]
 
 
+def test_a_gpu_outside_the_job_is_refused_before_the_queue(me):
+    asked = ("bench", "--image", "cpu", "--site", "generic", "--gpus", "2", "--script-only", "--gpu-ids")
+    assert "--gpu-ids names GPU 2, and the job holds 2" in me(*asked, "0,2", code=2).stderr
+    assert "--gpu-ids=0,1" in me(*asked, "0,1").stdout
+
+
 def test_a_model_is_downloaded_and_then_loaded_offline(me, dead_address):
     [model] = me.json("download", "--model", MODEL)["models"]
     assert not list(Path(model["path"]).rglob("*.onnx"))

@@ -90,7 +90,8 @@ def build(
                 show(f"would {' and '.join(reports[-1]['steps'])}")
             continue
         lock, found = locks[number], None
-        at_site.of_lock(lock)
+        if lock_plan.reason:
+            at_site.of_lock(lock)
         if base:
             found = find_base(project, base, lock.record.bases, parse_build_args(build_arg), frozen=locked or offline)
             lock = amend_lock(project, lock_plan, lock, bases=lock.record.bases | found.digests)

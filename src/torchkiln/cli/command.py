@@ -70,8 +70,7 @@ class Command(Task[Body]):
         try:
             with _signals_interrupt():
                 root = Path.cwd()
-                project = Project(root, load_settings(root, os.environ), terminal)
-                code = self.body(project, *args, **options)
+                code = self.body(Project(root, load_settings(root, os.environ), terminal), *args, **options)
         except KeyboardInterrupt:
             raise Exit("interrupted", INTERRUPTED) from None
         except BrokenPipeError:  # as in `torchkiln inspect cpu | head`

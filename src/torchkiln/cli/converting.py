@@ -102,7 +102,7 @@ def export(
     """Write a folder from which Docker or Apptainer alone can rebuild the environment."""
     from torchkiln.cli.terminal import show, show_json
     from torchkiln.image.export import export_recipes
-    from torchkiln.lock.ensure import ensure_lock, require_fresh
+    from torchkiln.lock.ensure import ensure_locks, require_fresh
 
     plans = plan_locks(project, flavor, spec, (), (), name, "", False, "")
     if output and len(plans) > 1:
@@ -113,7 +113,8 @@ def export(
         if locked:
             require_fresh(project, plan)
         if not dry_run:
-            export_recipes(project, plan.name, ensure_lock(project, plan), folder, base, parse_build_args(build_arg))
+            [lock] = ensure_locks(project, [plan])
+            export_recipes(project, plan.name, lock, folder, base, parse_build_args(build_arg))
         reports.append({"name": plan.name, "path": project.label(folder)})
         if not json:
             show(f"{'would write' if dry_run else 'wrote'} {project.label(folder)}; its README.md says how to build it")

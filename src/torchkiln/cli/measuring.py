@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from torchkiln.cli.command import as_flags, command
 from torchkiln.cli.scheduling import JOB_HELP, hand_in
-from torchkiln.errors import DeviceError, UsageError
+from torchkiln.errors import DeviceError, InputError, UsageError
 
 if TYPE_CHECKING:
     from torchkiln.cluster.allocation import Wishes
     from torchkiln.cluster.launch import JobPlan
     from torchkiln.image.builds import Image
     from torchkiln.project import Project
-    from torchkiln.results.measure import Subject
     from torchkiln.results.model import Diagnosis
 
 _SECONDS_PER_IMAGE = 600
@@ -41,11 +39,15 @@ def doctor(
     """Say whether torch can use its device, and if not, why."""
     from torchkiln.cli import views
     from torchkiln.cli.terminal import show, show_json
+    from torchkiln.image.builds import find_image
+    from torchkiln.results.measure import in_image, under_python
 
-    with _subject(project, image, python) as subject:
+    _one_subject(image, python)
+    found = find_image(project, image) if image else None
+    with in_image(project, found) if found else under_python(project, python) as subject:
         diagnosis = subject.diagnose(as_flags(device=device, timeout=timeout))
     if site:
-        diagnosis = _at_site(project, site, image, diagnosis)
+        diagnosis = _at_site(project, site, found, diagnosis)
     if json:
         show_json(diagnosis.model_dump(mode="json"))
     else:
@@ -96,13 +98,13 @@ def bench(
     from torchkiln.cli import views
     from torchkiln.cli.terminal import show, show_json
     from torchkiln.image.builds import find_image
-    from torchkiln.results.measure import benchmark_in_turns
-    from torchkiln.results.store import save_result
+    from torchkiln.results.measure import benchmark_in_turns, in_image, under_python
+    from torchkiln.results.store import output_folder, save_result
 
-    _one_subject(image, python)
-    names = [image] if (project.root / image).is_file() else re.findall(r"[^,]+", image)
+    _one_subject(image.strip(","), python)
+    names = [image] if (project.root / image).is_file() else list(filter(None, image.split(",")))
     images = [find_image(project, name.strip()) for name in names]
-    if len(images) > 1 and output and not (output.endswith("/") or (project.root / output).is_dir()):
+    if len(images) > 1 and not output_folder(project, output):
         raise UsageError("several images give several results", "name a folder: --output FOLDER/")
     options = as_flags(
         device=device, gpu_ids=gpu_ids, threads=threads, processes=processes, ranks=ranks, timeout=timeout
@@ -123,7 +125,7 @@ def bench(
     if len(images) > 1:
         results = benchmark_in_turns(project, images, options)
     else:
-        with _subject(project, image, python) as subject:
+        with in_image(project, images[0]) if images else under_python(project, python) as subject:
             results = [subject.benchmark(options)]
     for result in results:
         if not json:
@@ -150,26 +152,19 @@ def _plan_job(
 ) -> JobPlan:
     from dataclasses import replace
 
-    from torchkiln.cli.wishes import checked
     from torchkiln.cluster.launch import plan_job
     from torchkiln.cluster.script import Work
     from torchkiln.cluster.sites import find_site
-    from torchkiln.results.store import mark_results_folder
+    from torchkiln.results.store import mark_results_folder, output_folder
 
     if not (images and all(image.manifest for image in images)):
         raise UsageError("a job can time only images that torchkiln built", "give --image with a build's name")
-    # What torchkiln-bench would refuse only after the wait in the queue.
-    for flag, _, value in (option.partition("=") for option in options):
-        checked(flag, value.lower(), _FORMS.get(flag, "([1-9][0-9]*)?"), "see `torchkiln bench --help`")
-    folder = (
-        project.root / output
-        if output.endswith("/") or (project.root / output).is_dir()
-        else (project.root / output).parent
-    )
-    outside = () if folder.is_relative_to(project.root) else (folder,)
+    folder = output_folder(project, output) or (project.root / output).parent
+    outside = (folder,) if output and not folder.is_relative_to(project.root) else ()
     work = Work("bench", (*options, f"--output={output or f'{project.settings.results_dir}/'}"), folders=outside)
     wishes = replace(wishes, seconds=wishes.seconds or _SECONDS_PER_IMAGE * len(images))
     plan = plan_job(project, find_site(project, site), images, wishes, work, "bench", check=check)
+    _refuse_before_queueing(options, plan.allocation.gpus)
     if not (dry_run or output):
         mark_results_folder(project)
     elif not dry_run:
@@ -177,17 +172,28 @@ def _plan_job(
     return plan
 
 
-def _at_site(project: Project, site: str, image: str, diagnosis: Diagnosis) -> Diagnosis:
+def _refuse_before_queueing(options: Sequence[str], gpus: int) -> None:
+    """What torchkiln-bench would refuse only after the wait."""
+    from torchkiln.cli.wishes import checked
+
+    for flag, _, value in (option.partition("=") for option in options):
+        checked(flag, value.lower(), _FORMS.get(flag, "([1-9][0-9]*)?"), "see `torchkiln bench --help`")
+        last = max(map(int, re.findall("[0-9]+", value)), default=-1)
+        if flag in _FORMS and last >= gpus:
+            hint = f"ids count from 0 within the job: ask for --gpus {last + 1}"
+            raise InputError(f"{flag} names GPU {last}, and the job holds {gpus}", hint)
+
+
+def _at_site(project: Project, site: str, image: Image | None, diagnosis: Diagnosis) -> Diagnosis:
     """With what stands against this torch on the site's nodes, which this host cannot show."""
     from torchkiln.cli.siting import find_place
     from torchkiln.cluster.launch import image_problems
     from torchkiln.cluster.suitability import torch_problems
-    from torchkiln.image.builds import find_image
     from torchkiln.results.model import Finding
 
     place, torch = find_place(project, site, ""), diagnosis.facts.torch
-    if image and (found := find_image(project, image)).manifest:
-        problems = list(image_problems(place, found))
+    if image and image.manifest:
+        problems = list(image_problems(place, image))
     else:
         problems = list(torch_problems(place, torch.variant, torch.release)) if torch else []
     findings = [Finding(id="site-mismatch", level="error", message=each.message, fix=each.fix) for each in problems]
@@ -197,11 +203,3 @@ def _at_site(project: Project, site: str, image: str, diagnosis: Diagnosis) -> D
 def _one_subject(image: str, python: str) -> None:
     if bool(image) == bool(python):
         raise UsageError("give either --image or --python", "as in: --image cpu, or --python python3")
-
-
-def _subject(project: Project, image: str, python: str) -> AbstractContextManager[Subject]:
-    from torchkiln.image.builds import find_image
-    from torchkiln.results.measure import in_image, under_python
-
-    _one_subject(image, python)
-    return in_image(project, find_image(project, image)) if image else under_python(project, python)

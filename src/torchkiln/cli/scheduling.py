@@ -167,16 +167,8 @@ def jobs(project: Project, cancel: str = "", json: bool = False, dry_run: bool =
     if json:
         show_json({"jobs": rows})
     elif rows:
-        cells = [
-            (
-                r["id"],
-                r["name"],
-                r["state"],
-                r["reason"] or f"exit code {r['exit_code']}" * bool(r["exit_code"]),
-                r["log"],
-            )
-            for r in rows
-        ]
+        why = [row["reason"] or f"exit code {row['exit_code']}" * bool(row["exit_code"]) for row in rows]
+        cells = [(row["id"], row["name"], row["state"], text, row["log"]) for row, text in zip(rows, why, strict=True)]
         show_table(("job", "name", "state", "reason", "log"), cells)
     else:
         show("no job has been submitted from here")
@@ -203,7 +195,7 @@ def shell(
     from torchkiln.cli.using import named_image
     from torchkiln.cli.wishes import read_wishes
     from torchkiln.cluster import slurm
-    from torchkiln.cluster.allocation import Allocation
+    from torchkiln.cluster.allocation import Allocation, as_arguments
     from torchkiln.cluster.cost import cost_of
     from torchkiln.cluster.launch import container_for, plan_allocation
     from torchkiln.cluster.script import shell_script
@@ -229,24 +221,13 @@ def shell(
             ask = shlex.join([*profile.interactive_command.split(), "-p", job.wishes.partition])
             message = f"{profile.title} gives interactive jobs only through {profile.interactive_command}"
             raise Unavailable(message, f"run `{ask}`, and on the node: torchkiln shell --image {shlex.quote(image)}")
-        options = [f"{name}{'=' * bool(value and name[1] == '-')}{value}" for name, value in job.options]
         # The comment tells `clean` which build is in use.
-        srun = [
-            "srun",
-            "--job-name=shell",
-            f"--comment={lasting_path(project, images[0]).name}",
-            *options,
-            *["--pty"] * sys.stdin.isatty(),
-        ]
+        options = [("--job-name", "shell"), ("--comment", lasting_path(project, images[0]).name), *job.options]
+        srun = ["srun", *as_arguments(options), *["--pty"] * sys.stdin.isatty()]
     # The host's .bashrc would put its own conda and modules before the image's.
     words = trailing_words() or (["bash", "--norc"] if images[0].manifest and not images[0].manifest.base else ["sh"])
-    argv = [
-        *srun,
-        "bash",
-        *["-l"] * bool(profile.modules),
-        "-c",
-        shell_script(container_for(project, job, images), words),
-    ]
+    script = shell_script(container_for(project, job, images), words)
+    argv = [*srun, "bash", *["-l"] * bool(profile.modules), "-c", script]
     if dry_run:
         print(shlex.join(argv))
         return 0

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from torchkiln.cli.command import program_name
 from torchkiln.cluster import suitability
-from torchkiln.cluster.allocation import Wishes, allocate
+from torchkiln.cluster.allocation import Wishes, allocate, as_arguments
 from torchkiln.cluster.sites import find_site
 from torchkiln.cluster.suitability import Place, Problem
 from torchkiln.flavors import Flavor
@@ -52,7 +52,7 @@ class SiteCheck:
             options |= {"--cpus-per-task": "4", "--mem": "8G"}
         again = shlex.join([program_name(), *sys.argv[sys.argv.index("build") if "build" in sys.argv else 1 :]])
         steps = " && ".join([*(f"module load {shlex.quote(name)}" for name in site.modules), again])
-        words = ["sbatch", *(f"{name}={value}" for name, value in options.items()), "--wrap", steps]
+        words = ["sbatch", *as_arguments(options.items()), "--wrap", steps]
         self.project.reporter.warn(
             f"{site.title} forbids heavy work on login nodes. If this is one, build in a job:\n  {shlex.join(words)}"
         )

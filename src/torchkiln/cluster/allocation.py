@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from string import Template
@@ -102,6 +102,11 @@ class Allocation:
         count = ":".join(filter(None, (self.wishes.gpu_type, str(self.gpus))))
         forms = {"gres": {"--gres": f"gpu:{count}"}, "gpus-per-node": {"--gpus-per-node": count}, "none": {}}
         return forms[self.site.gpu_request] if self.gpus else {}
+
+
+def as_arguments(options: Iterable[tuple[str, str]]) -> list[str]:
+    """Slurm's options, one word each."""
+    return [f"{name}={value}" if value and name.startswith("--") else name + value for name, value in options]
 
 
 def allocate(

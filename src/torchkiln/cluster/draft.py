@@ -1,8 +1,9 @@
 """A site's profile, drafted from what sinfo lists. Pure functions."""
 
-import json
 import re
 from typing import Any
+
+import tomli_w
 
 # By the names that sites give their GPU types. The first pattern that matches counts.
 _ARCHITECTURES = {
@@ -45,27 +46,9 @@ def draft_profile(listing: str) -> dict[str, Any]:
 
 
 def as_toml(name: str, profile: dict[str, Any]) -> str:
-    lines = [
-        "# Drafted from sinfo. Add the modules, binds and charges that your site's manual gives.",
-        f"site = {_value(name)}\n",
-        f"[sites.{_key(name)}]",
-        *(f"{key} = {_value(value)}" for key, value in profile.items() if key != "partitions"),
-    ]
-    for partition, limits in profile["partitions"].items():
-        lines += [f"\n[sites.{_key(name)}.partitions.{_key(partition)}]"]
-        lines += [f"{key} = {_value(value)}" for key, value in limits.items()]
-    return "\n".join(lines) + "\n"
+    heading = "# Drafted from sinfo. Add the modules, binds and charges that your site's manual gives.\n"
+    return heading + tomli_w.dumps({"site": name, "sites": {name: profile}})
 
 
 def architecture_of(kind: str) -> str:
     return next((gpu for pattern, gpu in _ARCHITECTURES.items() if re.search(pattern, kind.lower())), "")
-
-
-def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _value(name)
-
-
-def _value(value: object) -> str:
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_key(k)} = {_value(v)}" for k, v in value.items()) + " }" if value else "{}"
-    return json.dumps(value, ensure_ascii=False)

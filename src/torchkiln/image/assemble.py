@@ -1,7 +1,6 @@
 """Installing a whole lock into one folder: download, install, furnish, compile."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from torchkiln.image.shipped import copy_shipped
 from torchkiln.image.source_builds import build_wheel
 from torchkiln.image.staging import Staging
 from torchkiln.image.wheels import install_wheels, pip_artifact, relocate_scripts
-from torchkiln.lock.model import Lock, PipPackage
+from torchkiln.lock.model import PipPackage
 from torchkiln.net.downloads import downloading
 from torchkiln.project import Project
 
@@ -29,7 +28,7 @@ COMPILING = {"PATH": os.defpath, "PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE
 
 
 @dataclass(frozen=True)
-class Downloads:
+class _Downloads:
     base: list[tuple[CondaPackage, Path]]
     conda: list[tuple[CondaPackage, Path]]
     pip: dict[PipPackage, Path]
@@ -40,8 +39,8 @@ class Downloads:
         return sum(path.stat().st_size for path in paths)
 
 
-def download(project: Project, plan: BuildPlan, base: Sequence[CondaPackage], *, offline: bool) -> Downloads:
-    lock = plan.lock
+def _download(project: Project, plan: BuildPlan, *, offline: bool) -> _Downloads:
+    lock, base = plan.lock, _base_of(plan)
     files = [package for package in lock.record.pip if package.filename]
     artifacts = [pip_artifact(project, lock, package) for package in files]
     artifacts += [conda_artifact(project, package) for package in (*lock.conda, *base)]
@@ -49,21 +48,26 @@ def download(project: Project, plan: BuildPlan, base: Sequence[CondaPackage], *,
         target = plan.path if plan.kind == "env" else project.settings.cache
         space.require_for_folder(project, target, downloader.missing_bytes, sum(map(downloader.size, artifacts)))
         paths = iter(downloader.get_all(artifacts))
-    return Downloads(
+    return _Downloads(
         pip={package: next(paths) for package in files},
         conda=[(package, next(paths)) for package in lock.conda],
         base=[(package, next(paths)) for package in base],
     )
 
 
-def install(project: Project, staging: Staging, lock: Lock, downloads: Downloads, *, offline: bool) -> dict[str, Path]:
+def _base_of(plan: BuildPlan) -> tuple[CondaPackage, ...]:
+    return () if plan.base or plan.kind == "env" else base_packages(compiler=plan.compiler)
+
+
+def install(project: Project, plan: BuildPlan, staging: Staging, *, offline: bool) -> dict[str, Path]:
     """Returns the wheels that had to be built from source."""
+    lock, downloads = plan.lock, _download(project, plan, offline=offline)
     wheels = [path for package, path in downloads.pip.items() if not package.from_source]
     large = [path for path in wheels if path.stat().st_size > _LARGE]
     unpacked = staging.work / "unpacked"
     with project.reporter.stage("Installing", downloads.size) as bar:
         if downloads.base:
-            install_conda(downloads.base, staging.work / "root/usr", BASE_PREFIX, unpacked, bar)
+            install_conda(downloads.base, staging.root / "usr", BASE_PREFIX, unpacked, bar)
         install_conda(downloads.conda, staging.folder, staging.prefix, unpacked, bar)
         remove_tree(unpacked)
         for batch in ([path for path in wheels if path not in large], *([path] for path in large)):
@@ -94,8 +98,7 @@ def add_records(environment: Path, plan: BuildPlan, manifest: Manifest) -> str:
     """Write the lock, the bill of materials, which is returned, and last the manifest."""
     for name, text in plan.lock.texts.items():
         overwrite(environment / SHARE / "lock" / name, text)
-    built_in = plan.kind != "env" and not plan.base
-    sbom = render_sbom(manifest, plan.lock, base_packages(compiler=plan.compiler) if built_in else ())
+    sbom = render_sbom(manifest, plan.lock, _base_of(plan))
     overwrite(environment / SHARE / SBOM_FILE, sbom)
     write_atomic(environment / SHARE / MANIFEST_FILE, manifest.to_json())
     return sbom

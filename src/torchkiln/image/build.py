@@ -12,7 +12,7 @@ from torchkiln.image import assemble, base, contents, linker_cache
 from torchkiln.image.base_root import adapt_base, check_base, unpack_base
 from torchkiln.image.build_sif import build_sif
 from torchkiln.image.builds import Image
-from torchkiln.image.manifest import PREFIX, Manifest
+from torchkiln.image.manifest import Manifest
 from torchkiln.image.plan import BuildPlan
 from torchkiln.image.source_builds import require_gpu_compiler
 from torchkiln.image.staging import Staging
@@ -41,14 +41,12 @@ def _build_sif(project: Project, plan: BuildPlan, work: Path, offline: bool) -> 
 def _build_for_docker(project: Project, plan: BuildPlan, work: Path, offline: bool) -> Manifest:
     from torchkiln.image.docker_layers import load_into_docker
 
-    root = work / "root"
+    staging = Staging.for_image(work, plan.python_series)
+    root = staging.root
     if plan.base:
         unpack_base(project, plan.base, root, offline=offline)
         check_base(project, root, plan.base.label, plan.lock)
-    packages = () if plan.base else base.base_packages(compiler=plan.compiler)
-    downloads = assemble.download(project, plan, packages, offline=offline)
-    staging = Staging(root / PREFIX.relative_to("/"), PREFIX, plan.python_series, work)
-    manifest = _install(project, plan, staging, downloads, offline)
+    manifest = _install(project, plan, staging, offline)
     if plan.base:
         adapt_base(root)
     else:
@@ -67,18 +65,15 @@ def _build_environment(project: Project, plan: BuildPlan, work: Path, offline: b
         raise InputError(message, "lock for older systems: TORCHKILN_GLIBC=2.17")
     # Its path is written into its files, so it is built in place. The manifest comes last and marks it whole.
     remove_tree(plan.path)
-    downloads = assemble.download(project, plan, (), offline=offline)
     try:
-        return _install(project, plan, Staging(plan.path, plan.path, plan.python_series, work), downloads, offline)
+        return _install(project, plan, Staging(plan.path, plan.path, plan.python_series, work), offline)
     except BaseException:
         remove_tree(plan.path)
         raise
 
 
-def _install(
-    project: Project, plan: BuildPlan, staging: Staging, downloads: assemble.Downloads, offline: bool
-) -> Manifest:
-    assemble.install(project, staging, plan.lock, downloads, offline=offline)
+def _install(project: Project, plan: BuildPlan, staging: Staging, offline: bool) -> Manifest:
+    assemble.install(project, plan, staging, offline=offline)
     assemble.finish(project, staging)
     manifest = plan.manifest(contents.of_folder(staging))
     assemble.add_records(staging.folder, plan, manifest)

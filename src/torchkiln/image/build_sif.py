@@ -6,7 +6,7 @@ from pathlib import Path
 from torchkiln.assets import CONTAINERS
 from torchkiln.conda.toolchain import toolchain
 from torchkiln.files import overwrite, remove_tree
-from torchkiln.image import assemble, base, contents, linker_cache, pack
+from torchkiln.image import assemble, contents, linker_cache, pack
 from torchkiln.image.base_root import adapt_base, check_base, unpack_base
 from torchkiln.image.layers import LayerMaker
 from torchkiln.image.manifest import PREFIX, Manifest
@@ -49,11 +49,9 @@ def _wheels_from_source(project: Project, plan: BuildPlan, work: Path, offline: 
     """They may need torch and the image's compiler, so the whole environment is unpacked for them."""
     if not any(package.from_source for package in plan.lock.record.pip):
         return {}
-    packages = () if plan.base else base.base_packages(compiler=plan.compiler)
-    downloads = assemble.download(project, plan, packages, offline=offline)
-    staging = Staging(work / "root" / PREFIX.relative_to("/"), PREFIX, plan.python_series, work)
-    wheels = assemble.install(project, staging, plan.lock, downloads, offline=offline)
-    remove_tree(work / "root")
+    staging = Staging.for_image(work, plan.python_series)
+    wheels = assemble.install(project, plan, staging, offline=offline)
+    remove_tree(staging.root)
     return wheels
 
 

@@ -36,6 +36,16 @@ class _Recipe:
     needs_python: bool
 
 
+@dataclass(frozen=True)
+class _Shared:
+    """Between the layers that are being made at one time."""
+
+    downloader: Downloader
+    cores: threading.Semaphore
+    compressors: ThreadPoolExecutor
+    bar: Bar
+
+
 @dataclass
 class LayerMaker:
     project: Project
@@ -50,58 +60,50 @@ class LayerMaker:
     def make(self, built_wheels: dict[str, Path]) -> dict[str, Layer]:
         """By the package's name, in the order in which they are laid over each other."""
         recipes = list(self._recipes(built_wheels))
-        files = {recipe.name: self._file(recipe) for recipe in recipes}
-        found = process.in_parallel([partial(read_layer, f, self.codec) for f in files.values()], self.project.jobs)
-        layers = {name: layer for name, layer in zip(files, found, strict=True) if layer}
+        cached = [partial(read_layer, self._file(recipe), self.codec) for recipe in recipes]
+        found = process.in_parallel(cached, self.project.jobs)
+        layers = {recipe.name: layer for recipe, layer in zip(recipes, found, strict=True) if layer}
         missing = [recipe for recipe in recipes if recipe.name not in layers]
         if layers:
             self.project.reporter.note(f"{len(layers)} of {len(recipes)} packages are packed already")
-        layers |= self._make_missing(missing, files, sum(layer.data_size for layer in layers.values()))
-        return {name: layers[name] for name in files}
+        layers |= self._make_missing(missing, sum(layer.data_size for layer in layers.values()))
+        return {recipe.name: layers[recipe.name] for recipe in recipes}
 
-    def _make_missing(self, recipes: list[_Recipe], files: dict[str, Path], packed: int) -> dict[str, Layer]:
+    def _make_missing(self, recipes: list[_Recipe], packed: int) -> dict[str, Layer]:
         project = self.project
-        python = [conda_artifact(project, package) for package in self._python_packages]
-        wanted = [each for recipe in recipes for each in recipe.artifacts] + python * any(
-            r.needs_python for r in recipes
-        )
+        wanted = [artifact for recipe in recipes for artifact in recipe.artifacts]
+        if any(recipe.needs_python for recipe in recipes):
+            wanted += [conda_artifact(project, package) for package in self._python_packages]
         with downloading(project, wanted, "Downloading", offline=self.offline) as downloader:
             sizes = {recipe.name: sum(map(downloader.size, recipe.artifacts)) for recipe in recipes}
             space.require_for_sif(project, self.plan.path, downloader.missing_bytes, list(sizes.values()), packed)
             # Most others wait for Python, and the largest take longest. Further threads download meanwhile.
             recipes = sorted(recipes, key=lambda recipe: (recipe.name != "python", -sizes[recipe.name]))
-            cores = threading.Semaphore(project.jobs)
-            with (
-                project.reporter.stage("Installing", sum(sizes.values())) as bar,
-                ThreadPoolExecutor(project.jobs) as pool,
-            ):
-
-                def make(recipe: _Recipe) -> Layer:
-                    archives = downloader.get_all(recipe.artifacts)
-                    interpreter = self._interpreter(downloader) if recipe.needs_python else None
-                    work = self.work / secrets.token_hex(6)
-                    with cores:
-                        layer = self._make(recipe, archives, interpreter, work, pool)
-                    # These two wait for the disk, and need no core.
-                    with replacing(files[recipe.name]) as draft:
-                        layer.file.rename(draft)
-                    remove_tree(work)
-                    bar.advance(sizes[recipe.name])
-                    return replace(layer, file=files[recipe.name])
-
-                made = process.in_parallel([partial(make, each) for each in recipes], project.jobs + CONNECTIONS)
+            stage = project.reporter.stage("Installing", sum(sizes.values()))
+            with stage as bar, ThreadPoolExecutor(project.jobs) as pool:
+                shared = _Shared(downloader, threading.Semaphore(project.jobs), pool, bar)
+                calls = [partial(self._make, recipe, sizes[recipe.name], shared) for recipe in recipes]
+                made = process.in_parallel(calls, project.jobs + CONNECTIONS)
         return {recipe.name: layer for recipe, layer in zip(recipes, made, strict=True)}
 
-    def _make(
-        self, recipe: _Recipe, archives: list[Path], python: Path | None, work: Path, pool: ThreadPoolExecutor
-    ) -> Layer:
-        process.stop_if_asked()
-        staging = Staging(work / "root" / PREFIX.relative_to("/"), PREFIX, self.plan.python_series, work, python)
-        staging.folder.mkdir(parents=True)
-        recipe.fill(staging, archives)
-        if python:
-            _compile_bytecode(staging)
-        return write_layer(work / "root", work / "layer", self.codec, pool, contents.notes_on(staging))
+    def _make(self, recipe: _Recipe, size: int, shared: _Shared) -> Layer:
+        archives = shared.downloader.get_all(recipe.artifacts)
+        python = self._interpreter(shared.downloader) if recipe.needs_python else None
+        staging = Staging.for_image(self.work / secrets.token_hex(6), self.plan.python_series, python)
+        with shared.cores:
+            process.stop_if_asked()
+            staging.folder.mkdir(parents=True)
+            recipe.fill(staging, archives)
+            if python:
+                _compile_bytecode(staging)
+            notes = contents.notes_on(staging)
+            layer = write_layer(staging.root, staging.work / "layer", self.codec, shared.compressors, notes)
+        # These two wait for the disk, and need no core.
+        with replacing(self._file(recipe)) as draft:
+            layer.file.rename(draft)
+        remove_tree(staging.work)
+        shared.bar.advance(size)
+        return replace(layer, file=self._file(recipe))
 
     def _file(self, recipe: _Recipe) -> Path:
         python = self._python_package.sha256 if recipe.needs_python else None
@@ -125,10 +127,9 @@ class LayerMaker:
         yield _Recipe("(torchkiln)", furnishings_digest(), (), lambda staging, _: assemble.furnish(staging), True)
 
     def _fill_base(self, packages: Sequence[CondaPackage], staging: Staging, archives: list[Path]) -> None:
-        root = staging.work / "root"
         pairs = list(zip(packages, archives, strict=True))
-        install_conda(pairs, root / "usr", base.BASE_PREFIX, staging.work / "unpacked", Bar())
-        base.arrange_system(root, compiler=self.plan.compiler)
+        install_conda(pairs, staging.root / "usr", base.BASE_PREFIX, staging.work / "unpacked", Bar())
+        base.arrange_system(staging.root, compiler=self.plan.compiler)
 
     def _fill_conda(self, package: CondaPackage, staging: Staging, archives: list[Path]) -> None:
         python = self._python_package if staging.interpreter and package.name != "python" else None
@@ -161,13 +162,6 @@ def _compile_bytecode(staging: Staging) -> None:
     """A read-only image cannot cache bytecode, and without it `import torch` takes twice as long."""
     for part in (staging.site_packages.parent.relative_to(staging.folder), SHARE):
         if staging.series != "3.6" and next((staging.folder / part).rglob("*.py"), None):
-            argv: process.Argv = [
-                staging.python,
-                "-S",
-                "-s",
-                compile_all.__file__,
-                staging.folder / part,
-                PREFIX / part,
-            ]
+            argv: process.Argv = [staging.python, "-Ss", compile_all.__file__, staging.folder / part, PREFIX / part]
             done = process.capture(argv, env=assemble.COMPILING, cwd=staging.work)
             done.require("compiling bytecode", "if the disk is full, TORCHKILN_CACHE moves the working space")

@@ -120,7 +120,7 @@ def _build_tools(tree: Path, lock: Lock) -> list[str]:
 
 def _build_variables(project: Project, staging: Staging, lock: Lock) -> dict[str, str]:
     # The host's compiler goes first, since its nvcc is matched to it; the image's own serves a bare host.
-    image_tools = staging.work / "root/usr/bin"
+    image_tools = staging.root / "usr/bin"
     env = {"PATH": f"{staging.folder}/bin:{os.environ['PATH']}:{image_tools}", "PYTHONNOUSERSITE": "1"}
     env["MAX_JOBS"] = os.environ.get("MAX_JOBS", str(project.jobs))
     if compiler := _gpu_compiler(lock):

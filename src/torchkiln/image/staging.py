@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchkiln.image.manifest import PREFIX
+
 
 @dataclass(frozen=True)
 class Staging:
@@ -15,6 +17,16 @@ class Staging:
     work: Path
     interpreter: Path | None = None
     """For a folder that holds one package, and so no Python."""
+
+    @classmethod
+    def for_image(cls, work: Path, series: str, interpreter: Path | None = None) -> "Staging":
+        """One at /opt/env under `root`."""
+        return cls(work / "root" / PREFIX.relative_to("/"), PREFIX, series, work, interpreter)
+
+    @property
+    def root(self) -> Path:
+        """What becomes the image's /."""
+        return self.work / "root"
 
     @property
     def python(self) -> Path:

@@ -101,7 +101,8 @@ def _cautions(manifest: Manifest, lock: Lock, build_id: str) -> list[str]:
     """Innocent reasons for a difference."""
     cautions = []
     if manifest.id != build_id:
-        cautions.append(f"it was built by another torchkiln ({manifest.torchkiln}) than this one ({__version__})")
+        other = manifest.torchkiln if manifest.torchkiln != __version__ else f"another revision of {__version__}"
+        cautions.append(f"this torchkiln is {__version__}, and the one that built it was {other}")
     if built := [package.name for package in lock.record.pip if package.from_source]:
         cautions.append(f"{', '.join(built)} had to be built from source, which need not give the same bytes")
     return cautions

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from math import inf
 
@@ -34,13 +33,11 @@ def ensure_locks(project: Project, plans: Sequence[LockPlan]) -> list[Lock]:
     if any(plan.needs_starter for plan in plans):
         copy_starter(project)
     at_once = min(project.jobs, _MOST_SOLVERS, (usable_memory(os.environ) or inf) // _BYTES_PER_SOLVER)
-    calls = [partial(ensure_lock, project, replace(plan, needs_starter=False)) for plan in plans]
+    calls = [partial(_ensure_lock, project, plan) for plan in plans]
     return in_parallel(calls, max(1, int(at_once)))
 
 
-def ensure_lock(project: Project, plan: LockPlan) -> Lock:
-    if plan.needs_starter:
-        copy_starter(project)
+def _ensure_lock(project: Project, plan: LockPlan) -> Lock:
     if plan.existing and not plan.reason:
         return amend_lock(project, plan, plan.existing, spec=plan.choice)  # another file may hold the same spec
     from torchkiln.lock.refresh import new_lock  # slow to import, and seldom needed

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 import tomli
+import tomli_w
 from packaging.utils import canonicalize_name
 
 from torchkiln.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
@@ -28,7 +29,7 @@ from torchkiln.net.urls import file_name
 from torchkiln.process import Finished
 from torchkiln.project import Project
 from torchkiln.spec.model import PipItem, applies
-from torchkiln.uv import BUILD_CONSTRAINT, run_uv, toml
+from torchkiln.uv import BUILD_CONSTRAINT, run_uv
 
 _MOST_UNBUILDABLE = 20
 _BUILD_FAILURE = re.compile(r"Failed to (?:download and )?build `(?:([\w.-]+)==([^`]+)|(?:[\w.-]+ @ )?(file:[^`]+))`")
@@ -95,27 +96,17 @@ class PipSolver:
             (folder / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
         (folder / "pylock.toml").write_text(_preferences(self.previous), encoding="utf-8")
         arguments = [
-            *(
-                "pip",
-                "compile",
-                "requirements.in",
-                "--constraints",
-                "limits.in",
-                "--build-constraints",
-                "build.in",
-            ),
+            *("pip", "compile", "requirements.in", "--constraints", "limits.in", "--build-constraints", "build.in"),
             *("--find-links", "links.html", "--no-sources", "--output-file", "pylock.toml", "--quiet"),
             *("--python", sys.executable, "--python-version", problem.python),
             *("--python-platform", problem.target.uv_platform),
             *(("--exclude-newer", f"{self.as_of}T23:59:59Z") if self.as_of else ()),
         ]
-        tables = "".join(
-            f"[[dependency-metadata]]\nname = {toml(stub.name)}\nversion = {toml(stub.version)}\n"
-            f"requires-dist = {toml(stub.requires)}\n"
-            for stub in self._unbuildable
-        )
+        metadata: list[dict[str, object]] = [
+            {"name": stub.name, "version": stub.version, "requires-dist": stub.requires} for stub in self._unbuildable
+        ]
         indexes = [(folder / "index").as_uri(), *self.others.addresses]
-        return run_uv(self.project, arguments, folder, indexes=indexes, tables=tables)
+        return run_uv(self.project, arguments, folder, indexes=indexes, metadata=metadata)
 
     def _read_without_building(self, output: str) -> bool:
         """After uv fails to build a package for its metadata, read what its files say. True if that is new.
@@ -178,8 +169,8 @@ def _file_name(file: dict[str, Any]) -> str:
 
 def _preferences(previous: Sequence[PipPackage]) -> str:
     """uv keeps the versions in an existing output file wherever it can."""
-    entries = (f"[[packages]]\nname = {toml(p.name)}\nversion = {toml(p.version)}\n" for p in previous if not p.url)
-    return 'lock-version = "1.0"\ncreated-by = "torchkiln"\n' + ("".join(entries) or "packages = []\n")
+    packages = [{"name": package.name, "version": package.version} for package in previous if not package.url]
+    return tomli_w.dumps({"lock-version": "1.0", "created-by": "torchkiln", "packages": packages})
 
 
 def _failure(done: Finished, items: Sequence[PipItem]) -> KilnError:

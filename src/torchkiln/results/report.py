@@ -11,6 +11,7 @@ from torchkiln.project import Project
 from torchkiln.results import charts, history
 from torchkiln.results.intervals import CONFIDENCE, estimate
 from torchkiln.results.model import Measurement, Result
+from torchkiln.results.store import output_folder
 
 _SIGNATURE = b'<meta name="generator" content="torchkiln">'
 # One for each series that is drawn; readers with any common kind of colour blindness can tell the first eight apart.
@@ -24,10 +25,10 @@ class _Chart:
 
 
 def report_path(project: Project, output: str) -> Path:
-    path = project.root / output if output else project.settings.results_dir
-    if output and not (output.endswith("/") or path.is_dir()):
-        return path
-    path /= "report.html"
+    folder = output_folder(project, output)
+    if not folder:
+        return project.root / output
+    path = folder / "report.html"
     if path.exists() and _SIGNATURE not in path.read_bytes():
         raise InputError(f"{project.label(path)} is in the way, and torchkiln did not write it", "give --output FILE")
     return path

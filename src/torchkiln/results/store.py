@@ -21,12 +21,20 @@ def mark_results_folder(project: Project) -> None:
         write_atomic(marker, "torchkiln-bench saves its results in a folder that has this file.\n")
 
 
+def output_folder(project: Project, output: str) -> Path | None:
+    """The folder that an --output names, by default that of the results; None if it names a file."""
+    if not output:
+        return project.settings.results_dir
+    path = project.root / output
+    return path if output.endswith("/") or path.is_dir() else None
+
+
 def save_result(project: Project, result: Result, output: str = "") -> Path:
-    path = project.root / output if output else project.settings.results_dir
-    if not output or output.endswith("/") or path.is_dir():
+    path = project.root / output
+    if folder := output_folder(project, output):
         label = f"{result.build.name}-{result.build.id}" if result.build else "python-unlocked"
         name = f"{label}-{result.created:%Y%m%dT%H%M%S}{result.created.microsecond // 1000:03}-{result.host.name}"
-        path /= re.sub(r"[^\w.-]", "_", name) + ".json"
+        path = folder / (re.sub(r"[^\w.-]", "_", name) + ".json")
     if not output:
         mark_results_folder(project)
     write_atomic(path, result.to_json())
