@@ -76,7 +76,7 @@ class Sampler:
         def before_round() -> None:
             if self.floor:
                 self.floor.give_way()
-                moments.append(round(time(), 3))
+                moments.extend([round(time(), 3)] * timing.SAMPLES_PER_ROUND)
 
         setting, dtype = precision.switch_on(torch), getattr(torch, precision.dtype)
         usual = [each.cpu_size if device.type == "cpu" else each.gpu_size for each in workloads]

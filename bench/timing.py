@@ -9,7 +9,8 @@ from typing import Callable, Sequence
 _WARM_UP_SECONDS = 0.05
 # Long enough that reading the clock and synchronizing do not show, and short enough that some go undisturbed.
 _SAMPLE_SECONDS = 0.005
-_FEWEST_SAMPLES = 3
+_FEWEST_ROUNDS = 2
+SAMPLES_PER_ROUND = 2
 
 
 def sample(
@@ -37,11 +38,13 @@ def sample(
         return math.ceil(_SAMPLE_SECONDS / min(warm_up))
 
     calls = [calls_per_sample(step) for step in steps]
-    rounds: list[list[float]] = []
-    spent = 0.0
-    while len(rounds) < _FEWEST_SAMPLES or spent < seconds:
+    samples: list[list[float]] = [[] for _ in steps]
+    rounds, spent = 0, 0.0
+    while rounds < _FEWEST_ROUNDS or spent < seconds:
         before_round()
         start = clock()
-        rounds.append([timed(step, count) for step, count in zip(steps, calls)])
-        spent += clock() - start
-    return [list(samples) for samples in zip(*rounds)]
+        for step, count, found in zip(steps, calls, samples):
+            step()  # after another step, the first call pays for page faults that a training loop would not
+            found.extend(timed(step, count) for _ in range(SAMPLES_PER_ROUND))
+        rounds, spent = rounds + 1, spent + clock() - start
+    return samples

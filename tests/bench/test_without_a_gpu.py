@@ -4,6 +4,7 @@ import ast
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -92,7 +93,17 @@ def test_timing_waits_for_the_device_and_leaves_out_the_first_call():
     def synchronize():
         gpu.now, gpu.queued = gpu.now + gpu.queued, 0.0
 
-    assert timing.sample([launch], synchronize, 0, lambda: gpu.now) == [pytest.approx([0.004] * 3)]
+    assert timing.sample([launch], synchronize, 0, lambda: gpu.now) == [pytest.approx([0.004] * 4)]
+
+
+def test_timing_leaves_out_the_cost_of_changing_steps():
+    cpu = SimpleNamespace(now=0.0, last=None)
+
+    def step(name):
+        cpu.now, cpu.last = cpu.now + (0.01 if cpu.last == name else 0.02), name
+
+    samples = timing.sample([partial(step, "a"), partial(step, "b")], lambda: None, 0, lambda: cpu.now)
+    assert samples == [pytest.approx([0.01] * 4)] * 2
 
 
 @pytest.mark.parametrize(
