@@ -12,6 +12,11 @@ def test_the_environment_wins_over_the_file_and_the_file_over_the_default(tmp_pa
     assert (settings.compress, settings.compiler, settings.flavor) == ("gzip", False, "cpu,cu121")
 
 
+def test_a_path_in_the_file_may_have_variables(tmp_path):
+    (tmp_path / "torchkiln.toml").write_text('cache = "$SCRATCH/${USER}/tk"')
+    assert str(load_settings(tmp_path, {"SCRATCH": "/big", "USER": "me"}).cache) == "/big/me/tk"
+
+
 @pytest.mark.parametrize(
     ("line", "cause", "hint"),
     [
@@ -19,6 +24,7 @@ def test_the_environment_wins_over_the_file_and_the_file_over_the_default(tmp_pa
         ('compress = "xz"', "'xz' is not a valid compress", "gzip, zstd"),
         ("jobs = -1", "not a valid jobs", "whole number"),
         ("cache = /scratch", "broken TOML", "quotes"),
+        ('cache = "$SCRATCH/tk"', "not a valid cache", "export SCRATCH"),
         ("[cache]", "takes a single value", "cache = "),
     ],
 )

@@ -45,6 +45,10 @@ class Variant:
         driver: str | None = _TABLES["variants"].get(self.name, {}).get("driver")
         return driver
 
+    def runs(self, built_for: str) -> bool:
+        """Whether an extension suits it that is compiled for this variant, or for a major version such as cu12."""
+        return self.name == built_for or (self.name[:-1] == built_for and bool(re.fullmatch(r"cu1\d", built_for)))
+
     def architectures(self, torch: Version) -> list[str]:
         """The GPUs that this release was compiled for; empty where that is not known."""
         known = _TABLES["variants"].get(self.name, {}).get("gpus", {})

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from string import Template
 from typing import Any
 
 from torchkiln.errors import InputError, suggest
@@ -51,7 +52,8 @@ def load_settings(root: Path, environ: Mapping[str, str]) -> Settings:
             given[key] = (environ[variable], variable)
     for key, (value, where) in given.items():
         try:
-            values[key] = _PARSERS[key](value.strip())
+            in_file = where.startswith(FILE_NAME) and _PARSERS[key] is _path
+            values[key] = _PARSERS[key]((_expanded(value, environ) if in_file else value).strip())
         except ValueError as error:
             raise InputError(f"{value!r} is not a valid {key} ({where})", str(error)) from error
     # Hugging Face's own default, so that the models which the user has already stay in sight.
@@ -89,6 +91,13 @@ def _read_file(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, Any]]:
             )
         given[key] = (str(value), where)
     return given, sites
+
+
+def _expanded(value: str, environ: Mapping[str, str]) -> str:
+    """No shell has seen the file, and a cluster's folders are known by variables such as $SCRATCH."""
+    if unset := [name for name in re.findall(r"\$\{?([A-Za-z_]\w*)", value) if not environ.get(name)]:
+        raise ValueError(f"export {unset[0]}, or write the path out")
+    return Template(value).safe_substitute(environ)
 
 
 def _path(value: str) -> Path:

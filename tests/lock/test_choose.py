@@ -8,6 +8,8 @@ from torchkiln.lock.choose import known_offers, picks
 from torchkiln.lock.target import Target
 from torchkiln.spec.load import load_spec
 
+FLASH = "https://h.example/flash_attn-2.7.4+{}torch2.4cxx11abiFALSE-cp310-cp310-linux_x86_64.whl"
+
 
 @pytest.fixture
 def spec(tmp_path):
@@ -21,6 +23,7 @@ def spec(tmp_path):
 @pytest.mark.parametrize(
     ("torch", "vision", "audio"),
     [
+        ("1.7.1", "0.8.2", "0.7.2"),
         ("1.10.2", "0.11.3", "0.10.2"),
         ("2.0.1", "0.15.2", "2.0.2"),
         ("2.5.1", "0.20.1", "2.5.1"),
@@ -60,6 +63,12 @@ def test_the_best_pick(spec, text, flavor, best):
     [
         ("torch==1.12.1+cu113", "cu113"),
         ("torch==2.4.1", "cu121"),
+        ("torch==1.4.0", "cu101"),
+        ("dependencies: [pytorch=1.7.0, torchvision=0.8.1, cudatoolkit=11.0]", "cu110"),
+        ("dependencies: [pytorch=2.0.1, torchvision=0.15.2a0]", "cu117"),
+        ("dependencies: [pytorch=1.12.1, pip: [torch==2.4.1]]", "cu121"),
+        (f"torch==2.4.1+cu124\n{FLASH.format('cu12')}", "cu124"),
+        (FLASH.format("cu118"), "cu118"),
         ("torch\nnvidia-cuda-runtime-cu12==12.4.127", "cu124"),
         ("dependencies: [pytorch=1.12, cudatoolkit=11.2]", "cu113"),
         ("-i https://download.pytorch.org/whl/rocm6.2\ntorch", "rocm6.2"),
@@ -76,6 +85,9 @@ def test_auto_does_not_guess(spec):
 
 def test_fitting_flavors(spec):
     assert fitting_flavors(spec("torch==2.5.1")) == ["cpu", "cu118", "cu121", "cu124", "rocm"]
+    assert fitting_flavors(spec(FLASH.format("cu123"))) == ["cu121", "cu124"]
+    twins = 'x==1+pt20cu118; python_version<"3.9"\nx==1+pt24cu121; python_version>="3.9"'
+    assert "cu121" in fitting_flavors(spec(twins))
 
 
 @pytest.mark.parametrize(("name", "hint"), [("cuda121", "did you mean cu121"), ("rocm7.14", "use --flavor rocm")])

@@ -1,5 +1,7 @@
 """`lock` from the command line, with real solvers."""
 
+import threading
+
 import pytest
 
 from tests.support.user import conda_side, pip_side
@@ -36,6 +38,25 @@ def test_a_lock_changes_only_with_the_spec_and_then_as_little_as_possible(user):
     assert upgraded.record.torch == {"torch": "2.6.0+cpu"}
     assert pip_side(upgraded)["idna"] != "3.6"
     assert conda_side(upgraded)["six"] != "1.16.0"
+
+
+def test_flavors_lock_side_by_side(user, server):
+    """The index answers for one flavor only while the other is asking too."""
+    for variant in ("cpu", "cu121"):
+        for made in torch_family(variant, "2.5.1", 311):
+            server.publish(f"/{variant}", *made)
+    both, waiting = threading.Barrier(2, timeout=30), {"/cpu/torch/", "/cu121/torch/"}
+
+    def meet(path):
+        if path in waiting:
+            waiting.remove(path)
+            both.wait()
+
+    server.before_answering = meet
+    user.write("requirements.txt", "torch\n")
+    said = user.json("lock", "--flavor", "cpu,cu121", TORCHKILN_TORCH_INDEX=server.url, TORCHKILN_JOBS="2")
+    assert [lock["torch"]["torch"] for lock in said["locks"]] == ["2.5.1+cpu", "2.5.1+cu121"]
+    assert not both.broken
 
 
 def test_a_silent_index_gives_way_to_pypi_which_is_then_kept(user, dead_address):

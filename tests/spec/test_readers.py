@@ -35,6 +35,8 @@ def listed(items):
         ('a; sys_platform == "win32"\nb; python_version < "3.9"', ['b ; python_version < "3.9"']),
         ("git+https://h.example/r.git@v1#egg=Pkg[x]", ["pkg[x] @ git+https://h.example/r.git@v1"]),
         ("https://h.example/a_b-1.0-py3-none-any.whl", ["a-b @ https://h.example/a_b-1.0-py3-none-any.whl"]),
+        ("-e /home/someone/gone\na", ["a"]),
+        ("a @ https://h.example/a.zip?raw=1&token=${T}", ["a @ https://h.example/a.zip?raw=1&token=${T}"]),
         ("a @ file:///C:/ci/a_123/work", ["a"]),
         ("Package    Version\n---------- -------\nsix        1.16.0\n", ["six==1.16.0"]),
         ("dependencies:\n- pip: [a]\n- pip\n- pip:\n  - b\n- pip:\n", ["a", "b"]),
@@ -53,6 +55,10 @@ def test_the_pip_side(read, text, pip):
         ("dependencies:\n- a # [win]\n- b # [not osx]\n- sel(osx): c\n- d # [sic]", ["b", "d"]),
         ("dependencies:\n- vc=14.2=h21ff451_1\n- libgcc=7=h1_0\n- six=1.16.0=pyhd3eb1b0_1", ["six ==1.16.0"]),
         ("dependencies: [libsndfile, cuda-nvcc, cuda-python]", ["libsndfile", "cuda-python"]),
+        (
+            "dependencies: [a=1=h_0, b=1=h_0, libc=1=h_0, libpng, libvips=8=h_0]",
+            ["a ==1", "b ==1", "libpng", "libvips ==8"],
+        ),
         ("numpy=1.26\nscipy\n", ["numpy 1.26.*", "scipy"]),
         ("@EXPLICIT\nhttps://h.example/conda-forge/noarch/six-1.16.0-pyh6_0.tar.bz2#00\n", ["six ==1.16.0"]),
     ],
@@ -129,10 +135,60 @@ def test_a_project_that_keeps_its_dependencies_elsewhere(read):
     assert listed(read("-e .[x]", {"setup.py": script}).pip) == ["b>1", "c"]
 
 
+@pytest.mark.parametrize(
+    ("script", "pip", "whole"),
+    [
+        ("A = ['a']\nT = ['t']\nsetup(install_requires=A + ['b'], extras_require={'X': T, 'y': f()})", "abt", True),
+        ("setup(install_requires=parse('needs/all.txt'), extras_require={'x': []})", "cd", True),
+        ("A = ['a']\nA.append(f())\nsetup(install_requires=A, extras_require={'x': []})", "a", False),
+        ("A = ['a']\nA += ['b']\nsetup(install_requires=A, extras_require={'x': []})", "a", False),
+        ("setup(install_requires=['a'], extras_require=computed())", "a", False),
+    ],
+)
+def test_a_setup_script_is_followed_or_said_to_be_partly_read(read, script, pip, whole):
+    files = {"setup.py": script, "needs/all.txt": "c\n-r more.txt", "needs/more.txt": "d\n-r all.txt"}
+    spec = read("-e .[x]", files)
+    assert (listed(spec.pip), "only part of" not in str(spec.notes)) == (list(pip), whole)
+
+
+@pytest.mark.parametrize(
+    "pyproject",
+    [
+        '[project]\ndynamic = ["version", "dependencies"]\n[tool.setuptools.dynamic]\nversion = {attr = "x.v"}',
+        '[dependency-groups]\ndev = ["b"]',
+    ],
+)
+def test_a_pyproject_that_leaves_the_dependencies_to_setup(read, pyproject):
+    files = {"pyproject.toml": pyproject, "setup.py": "setup(install_requires=['a'])"}
+    assert listed(read(pyproject, files).pip) == listed(read("-e .", files).pip) == ["a"]
+
+
+def test_uvs_and_poetrys_additions(read):
+    spec = read(
+        '[project]\ndependencies = ["torch", "lib"]\n[project.optional-dependencies]\ncpu = []\ngpu = []\n'
+        '[tool.poetry.dependencies]\nlib = {git = "https://h.example/lib"}\n'
+        '[tool.uv]\noverride-dependencies = ["torch==2.4.1"]\nexclude-newer = "2024-01-01"\n'
+        'sources.torch = [{index = "c", extra = "cpu"}, {index = "g", extra = "gpu"}]\n'
+        'index = [{name = "c", url = "https://h.example/cpu", explicit = true},'
+        ' {name = "g", url = "https://h.example/cu124", explicit = true}]',
+        extras=["gpu"],
+    )
+    assert listed(spec.pip) == ["lib @ git+https://h.example/lib"]
+    assert ([hint.variant for hint in spec.hints], spec.torch[-1].ranges) == (["cu124"], ("==2.4.1",))
+    assert "dropped exclude-newer (spec:10): --as-of DATE does the same" in summarize(spec.notes)
+
+
+def test_a_path_in_an_include_may_start_at_the_project(read):
+    files = {"needs/dev.txt": "-e .\n-e ops", "setup.py": "setup(install_requires=['a'])"}
+    spec = read("-r needs/dev.txt", files | {"ops/setup.py": "setup(ext_modules=[CUDAExtension()])"})
+    assert listed(spec.pip) == ["a", "./ops"]
+
+
 def test_a_folder_to_build_is_part_of_the_digest(read):
     before = read("./vendor/ops", {"vendor/ops/setup.py": "1"})
     assert listed(before.pip) == ["./vendor/ops"]
     assert read("./vendor/ops", {"vendor/ops/build/lib.o": ""}).digest == before.digest
+    assert read("./vendor/ops[train]").digest != before.digest
     assert read("./vendor/ops", {"vendor/ops/setup.py": "2"}).digest != before.digest
 
 
@@ -157,6 +213,7 @@ def test_notes_are_grouped_by_reason(read):
         ("torch @ git+https://h.example/pytorch", {}, r"the flavor supplies it \(spec:1\)"),
         ("\n", {}, "spec is empty"),
         ("```yaml\ndependencies: []\n```", {}, r"Markdown fence .* \(spec:1\)"),
+        ("-f https://h.example/?private_token=abc", {}, r"/\?\*\*\* has a secret in its query.* \(spec:1\)"),
         ("./gone", {}, r"\./gone does not exist \(spec:1\)"),
         ("-r b", {"b": "-c spec"}, r"cycle: spec -> b -> spec \(b:1\)"),
         ("-r 0", {str(n): f"-r {n + 1}" for n in range(30)}, "too many includes"),

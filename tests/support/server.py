@@ -16,6 +16,7 @@ class Server:
         self.files = {}
         self.faults = defaultdict(list)
         """For a path, what goes wrong at its next requests: a status, where 200 is nothing, "cut" or "altered"."""
+        self.before_answering = lambda path: None
         self.login = None
         self.requests = []
         self.missing = missing
@@ -55,6 +56,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         site, path = self.site, unquote(self.path)
         site.requests.append(path)
+        site.before_answering(path)
         fault = site.faults[path].pop(0) if site.faults[path] else None
         given = self.headers.get("Authorization", "").removeprefix("Basic ")
 

@@ -32,6 +32,8 @@ def require_gpu_compiler(lock: Lock) -> None:
     if not names:
         return
     variant, compiler = lock.variant, _gpu_compiler(lock)
+    if variant.vendor == "cpu":
+        raise InputError(f"{', '.join(names)} needs a GPU build of torch", "choose a CUDA or ROCm flavor")
     if not compiler:
         found = "none is on PATH"
     elif variant.cuda:

@@ -16,11 +16,10 @@ from torchkiln.spec.rules import matches
 
 def blockers(spec: Spec, flavor: Flavor) -> list[str]:
     """What rules the flavor out, whichever torch it has."""
-    names = [variant.name for variant in flavor.variants]
     causes = [
         f"{hint.what} is compiled for {hint.variant}, not {flavor.name} ({hint.origin})"
         for hint in spec.hints
-        if hint.binding and hint.variant not in names
+        if hint.binding and not any(variant.runs(hint.variant) for variant in flavor.variants)
     ]
     if flavor.vendor == "cpu":
         gpu_only = [item for item in spec.pip if matches("pip.gpu_sources", item.name)]
@@ -121,7 +120,7 @@ def _intended_flavor(spec: Spec) -> tuple[Flavor, str]:
         asked = Variant(hint.variant)
         near = [name for name in fitting if Variant(name).cuda and name[:-1] == asked.name[:-1]]
         near.sort(key=lambda name: abs(int(name[-1]) - int(asked.name[-1])))
-        if choices := [hint.variant] if hint.variant in fitting else near:
+        if choices := [name for name in fitting if Variant(name).runs(hint.variant)] or near:
             return FLAVORS[choices[0]], f"{hint.what} ({hint.origin})"
     # A capped torch with no other sign was installed from PyPI, whose wheel is of one variant.
     newest = picks(known_offers(FLAVORS["cpu"]), spec)[:1]

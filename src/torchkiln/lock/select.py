@@ -47,7 +47,7 @@ def select_source(
             silent.append(f"{TITLES[name]}: {redact(project.settings.torch_index)} lists no {flavor.name} torch")
             outcomes.append(silent[-1])
             continue
-        if found := picks([offer for offer in offers if bound <= {offer.variant.name}], spec):
+        if found := picks([offer for offer in offers if all(map(offer.variant.runs, bound))], spec):
             return Selection(name, found, silent)
         nothing = [f"{TITLES[name]} has no {flavor.name} build" + (f" as of {as_of}" if as_of else "")]
         outcomes += advice.shortfalls(spec, offers, f"{flavor.name} on {TITLES[name]}") if offers else nothing

@@ -20,6 +20,7 @@ from torchkiln.net.urls import storable
 from torchkiln.spec.conda_syntax import conda_range, pip_ranges
 from torchkiln.spec.model import Action, CondaItem, Note, PipItem, Spec, applies
 from torchkiln.spec.pip_syntax import parse_requirement
+from torchkiln.spec.rewrite import PIP_RUNS_LAST
 from torchkiln.spec.rules import LIBRARIES, LIMITS, OPENCV, matches, pypi_name
 from torchkiln.text import Origin
 
@@ -235,12 +236,7 @@ class Sides:
                 self._move(item, _NOT_ON_CONDA if self.conda_owns_torch else _SECOND_TORCH)
             elif pypi_name(item.name) in pinned_for_pip and self._is_python(item):
                 self.conda.remove(item)
-                self._note(
-                    "dropped",
-                    f"conda's {item.name}",
-                    "the pip section pins it too, and pip runs last",
-                    item.origin,
-                )
+                self._note("dropped", f"conda's {item.name}", PIP_RUNS_LAST, item.origin)
             elif available:
                 continue
             elif self._is_python(item):
@@ -275,12 +271,7 @@ class Sides:
         self.conda.remove(item)
         self.pip.append(moved)
         self._rearranged = True
-        self._note(
-            "moved",
-            item.name if moved.name == item.name else f"{item.name} as {moved.name}",
-            why,
-            item.origin,
-        )
+        self._note("moved", item.name if moved.name == item.name else f"{item.name} as {moved.name}", why, item.origin)
 
     def _note(self, action: Action, what: str, why: str, origin: Origin | None = None) -> None:
         self.notes.append(Note(action, what, why, origin))

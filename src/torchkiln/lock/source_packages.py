@@ -39,8 +39,7 @@ class Direct:
     def requirement(self) -> str:
         if self.stub:
             return str(replace(self.item, name=self.stub.name, url=""))
-        extras = f"[{','.join(self.item.extras)}]" if self.item.extras and not self.item.name else ""
-        return str(replace(self.item, url=self.path.as_uri() + extras))
+        return str(replace(self.item, url=self.path.as_uri()))
 
 
 def obtain(project: Project, item: PipItem, work: Path, previous: tuple[PipPackage, ...]) -> Direct:

@@ -68,7 +68,12 @@ def _problems(lock: Lock) -> Iterator[str]:
                 yield f"{name} {versions[name]} does not go with torch {versions['torch']}"
     for package in record.pip:
         built_for = variant_in(package.version.partition("+")[2])
-        if built_for not in (None, variant.name) and package.name not in CORE and not matches("pip.cuda", package.name):
+        if (
+            built_for
+            and not variant.runs(built_for)
+            and package.name not in CORE
+            and not matches("pip.cuda", package.name)
+        ):
             yield f"{package.name} {package.version} is compiled for {built_for}, not {variant.name}"
 
 

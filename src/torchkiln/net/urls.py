@@ -10,6 +10,7 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _USER_INFO = re.compile(r"(https?://)([^/\s]+)@")
 _CONDA_TOKEN = re.compile(r"(https?://[^/\s]+)/t/[^/\s$]+")
 _QUERY = re.compile(r"(https?://[^\s?]+)\?[^\s#)\"'`]+")
+_SECRET_QUERY = re.compile(r"[?&]([\w-]*(?:token|secret|key|password|sig|signature|auth))=(?!\$\{)", re.IGNORECASE)
 
 
 def redact(text: str) -> str:
@@ -21,6 +22,13 @@ def storable(url: str) -> str:
     """An address for a lock: `${NAME}` placeholders stay, literal credentials go."""
     url = _USER_INFO.sub(lambda found: found[0] if found[2].endswith("}") else found[1], url)
     return _CONDA_TOKEN.sub(r"\1", url)
+
+
+def refuse_secret_query(url: str, where: object) -> None:
+    """A lock cannot leave out part of a query, as it does a login."""
+    if found := _SECRET_QUERY.search(url):
+        message = f"{redact(url)} has a secret in its query, which would be written into the lock ({where})"
+        raise InputError(message, f"write {found[1]}=${{TOKEN}} there, and export TOKEN")
 
 
 def expand(url: str) -> str:

@@ -24,7 +24,8 @@ def recognizes(text: str) -> bool:
 
 def read(reading: Reading, source: Source) -> None:
     document = reading.document
-    document.notes.append(Note("read", source.label, "it is a conda package list"))
+    doubt = "" if _SIGNS.search(source.text) else ", going by its pins' single `=`; for pip, write `==`"
+    document.notes.append(Note("read", source.label, f"it is a conda package list{doubt}"))
     for number, line in enumerate(source.text.split("\n"), 1):
         line, origin = re.sub(r"(^|\s)#.*", "", line).strip(), source.at(number)
         if not line or line.startswith("@"):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from torchkiln.assets import STARTER
+from torchkiln.errors import InputError
 from torchkiln.project import Project
 from torchkiln.spec.pyproject_toml import declares_dependencies
 from torchkiln.spec.reading import Source
@@ -41,5 +42,8 @@ def find_spec(project: Project, recorded: Path | None) -> Path | None:
 def _has_dependencies(path: Path) -> bool:
     if not path.is_file():
         return False
-    source = Source(path, path.name, read_text(path, path.name))
-    return declares_dependencies(source) or path.with_name("setup.py").is_file()
+    try:
+        source = Source(path, path.name, read_text(path, path.name))
+        return declares_dependencies(source) or path.with_name("setup.py").is_file()
+    except InputError:  # which matters only if it is the one that is chosen
+        return True

@@ -4,11 +4,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from torchkiln.errors import InputError
 from torchkiln.files import fingerprint, sha256_file, tree_digest
-from torchkiln.net.urls import storable
-from torchkiln.spec import conda_list, environment_yml, local_project, pyproject_toml, requirements_txt
-from torchkiln.spec.model import Document, PipItem, Spec
+from torchkiln.net.urls import refuse_secret_query, storable
+from torchkiln.spec import conda_list, environment_yml, local_project, requirements_txt
+from torchkiln.spec.model import Address, Document, PipItem, Spec
 from torchkiln.spec.reading import Reading, Source
 from torchkiln.spec.rewrite import rewrite
 
@@ -20,6 +22,9 @@ def load_spec(root: Path, path: Path, extras: Sequence[str] = (), groups: Sequen
     reading = Reading(root)
     with reading.open(path) as source:
         _read(reading, source, extras, groups)
+    with_address: list[Address | PipItem] = [*reading.document.addresses, *reading.document.pip]
+    for each in with_address:
+        refuse_secret_query(each.url, each.origin)
     spec = rewrite(reading.document)
     spec.label = source.label
     spec.digest = _digest(root, reading.document)
@@ -31,10 +36,8 @@ def _read(reading: Reading, source: Source, extras: Sequence[str], groups: Seque
     if not text.strip():  # as a failed export leaves it
         raise InputError(f"{source.label} is empty", "list your packages in it, or name another file with --spec")
     if _TOML.search(text):
-        if pyproject_toml.declares_dependencies(source):
-            pyproject_toml.read(reading, source, extras, groups, requirements_txt.read, local_project.add)
-        else:
-            local_project.add_from_setup(reading, PipItem("", "", source.at(), tuple(extras)), source.path.parent)
+        item = PipItem("", "", source.at(), tuple(map(canonicalize_name, extras)))
+        local_project.read_project(reading, source, item, groups, requirements_txt.read)
         return
     if extras or groups:
         message = f"--extra and --group need a pyproject.toml, and {source.label} is not one"

@@ -45,7 +45,7 @@ class PipItem:
         extras = f"[{','.join(self.extras)}]" if self.extras else ""
         marker = f" ; {self.marker}" if self.marker else ""
         if self.url:
-            return (f"{self.name}{extras} @ {self.url}" if self.name else self.url) + marker
+            return (f"{self.name}{extras} @ {self.url}" if self.name else self.url + extras) + marker
         return f"{self.name}{extras}{self.specifier}{marker}"
 
 
@@ -70,6 +70,7 @@ class Pin:
     marker: str = ""
     requested: bool = True
     """False for a constraint, which limits a package without asking for it."""
+    by_conda: bool = False
 
     def allows(self, version: Version) -> bool:
         return any(SpecifierSet(each).contains(version, prereleases=True) for each in self.ranges)
@@ -86,7 +87,7 @@ class Hint:
     what: str
     origin: Origin
     binding: bool = False
-    """Set for a package that is compiled for this variant and works with no other."""
+    """Set for a package that is compiled for this variant and works with no other. It may be a major version: cu12."""
 
 
 @dataclass(frozen=True)

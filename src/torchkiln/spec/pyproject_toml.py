@@ -11,9 +11,10 @@ from packaging.utils import canonicalize_name
 
 from torchkiln.errors import InputError, suggest
 from torchkiln.spec import poetry
-from torchkiln.spec.model import Address, Pin, PipItem, applies, python_pin
+from torchkiln.spec.model import Address, Note, Pin, PipItem, applies, python_pin
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.reading import Reading, Source
+from torchkiln.spec.setup_files import declared_by_setup
 from torchkiln.text import Origin, line_of, parse_toml
 
 ReadRequirements = Callable[[Reading, Source], None]
@@ -23,9 +24,12 @@ AddItem = Callable[[Reading, PipItem, Path, ReadRequirements], None]
 def declares_dependencies(source: Source) -> bool:
     """False for a file that only configures tools, or that leaves the dependencies to setup.py."""
     data = parse_toml(source.text, source.label)
-    if "dependencies" in _table(data, "project").get("dynamic", ()):
-        return bool(_table(data, "tool", "setuptools", "dynamic") or _table(data, "tool", "poetry"))
-    return bool({"project", "dependency-groups"} & data.keys() or _table(data, "tool", "poetry"))
+    dynamic = _table(data, "project").get("dynamic")
+    if _table(data, "tool", "poetry"):
+        return True
+    if isinstance(dynamic, list) and "dependencies" in dynamic:
+        return "dependencies" in _table(data, "tool", "setuptools", "dynamic")
+    return "project" in data or ("dependency-groups" in data and not declared_by_setup(source.path.parent))
 
 
 def read(
@@ -36,13 +40,15 @@ def read(
     read_requirements: ReadRequirements,
     add: AddItem,
 ) -> None:
-    file = _File(source)
+    file = _File(source, extras, groups)
     try:
         reading.document.python += file.python()
-        reading.document.constraints += map(file.item, file.uv.get("constraint-dependencies", ()))
-        items = [file.with_uv_source(item) for item in file.requirements(extras, groups)]
+        for key in ("constraint-dependencies", "override-dependencies"):
+            reading.document.constraints += map(file.item, file.uv.get(key, ()))
+        reading.document.notes += file.notes()
+        items = [file.with_its_source(item) for item in file.requirements()]
         reading.document.addresses += file.indexes(items)
-        listings = list(file.listings(extras))
+        listings = list(file.listings())
     except (AttributeError, KeyError, TypeError) as error:
         hint = 'dependencies are a list of strings, as in dependencies = ["numpy>=1.26"]'
         raise InputError(f"{source.label} has a table of the wrong shape", hint, repr(error)) from error
@@ -55,9 +61,11 @@ def read(
 
 
 class _File:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, extras: Sequence[str], groups: Sequence[str]) -> None:
         data = parse_toml(source.text, source.label)
         self.source = source
+        self.chosen = {"extra": list(map(canonicalize_name, extras)), "group": list(map(canonicalize_name, groups))}
+        self.tools = _table(data, "tool")
         self.project = _table(data, "project")
         self.uv = _table(data, "tool", "uv")
         self.poetry = _table(data, "tool", "poetry")
@@ -88,14 +96,14 @@ class _File:
         except InvalidSpecifier as error:
             raise InputError(f"{wanted!r} is not a range of versions ({origin})", "write >=3.10") from error
 
-    def requirements(self, extras: Sequence[str], groups: Sequence[str]) -> Iterator[PipItem]:
+    def requirements(self) -> Iterator[PipItem]:
         own_name = canonicalize_name(self.project.get("name", ""))
         optional = dict.fromkeys(_normalized(_table(self.dynamic, "optional-dependencies")), ())
         optional |= _normalized(poetry.extras(self.poetry) | _table(self.project, "optional-dependencies"))
         tables = {"extra": optional, "group": _normalized(poetry.groups(self.poetry) | self.standard_groups)}
         if "dev-dependencies" in self.uv:
             tables["group"].setdefault("dev", self.uv["dev-dependencies"])
-        waiting = [("extra", name) for name in extras] + [("group", name) for name in groups]
+        waiting = [(kind, name) for kind, names in self.chosen.items() for name in map(str, names)]
         seen = set()
         main = self.project.get("dependencies") or poetry.main(self.poetry)
         lists = [main]
@@ -120,28 +128,41 @@ class _File:
             raise InputError(f"{self.source.label} has no {kind} {name!r}", hint)
         return table[name]
 
-    def listings(self, extras: Sequence[str]) -> Iterator[str]:
+    def listings(self) -> Iterator[str]:
         """The requirements files that setuptools is told to read."""
         optional = _normalized(_table(self.dynamic, "optional-dependencies"))
-        for entry in (
-            self.dynamic.get("dependencies"),
-            *(optional.get(canonicalize_name(e)) for e in extras),
-        ):
+        for entry in (self.dynamic.get("dependencies"), *map(optional.get, self.chosen["extra"])):
             if entry:
                 yield from [entry["file"]] if isinstance(entry["file"], str) else entry["file"]
 
     def _uv_source(self, name: str) -> dict[str, Any]:
         given = self.uv_sources.get(name, [])
         choices = given if isinstance(given, list) else [given]
-        return next((each for each in choices if applies(each.get("marker", ""), "3.12")), {})
+        return next(filter(self._is_in_force, choices), {})
 
-    def with_uv_source(self, item: PipItem) -> PipItem:
-        given = self._uv_source(item.name)
+    def _is_in_force(self, given: dict[str, Any]) -> bool:
+        chosen = all(canonicalize_name(given[kind]) in names for kind, names in self.chosen.items() if kind in given)
+        return chosen and applies(given.get("marker", ""), "3.12")
+
+    def with_its_source(self, item: PipItem) -> PipItem:
+        # Since Poetry 2, its own table may only add an address to a standard dependency.
+        given = self._uv_source(item.name) or _table(_normalized(_table(self.poetry, "dependencies")), item.name)
         if given.get("workspace"):
             message = f"{item.name} is a member of a uv workspace, which is not followed ({item.origin})"
             raise InputError(message, 'give its folder: { path = "...", editable = true }')
         url = poetry.address(given)
         return replace(item, url=url, specifier="", editable=bool(given.get("editable"))) if url else item
+
+    def notes(self) -> Iterator[Note]:
+        if "override-dependencies" in self.uv:
+            why = "they limit versions here, and do not lift other packages' own limits"
+            yield Note("read", "uv's overrides as constraints", why, self.origin("override-dependencies"))
+        if "exclude-newer" in self.uv:
+            yield Note("dropped", "exclude-newer", "--as-of DATE does the same", self.origin("exclude-newer"))
+        for tool in ("pixi", "conda-lock"):
+            if _table(self.tools, tool, "dependencies"):
+                why = "conda packages are read from an environment.yml"
+                yield Note("dropped", f"[tool.{tool}.dependencies]", why, self.source.at())
 
     def indexes(self, items: Iterable[PipItem]) -> Iterator[Address]:
         routes = {item.name: self._uv_source(item.name).get("index") for item in items}

@@ -5,6 +5,7 @@ from dataclasses import replace
 from urllib.parse import unquote, urlsplit
 
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from torchkiln.conda.lockfile import ALIAS
 from torchkiln.errors import InputError
@@ -30,6 +31,7 @@ from torchkiln.spec.rules import RENAMED, matches
 from torchkiln.text import Origin
 
 COMMUNITY = "conda-forge"
+PIP_RUNS_LAST = "the pip section pins it too, and pip runs last"
 
 _OWNS_TORCH = "the flavor decides which build of torch is taken"
 _OWNS_CUDA = "the flavor's torch brings its own GPU libraries"
@@ -121,8 +123,8 @@ def _conda(spec: Spec, item: CondaItem) -> None:
     if core:
         _hint(spec, f"{item.name} {item.version} {item.build}", f"{item} {item.build}".strip(), item.origin)
         ranges = tuple(_without_tag(each) for each in pip_ranges(item))
-        spec.torch.append(Pin(core, ranges, item.origin))
-        if item.name != core or "+" in item.version:
+        spec.torch.append(Pin(core, ranges, item.origin, by_conda=True))
+        if item.name != core or ranges != pip_ranges(item):
             what = f"{item.name} as {core}{' or '.join(ranges)}"
             spec.notes.append(Note("rewrote", what, _OWNS_TORCH, item.origin))
     elif item.name == "python":
@@ -135,7 +137,7 @@ def _conda(spec: Spec, item: CondaItem) -> None:
         drop(_OWNS_TORCH if item.name in ("cpuonly", "pytorch-mutex", "libtorch") else _OWNS_CUDA)
     elif matches("conda.foreign", item.name):
         drop(_FOREIGN)
-    elif spec.exported and matches("conda.plumbing", item.name):
+    elif spec.exported and item.version and matches("conda.plumbing", item.name):
         drop(_EXPORT)
     else:
         channel = _channel(spec, Address("channel", item.channel, item.origin)) if item.channel else ""
@@ -177,18 +179,14 @@ def _pip(spec: Spec, item: PipItem, *, requested: bool) -> list[PipItem]:
             note("dropped", item.name, why)
             return []
     if item.editable:
-        note(
-            "rewrote",
-            f"-e {item.name or redact(item.url)}",
-            "an image is read-only, so it is installed normally",
-        )
+        note("rewrote", f"-e {item.name or redact(item.url)}", "an image is read-only, so it is installed normally")
     wheel = wheel_identity(item.url)
     tag = (wheel[1] if wheel else item.specifier).partition("+")[2].partition(",")[0]
     if tag and not item.url and (item.name in EXTENSIONS or matches("pip.site_tags", tag)):
         _hint(spec, tag, str(item), item.origin)
         note("rewrote", f"{item} without +{tag}", "that tag names one site's or one variant's build")
         item = replace(item, specifier=_without_tag(item.specifier))
-    elif tag and requested:
+    elif tag and requested and all(applies(item.marker, python) for python in _PYTHONS):
         _bind(spec, tag, item.name + (f" {wheel[1]}" if wheel else item.specifier), item.origin)
     return [replace(item, editable=False)]
 
@@ -200,6 +198,8 @@ def _torch(spec: Spec, item: PipItem, requested: bool) -> None:
         raise InputError(message, f"pin a release instead, as in {item.name}==X.Y.Z")
     written = f"=={wheel[1]}" if wheel else item.specifier
     plain = _without_tag(written)
+    if requested and not item.marker and re.fullmatch(r"==\d+(\.\d+)*", plain):
+        _outrank_conda(spec, item.name, Version(plain[2:]))
     spec.torch.append(Pin(item.name, (plain,), item.origin, item.marker, requested))
     if wheel or plain != written:
         _hint(spec, f"{written.partition('+')[2]} {item.url}", item.name + written, item.origin)
@@ -207,15 +207,24 @@ def _torch(spec: Spec, item: PipItem, requested: bool) -> None:
         spec.notes.append(Note("rewrote", f"{what} as {item.name}{plain}", _OWNS_TORCH, item.origin))
 
 
+def _outrank_conda(spec: Spec, name: str, version: Version) -> None:
+    """An export lists both after pip has replaced conda's torch."""
+    for pin in [pin for pin in spec.torch if pin.by_conda and pin.name == name and not pin.allows(version)]:
+        spec.torch.remove(pin)
+        what = f"conda's {name}{' or '.join(pin.ranges)}"
+        spec.notes.append(Note("dropped", what, PIP_RUNS_LAST, pin.origin))
+
+
 def _without_tag(specifier: str) -> str:
-    # Vendors and nightly builds number theirs 2.3.0a0+hash or 2.3.0.dev20240101+cu121.
-    plain = re.sub(r"(a0|\.dev\d+)?\+[^,]*", "", specifier).replace("===", "==")
-    return str(SpecifierSet(plain))
+    # Vendors and nightly builds number theirs 0.15.2a0, 2.3.0a0+hash or 2.3.0.dev20240101+cu121.
+    plain = re.sub(r"(a0|\.dev\d+)?\+[^,]*|a0(?![^,])", "", specifier)
+    return str(SpecifierSet(re.sub(r"===(?=[\d.]+(,|$))", "==", plain)))
 
 
 def variant_in(text: str) -> str | None:
     """The variant that a version tag, build string or address names."""
-    found = _VARIANT.search(text.lower())
+    # flash-attn and its kin publish one wheel for all of a major version, whatever minor one the tag has.
+    found = _VARIANT.search(re.sub(r"(cu1\d)\d(?=torch[\d.]+cxx)", r"\1", text.lower()))
     if not found:
         return None
     return found[4] or found[5] or f"cu{found[1] or found[2] + found[3]}"

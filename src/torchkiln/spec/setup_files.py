@@ -4,11 +4,14 @@ import ast
 import configparser
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from packaging.utils import canonicalize_name
 
 from torchkiln.text import read_text
 
@@ -39,6 +42,11 @@ def declared_by_setup(folder: Path) -> Declared | None:
     return declared
 
 
+def compiles(folder: Path) -> bool:
+    script = folder / "setup.py"
+    return script.is_file() and "ext_modules" in read_text(script, str(script))
+
+
 def _read_config(declared: Declared, text: str) -> None:
     parser = configparser.RawConfigParser(strict=False)
     with suppress(configparser.Error):
@@ -49,7 +57,7 @@ def _read_config(declared: Declared, text: str) -> None:
     declared.complete = not requires.strip().startswith("file:")
     declared.install_requires = _lines(requires) if declared.complete else []
     if parser.has_section("options.extras_require"):
-        declared.extras_require = {name: _lines(value) for name, value in parser.items("options.extras_require")}
+        declared.extras_require = {_extra(name): _lines(text) for name, text in parser.items("options.extras_require")}
 
 
 def _read_script(declared: Declared, text: str) -> None:
@@ -60,29 +68,77 @@ def _read_script(declared: Declared, text: str) -> None:
     except (SyntaxError, RecursionError):
         declared.complete = False
         return
-    nodes = list(ast.walk(tree))
-    variables = {ast.unparse(n.targets[0]): n.value for n in nodes if isinstance(n, ast.Assign)}
-    calls = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func).split(".")[-1] == "setup"]
-    given = {keyword.arg: _literal(keyword.value, variables) for call in calls for keyword in call.keywords}
-    declared.name = str(given.get("name") or declared.name)
-    declared.version = str(given.get("version") or declared.version)
-    if isinstance(extras := given.get("extras_require"), dict):
-        declared.extras_require = {name: _lines(value) for name, value in extras.items()}
-    if given.get("install_requires") is not None:
-        declared.install_requires = _lines(given["install_requires"])
-    elif "install_requires" in given or None in given:
-        # The commonest computation by far is reading the requirements file.
-        listing = declared.file.with_name("requirements.txt")
-        declared.complete = listing.name in text and listing.is_file()
-        if declared.complete:
-            declared.install_requires = _lines(read_text(listing, str(listing)))
+    script = _Script(tree)
+    given = script.arguments
+    declared.name = str(script.value(given.get("name")) or declared.name)
+    declared.version = str(script.value(given.get("version")) or declared.version)
+    extras = script.resolve(given.get("extras_require"))
+    for key, node in zip(extras.keys, extras.values, strict=True) if isinstance(extras, ast.Dict) else ():
+        if (lines := script.value(node)) is not None:
+            declared.extras_require[_extra(script.value(key))] = _lines(lines)
+    requires = given.get("install_requires")
+    literal = script.value(requires)
+    if literal is not None:
+        declared.install_requires = _lines(literal)
+    if (requires and (literal is None or script.changes(requires))) or (not requires and None in given):
+        # The commonest computation by far is reading a requirements file.
+        named = re.findall(r"[\w./-]+\.txt", ast.unparse(requires or ast.Tuple([])))
+        named += ["requirements.txt"] * ("requirements.txt" in text)
+        listing = next(filter(Path.is_file, map(declared.file.parent.joinpath, named)), None)
+        declared.complete = listing is not None
+        declared.install_requires += _listed(listing, set()) if listing else []
 
 
-def _literal(node: ast.expr, variables: dict[str, ast.expr]) -> Any:
-    try:
-        return ast.literal_eval(variables.get(node.id, node) if isinstance(node, ast.Name) else node)
-    except (ValueError, TypeError):
-        return None
+class _Script:
+    """The values in a setup.py that are written out: literals, names that stand for them, and their sums."""
+
+    def __init__(self, tree: ast.Module) -> None:
+        nodes = list(ast.walk(tree))
+        assigned = [(ast.unparse(n.targets[0]), n.value) for n in nodes if isinstance(n, ast.Assign)]
+        calls = [n for n in nodes if isinstance(n, ast.Call)]
+        self.arguments = {k.arg: k.value for n in calls if _callee(n)[-1] == "setup" for k in n.keywords}
+        self._variables = dict(reversed(assigned))
+        self._changed = {name for name, count in Counter(name for name, _ in assigned).items() if count > 1}
+        self._changed |= {ast.unparse(n.target) for n in nodes if isinstance(n, ast.AugAssign)}
+        self._changed |= {_callee(n)[0] for n in calls if _callee(n)[-1] in ("append", "extend", "insert", "remove")}
+
+    def resolve(self, node: ast.expr | None) -> ast.expr | None:
+        return self._variables.get(node.id) if isinstance(node, ast.Name) else node
+
+    def value(self, node: ast.expr | None, depth: int = 8) -> Any:
+        """As first assigned; None if it is computed."""
+        node = self.resolve(node)
+        try:
+            if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add) and depth:
+                return self.value(node.left, depth - 1) + self.value(node.right, depth - 1)
+            return node and ast.literal_eval(node)
+        except (ValueError, TypeError):
+            return None
+
+    def changes(self, node: ast.expr) -> bool:
+        """Whether the script goes on to change a variable that this is made of."""
+        parts = (part for each in (node, self.resolve(node) or node) for part in ast.walk(each))
+        return any(isinstance(part, ast.Name) and part.id in self._changed for part in parts)
+
+
+def _callee(call: ast.Call) -> list[str]:
+    return ast.unparse(call.func).split(".")
+
+
+def _extra(name: object) -> str:
+    """An old setup.py may add a marker to the name, as in `test:python_version<"3.9"`."""
+    extra, colon, marker = str(name).partition(":")
+    return canonicalize_name(extra) + colon + marker
+
+
+def _listed(path: Path, seen: set[Path]) -> list[str]:
+    """A requirements file's packages, with those of the files that it includes."""
+    if path.resolve() in seen or not path.is_file():
+        return []
+    seen.add(path.resolve())
+    text = read_text(path, str(path))
+    included = re.findall(r"^-r *(\S+)", text, re.MULTILINE)
+    return _lines(text) + [line for name in included for line in _listed(path.parent / name, seen)]
 
 
 def _lines(value: object) -> list[str]:
