@@ -28,24 +28,30 @@ def ask(job: str, arguments: dict[str, Any], seconds: float) -> dict[str, Any]:
 
 def ask_together(job: str, each: Sequence[dict[str, Any]], seconds: float) -> list[tuple[dict[str, Any], str]]:
     """Start the children at once, and give what each told and all that it printed."""
+    # -u: a C library's last lines would be lost in its buffer.
+    start = [sys.executable, "-u", str(Path(__file__).parent), "child", job]
+    ends = run_together([[*start, json.dumps(arguments)] for arguments in each], seconds)
+    return [(_read(printed, code, seconds), printed) for code, printed in ends]
+
+
+def run_together(commands: Sequence[Sequence[str]], seconds: float) -> list[tuple[int | None, str]]:
+    """Each one's exit code, which is None if it hung, and all that it printed."""
     deadline = time.monotonic() + seconds
     with ExitStack() as stack:
         started = []
-        for arguments in each:
+        for argv in commands:
             # A file, because a pipe would be held open by whatever a hung child had started.
             log = stack.enter_context(tempfile.TemporaryFile())
-            argv = [sys.executable, str(Path(__file__).parent), "child", job, json.dumps(arguments)]
             child = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
             stack.callback(_end, child)
             started.append((child, log))
-        answers = []
+        ends: list[tuple[int | None, str]] = []
         for child, log in started:
             with suppress(subprocess.TimeoutExpired):
                 child.wait(max(0, deadline - time.monotonic()))
             log.seek(0)
-            printed = log.read().decode(errors="replace")
-            answers.append((_read(printed, child.returncode, seconds), printed))
-        return answers
+            ends.append((child.returncode, log.read().decode(errors="replace")))
+        return ends
 
 
 def _end(child: subprocess.Popen[bytes]) -> None:

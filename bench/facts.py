@@ -37,7 +37,7 @@ def container() -> str | None:
     return "docker" if Path("/.dockerenv").exists() else None
 
 
-def job(environ: Mapping[str, str] = os.environ, node_cores: int = os.cpu_count() or 1) -> dict[str, Any] | None:
+def job(environ: Mapping[str, str] = os.environ, node_cores: int = 0) -> dict[str, Any] | None:
     """What Slurm gave this process. Its GPU ids are node-global, so they are good only for counting."""
     if "SLURM_JOB_ID" not in environ:
         return None
@@ -47,9 +47,16 @@ def job(environ: Mapping[str, str] = os.environ, node_cores: int = os.cpu_count(
         "gpus": _count(environ, "SLURM_GPUS_ON_NODE") or len(re.findall("[^,]+", ids)),
         "gpu_ids": re.findall("[^,]+", ids),
         "tasks": _count(environ, "SLURM_STEP_NUM_TASKS") or _count(environ, "SLURM_NTASKS") or 1,
-        # Slurm may count cores where the kernel counts their two threads.
-        "whole_node": 2 * _count(environ, "SLURM_CPUS_ON_NODE") >= node_cores,
+        "whole_node": _count(environ, "SLURM_CPUS_ON_NODE") >= (node_cores or _node_cores()),
+        # salloc's shell stays on the login node.
+        "elsewhere": "SLURM_JOB_NODELIST" in environ and not {"SLURMD_NODENAME", "SLURM_CPUS_ON_NODE"} & set(environ),
     }
+
+
+def _node_cores() -> int:
+    """Slurm may count cores where the kernel counts their two threads."""
+    threads = 2 if read(Path("/sys/devices/system/cpu/smt/active")).strip() == "1" else 1
+    return (os.cpu_count() or threads) // threads
 
 
 def usable_cores() -> int:

@@ -6,10 +6,10 @@ import csv
 import os
 import re
 import shutil
-import subprocess
 from pathlib import Path
 from typing import Any
 
+from .children import run_together
 from .facts import listing, read
 
 _SMI_SECONDS = 30
@@ -73,8 +73,7 @@ def _architecture(capability: str) -> str | None:
 
 def _nvidia_smi(*arguments: str) -> tuple[int, str]:
     try:
-        done = subprocess.run(["nvidia-smi", *arguments], capture_output=True, timeout=_SMI_SECONDS, check=False)
-    except (OSError, subprocess.TimeoutExpired) as error:
+        [(code, said)] = run_together([["nvidia-smi", *arguments]], _SMI_SECONDS)
+    except OSError as error:
         return 1, str(error)
-    # It prints its errors to either stream.
-    return done.returncode, (done.stdout + done.stderr).decode(errors="replace")
+    return (1, f"nvidia-smi hung for {_SMI_SECONDS} seconds") if code is None else (code, said)

@@ -100,7 +100,7 @@ class Sampler:
 def all_reduce(tell: Tell, devices: Sequence[str], rank: int, meeting: str) -> None:
     """One rank's part. They meet in a file, which needs neither a free port nor a host name that resolves."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("NCCL_DEBUG", "INFO")  # it then names its transport
+    os.environ["NCCL_DEBUG"] = "INFO"  # it then names its transport
     import torch
     import torch.distributed as group
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from . import allocation, environment, gpu, packages
@@ -19,4 +20,7 @@ def judge(facts: dict[str, Any]) -> list[Finding]:
         found = [packages.import_failure(case), *environment.leaks(case)]
     else:
         found = [*gpu.judge(case), *packages.judge(case), *allocation.judge(case), *environment.judge(case)]
+    if any(finding.id == "device-failed" for finding in found):  # a likelier cause than a broken node
+        causes = [replace(finding, level="error") for finding in found if finding.id == "host-libraries"]
+        found = causes + [finding for finding in found if finding.id != "host-libraries"]
     return sorted(found, key=lambda finding: _LEVELS.index(finding.level))

@@ -60,7 +60,7 @@ def judge(case: Case) -> Iterator[Finding]:
         yield Finding("gpus-unused", "warning", message, fix)
     elif seen > case.allocated and (case.allocated or not job["whole_node"]):
         message = f"torch sees {seen} GPU(s), but job {job['id']} holds {case.allocated}: the others are not yours"
-        fix = "ask for them with --gres, and let Slurm's CUDA_VISIBLE_DEVICES reach the container (no --cleanenv)"
+        fix = "ask for them with --gres, and let Slurm's CUDA_VISIBLE_DEVICES reach the container"
         yield Finding("gpus-not-allocated", "warning", message, fix)
 
 

@@ -23,6 +23,9 @@ def judge(case: Case) -> Iterator[Finding]:
     if case["ended"] and case.vendor == "AMD" and foreign:  # ROCm aborts where CUDA raises an error
         message = f"{case.torch} has no code for {', '.join(foreign)}: {case['ended']}"
         yield Finding("arch-not-supported", "error", message, case.better_build("AMD"))
+    elif "contains more devices than" in (case["ended"] or ""):
+        message = "HIP_VISIBLE_DEVICES counts within ROCR_VISIBLE_DEVICES, and names more GPUs than that leaves"
+        yield Finding("gpus-hidden", "error", message, "unset HIP_VISIBLE_DEVICES")
     elif case["ended"]:
         message = f"torch stopped while using {case['trying'] or 'its device'}: {case['ended']}"
         yield Finding("device-failed", "error", message, _after_failure(case, case["ended"]))
@@ -100,7 +103,10 @@ def _no_driver(case: Case) -> Finding:
     flag = "--rocm" if case.vendor == "AMD" else "--nv"
     reachable = case["amd"]["kfd"] == "open" if case.vendor == "AMD" else "error" not in (case["libcuda"] or {})
     has_gpus = case.vendor in case.present or case.allocated or (case.vendor == "NVIDIA" and nvidia["driver"])
-    if job and not (case.allocated or (job["whole_node"] and case.present)):
+    if job and job["elsewhere"] and not (case.allocated or case.present):
+        why = f"this shell is on {name}, not on a node of job {job['id']}"
+        fix = "put srun before the command"
+    elif job and not (case.allocated or (job["whole_node"] and case.present)):
         why = f"job {job['id']} asked Slurm for no GPU"
         fix = "add --gres=gpu:1 and a GPU partition to the job, or: torchkiln submit --gpus 1"
     elif has_gpus and case["container"] and not reachable and not case["environment"]["driver_bound"]:

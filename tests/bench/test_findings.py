@@ -18,7 +18,10 @@ OWN_CUBLAS = {"environment": {"own_libraries": ["/opt/env/nvidia/cublas/lib/libc
 
 
 def job(gpus, ids=(), **more):
-    return {"job": {"id": "7", "gpus": gpus, "gpu_ids": list(ids), "tasks": 1, "whole_node": False} | more}
+    return {
+        "job": {"id": "7", "gpus": gpus, "gpu_ids": list(ids), "tasks": 1, "whole_node": False, "elsewhere": False}
+        | more
+    }
 
 
 def mask(**values):
@@ -71,6 +74,7 @@ CASES = [
     ("warning no-driver", "login node.*srun --gres=gpu:1 apptainer exec --nv", []),
     ("error no-driver", "login node", [{"asked": "cuda", "refused": {"message": "no", "fix": "no"}}]),
     ("warning no-driver", "job 7 asked Slurm for no GPU", [job(0), {"nvidia": {"driver": "550.54.14", "cards": 4}}]),
+    ("warning no-driver", "not on a node of job 7.*put srun before", [job(0, elsewhere=True)]),
     ("error no-driver", "without --nv", [job(1), {"nvidia": {"driver": "550.54.14", "device_files": 1}}]),
     ("error no-driver", "without --nv", [job(0, whole_node=True), {"nvidia": {"device_files": 4}}]),
     ("error no-driver", "without --gpus all, or .* no GPU driver", [job(1), {"container": "docker"}]),
@@ -126,6 +130,16 @@ CASES = [
         "counts within.*unset CUDA_VISIBLE_DEVICES",
         [ROCM_TORCH, amd(8), job(1, "2"), mask(ROCR="2", CUDA="2")],
     ),
+    (
+        "error gpus-hidden",
+        "unset HIP_VISIBLE_DEVICES",
+        [ROCM_TORCH, amd(8), sees(0), {"compiled_for": [], "ended": "HIP_VISIBLE_DEVICES contains more devices than"}],
+    ),
+    (
+        "error host-libraries",
+        "module unload cuda",
+        [nvidia(), sees(failure="CUBLAS_STATUS"), OWN_CUBLAS, {"loaded_libraries": ["/sw/cuda/libcublas.so.12"]}],
+    ),
     ("warning double-mask", "unset HIP_", [ROCM_TORCH, amd(8), sees(1, "gfx90a"), mask(ROCR="1,2", HIP="1")]),
     ("ok device-works", "", [ROCM_TORCH, amd(2), job(2), sees(2, "gfx90a"), mask(ROCR="0,1", CUDA="0,1")]),
     ("ok device-works", "", [nvidia(), job(1, "3"), mask(CUDA="0", ROCR="0"), sees()]),
@@ -134,7 +148,7 @@ CASES = [
     ("ok device-works", "", [nvidia(4), job(0, whole_node=True), sees(4)]),
     ("warning gpus-unused", "holds 4 GPUs.*sees 1", [nvidia(4), job(4), mask(CUDA="0"), sees()]),
     ("warning gpus-unused", "only the CPU", [CPU_TORCH, job(2), {"asked": "cpu"}]),
-    ("warning gpus-not-allocated", "--cleanenv", [nvidia(4), job(1), sees(4)]),
+    ("warning gpus-not-allocated", "the others are not yours", [nvidia(4), job(1), sees(4)]),
     ("error torch-import-failed", "mkl<2024.1", [broken("undefined symbol: iJIT_NotifyEvent")]),
     ("error torch-import-failed", "glibc 2.41", [broken("cannot enable executable stack")]),
     ("error torch-import-failed", "module unload cuda", [broken("undefined symbol: __nvJitLinkComplete_12_4")]),
@@ -181,5 +195,7 @@ def test_the_notes_on_rocm():
 def test_every_id_has_a_case_and_a_row_in_the_manual():
     source = "".join(path.read_text() for path in (REPOSITORY / "bench/findings").glob("*.py"))
     ids = set(re.findall(r'Finding\(\s*"([\w-]+)"', source))
-    assert ids == set(re.findall(r"^\| `([\w-]+)` \|", (REPOSITORY / "docs/doctor.md").read_text(), re.MULTILINE))
+    assert ids | {"site-mismatch"} == set(
+        re.findall(r"^\| `([\w-]+)` \|", (REPOSITORY / "docs/doctor.md").read_text(), re.MULTILINE)
+    )
     assert ids - {first.split()[1] for first, _, _ in CASES} == {"packages-import", "rocm-is-cuda", "rocm-only-torch"}

@@ -28,11 +28,13 @@ esac
         ("echo 'GPU-aa, NVIDIA L40S, [N/A], [N/A]'", {"gpus": [{"name": "NVIDIA L40S", "architecture": None}]}),
         ("""echo 'Field "compute_cap" is not a valid field to query.'; exit 2""", {"driver": "470.82.01"}),
         ("echo No devices were found; exit 6", {"gpus": [], "smi_error": "No devices were found"}),
+        ("exec sleep 60", {"gpus": [], "smi_error": "nvidia-smi hung for 2 seconds"}),
     ],
 )
 def test_nvidia_smi(user, monkeypatch, answer, expected):
     user.write("nvidia-smi", NVIDIA_SMI.format(with_capability=answer)).chmod(0o755)
     monkeypatch.setenv("PATH", f"{user.folder}:{os.defpath}")
+    monkeypatch.setattr(gpus, "_SMI_SECONDS", 2)
     assert expected.items() <= gpus.nvidia(user.folder).items()
 
 
@@ -53,7 +55,9 @@ def test_the_kernels_view(user, monkeypatch):
 def test_the_job():
     assert facts.job({}, 8) is None
     step = {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0,1,2,3", "SLURM_STEP_GPUS": "2", "SLURM_CPUS_ON_NODE": "2"}
-    assert facts.job(step, 64) == {"id": "7", "gpus": 1, "gpu_ids": ["2"], "tasks": 1, "whole_node": False}
+    assert facts.job(step, 4).items() >= {"id": "7", "gpus": 1, "gpu_ids": ["2"], "whole_node": False}.items()
+    salloc = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n1"}
+    assert [facts.job(each, 4)["elsewhere"] for each in (salloc, salloc | step)] == [True, False]
 
 
 @pytest.mark.parametrize(

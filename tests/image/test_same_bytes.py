@@ -26,11 +26,12 @@ def first(tmp_path_factory, torch_index):
     shutil.rmtree(top)
 
 
-def test_another_folder_cache_umask_clock_locale_and_core_count(first):
+def test_another_user_folder_cache_umask_clock_locale_and_core_count(first):
     other = User(first.folder.with_name("où ça"), **first.env)
     shutil.copytree(first.folder / "envs", other.folder / "envs")
     shutil.copy(first.folder / "environment.yml", other.folder)
-    other.program = ["sh", "-c", 'umask 077 && exec "$@"', "sh", *other.program]
+    someone_else = ["unshare", "--map-user=4321", "--map-group=4321"]
+    other.program = [*someone_else, "sh", "-c", 'umask 077 && exec "$@"', "sh", *other.program]
     unlike = {"TZ": "Asia/Kolkata", "LC_ALL": "C", "SOURCE_DATE_EPOCH": "12345", "TORCHKILN_JOBS": "3"}
     done = other("build", "--flavor", "cpu", "--locked", "--no-check", TORCHKILN_CACHE="mon caché", **unlike)
     assert "packed already" not in done.stderr

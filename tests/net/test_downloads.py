@@ -24,6 +24,14 @@ def test_a_passing_fault_is_retried(project, server, artifact, faults):
     assert fetch(project, [artifact], "")[0].read_bytes() == CONTENT
 
 
+def test_a_page_that_is_cut_is_asked_for_again(project, server):
+    server.publish("/simple", "a-1-py3-none-any.whl", b"")
+    server.faults["/simple/a/"] = ["cut", "cut"]
+    assert [link.filename for link in project_links(project.http, f"{server.url}/simple", "a")] == [
+        "a-1-py3-none-any.whl"
+    ]
+
+
 def test_wrong_bytes_never_reach_the_cache(project, server, artifact):
     server.files["/a.whl"] = b"something else"
     with pytest.raises(InputError, match=r"a.whl does not have the sha256 that is locked for it \(lock:3\)"):

@@ -96,7 +96,8 @@ def build(
             found = find_base(project, base, lock.record.bases, parse_build_args(build_arg), frozen=locked or offline)
             lock = amend_lock(project, lock_plan, lock, bases=lock.record.bases | found.digests)
         plan = plan_build(project, lock_plan.name, lock, kind, compress, found)
-        summary = _carry_out(project, plan, start, offline=offline, check=not no_check)
+        with project.using_cache():  # until it is current, `clean` would take the new build for an old one
+            summary = _carry_out(project, plan, start, offline=offline, check=not no_check)
         start = time.monotonic()
         reports.append(summary.facts())
         failed += [plan.name] * (summary.check.status == "failed")

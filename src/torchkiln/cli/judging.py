@@ -41,8 +41,8 @@ def compare(project: Project, a: str, b: str, fail_slower: str = "", format: str
         raise Mismatch(f"{b} is more than {percent:g}% slower than {a}: {rows}", hint)
     if old.correct and not new.correct:
         raise Mismatch(f"{b} gives wrong results, and {a} does not", "run `torchkiln doctor` on it")
-    if new.no_gpu and old.devices[0].type == "cuda":
-        raise Mismatch(f"{b} found no GPU, and {a} was timed on one", "run `torchkiln doctor` on it, on a GPU node")
+    if (old.devices[0].type, new.devices[0].type) == ("cuda", "cpu"):
+        raise Mismatch(f"{b} was timed on the CPU, and {a} on a GPU", "run `torchkiln doctor` on it, on a GPU node")
     if not any(row.interval for row in compared.rows if row.precision):
         project.reporter.warn("--fail-slower had no workload that both results share")
 

@@ -44,7 +44,7 @@ def doctor(
 
     _one_subject(image, python)
     found = find_image(project, image) if image else None
-    with in_image(project, found) if found else under_python(project, python) as subject:
+    with in_image(project, found, with_smi=True) if found else under_python(project, python) as subject:
         diagnosis = subject.diagnose(as_flags(device=device, timeout=timeout))
     if site:
         diagnosis = _at_site(project, site, found, diagnosis)

@@ -23,7 +23,7 @@ def build_image(project: Project, plan: BuildPlan, *, offline: bool) -> Image:
     require_supported_host()
     require_gpu_compiler(plan.lock)
     limit_threads(project.jobs)
-    with project.exclusive(plan.path), project.using_cache(), project.scratch() as work:
+    with project.exclusive(plan.path), project.scratch() as work:
         if built := plan.finished():  # by the process that we waited for
             return built
         make = {"sif": _build_sif, "docker": _build_for_docker, "env": _build_environment}[plan.kind]

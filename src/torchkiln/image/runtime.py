@@ -62,6 +62,10 @@ def gpu_vendor(image: Image) -> str:
     if image.manifest:
         return Variant(image.manifest.variant).vendor
     # Someone else's image gets this host's GPUs.
+    return _host_vendor()
+
+
+def _host_vendor() -> str:
     return "nvidia" if Path("/dev/nvidiactl").exists() else "amd" if Path("/dev/kfd").exists() else "cpu"
 
 
@@ -75,7 +79,10 @@ def site_runtimes(project: Project) -> list[Path]:
 
 
 @contextmanager
-def launcher(project: Project, image: Image, binds: Sequence[str] = (), *, offline: bool = False) -> Iterator[Launcher]:
+def launcher(
+    project: Project, image: Image, binds: Sequence[str] = (), *, offline: bool = False, with_smi: bool = False
+) -> Iterator[Launcher]:
+    """`with_smi` brings the host's nvidia-smi even into an image that cannot use its GPUs."""
     home = project.settings.models_dir
     models = {"HF_HUB_CACHE": str(home / "hub")} if (home / MODELS_MARKER).exists() else {}
     if image.is_plain_environment:
@@ -94,7 +101,8 @@ def launcher(project: Project, image: Image, binds: Sequence[str] = (), *, offli
         # An image that has to be unpacked would fill a small /tmp.
         env = dict.fromkeys(("APPTAINER_TMPDIR", "SINGULARITY_TMPDIR"), str(work)) | _helped(program) | models
         folders = [*_current_folder(), *filter(can_bind, models.values())]
-        options = [*mode, *(f"--bind={bind}" for bind in (*folders, *binds)), *gpu_flags(image)]
+        flags = ["--nv"] if with_smi and _host_vendor() == "nvidia" else []
+        options = [*mode, *(f"--bind={bind}" for bind in (*folders, *binds)), *dict.fromkeys(gpu_flags(image) + flags)]
         yield Prefixed((program, "--quiet", "exec", *options, image.path), env)
 
 

@@ -21,6 +21,7 @@ from torchkiln.net.urls import redact
 
 _BUSY = (429, 500, 502, 503, 504)
 _DEADLINE_SECONDS = 8
+_RETRIES_OF_A_CUT_PAGE = 3
 
 
 class Http:
@@ -57,11 +58,19 @@ class Http:
             # Passed here because requests lets the environment overrule a session's own.
             verify=self._mirrors.ca_bundle or True,
         )
-        try:
+
+        def whole() -> requests.Response:
             response = _within_deadline(ask) if hasty else ask()
             if not stream:
                 _ = response.content
             return response
+
+        try:
+            # The session's own retries end once the headers have come.
+            for _ in range(_RETRIES_OF_A_CUT_PAGE):
+                with suppress(requests.exceptions.ChunkedEncodingError):
+                    return whole()
+            return whole()
         except (requests.RequestException, ValueError) as error:
             raise no_answer(url, explain(error)) from error
 
