@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from time import perf_counter, time
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 from . import devices, facts, precisions, probe, timing
 from .children import Tell
@@ -17,6 +17,7 @@ from .turns import Turns
 from .workloads import COMPUTING, HOST_TO_DEVICE, Workload
 
 _SECONDS_PER_DEVICE = 1.2
+_ROUNDS_IN_TURNS = 8
 _MOST_HALVINGS = 5
 _ALL_REDUCE_BYTES = {"cuda": 256 << 20, "cpu": 16 << 20}
 
@@ -71,18 +72,10 @@ class Sampler:
         self, precision: Precision, workloads: Sequence[Workload], seconds: float, halvings: int
     ) -> list[dict[str, Any]]:
         torch, device = self.torch, self.device
-        moments: list[float] = []
-
-        def before_round() -> None:
-            if self.floor:
-                self.floor.give_way()
-                moments.extend([round(time(), 3)] * timing.SAMPLES_PER_ROUND)
-
         setting, dtype = precision.switch_on(torch), getattr(torch, precision.dtype)
         usual = [each.cpu_size if device.type == "cpu" else each.gpu_size for each in workloads]
         prepared = [each.prepare(torch, size >> halvings, device.id, dtype) for each, size in zip(workloads, usual)]
-        steps = [each.step for each in prepared]
-        samples = timing.sample(steps, partial(device.synchronize, torch), seconds, before_round=before_round)
+        samples, moments = self._sample([each.step for each in prepared], seconds)
         rows = []
         for number, workload in enumerate(workloads):
             size = usual[number] >> halvings
@@ -95,6 +88,22 @@ class Sampler:
                 row.update(error=prepared[number].error(), tolerance=precision.tolerance)
             rows.append(row)
         return rows
+
+    def _sample(self, steps: Sequence[Callable[[], object]], seconds: float) -> tuple[list[list[float]], list[float]]:
+        """Each step's samples, and in turns the moment of each."""
+        synchronize, floor = partial(self.device.synchronize, self.torch), self.floor
+        moments: list[float] = []
+        if not floor:
+            return timing.sample(steps, synchronize, seconds), moments
+
+        def wait_for_a_turn() -> None:
+            floor.give_way()
+            moments.extend([round(time(), 3)] * timing.SAMPLES_PER_ROUND)
+
+        # By count and not by time, so that a slower image stays in step with the others.
+        return timing.sample(
+            steps, synchronize, 0, fewest_rounds=_ROUNDS_IN_TURNS, before_round=wait_for_a_turn
+        ), moments
 
 
 def all_reduce(tell: Tell, devices: Sequence[str], rank: int, meeting: str) -> None:

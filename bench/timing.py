@@ -9,7 +9,6 @@ from typing import Callable, Sequence
 _WARM_UP_SECONDS = 0.05
 # Long enough that reading the clock and synchronizing do not show, and short enough that some go undisturbed.
 _SAMPLE_SECONDS = 0.005
-_FEWEST_ROUNDS = 2
 SAMPLES_PER_ROUND = 2
 
 
@@ -18,6 +17,7 @@ def sample(
     synchronize: Callable[[], None],
     seconds: float,
     clock: Callable[[], float] = perf_counter,
+    fewest_rounds: int = 2,
     before_round: Callable[[], None] = lambda: None,
 ) -> list[list[float]]:
     """Seconds for one call of each step, many times over. The steps alternate, so a busy spell hits them alike."""
@@ -40,7 +40,7 @@ def sample(
     calls = [calls_per_sample(step) for step in steps]
     samples: list[list[float]] = [[] for _ in steps]
     rounds, spent = 0, 0.0
-    while rounds < _FEWEST_ROUNDS or spent < seconds:
+    while rounds < fewest_rounds or spent < seconds:
         before_round()
         start = clock()
         for step, count, found in zip(steps, calls, samples):

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from .errors import BenchError
 
-_TURN_SECONDS = 0.12
 # An idle thread pool spins before it sleeps, which would slow whoever comes next.
 _BRIEF_SPINS = {"KMP_BLOCKTIME": "5", "OPENBLAS_THREAD_TIMEOUT": "23"}
 _SETTLING_SECONDS = 0.012
@@ -22,7 +21,6 @@ class Turns:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._held = ExitStack()
-        self._since = 0.0
 
     def __enter__(self) -> Turns:
         if self._folder:
@@ -35,15 +33,14 @@ class Turns:
             except OSError as error:
                 message = f"cannot take turns in {self._folder}: {error.strerror}"
                 raise BenchError(message, "name a folder on this node") from error
-            self._since = time.monotonic()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._held.close()
 
     def give_way(self) -> None:
-        """Let the others go, if this turn has lasted long enough."""
-        if self._folder and time.monotonic() - self._since > _TURN_SECONDS:
+        """Let the others go first."""
+        if self._folder:
             time.sleep(_SETTLING_SECONDS)
             self._held.close()
             self.__enter__()

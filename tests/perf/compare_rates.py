@@ -57,18 +57,20 @@ def main(folder, image, how, pairs="20"):
     def compare(a, b):
         argv = [*user.program, "compare", a, b, "--fail-slower=10", "--json"]
         done = subprocess.run(argv, cwd=user.folder, capture_output=True, check=False)
-        return json.loads(done.stdout)["rows"], done.returncode == 7
+        return json.loads(done.stdout), done.returncode == 7
 
     counts, ratios = Counter(), []
     for number in range(int(pairs)):
         before, slowed, after = bench(number)
-        rows, failed = compare(before, after)
-        counts["itself: any workload faster or slower"] += any(row["verdict"] in ("faster", "slower") for row in rows)
+        found, failed = compare(before, after)
+        alarm = any(row["verdict"] in ("faster", "slower") for row in found["rows"])
+        counts["itself: any workload faster or slower"] += alarm
+        counts["itself: the same, with no note of a busy machine"] += alarm and "busy" not in str(found["cautions"])
         counts["itself: exit code 7"] += failed
-        rows, failed = compare(before, slowed)
-        counts["slowed: matmul slower"] += rows[0]["verdict"] == "slower"
+        found, failed = compare(before, slowed)
+        counts["slowed: matmul slower"] += found["rows"][0]["verdict"] == "slower"
         counts["slowed: exit code 7"] += failed
-        ratios.append(rows[0]["ratio"])
+        ratios.append(found["rows"][0]["ratio"])
     for name, count in counts.items():
         print(f"{name}: {count} of {pairs}")
     print(f"median ratio of the slowed matmul: {sorted(ratios)[len(ratios) // 2]:.2f}")

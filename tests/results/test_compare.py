@@ -23,8 +23,8 @@ def test_a_builds_quick_check_does_not_hide_a_benchmark(user, save):
 
 def test_a_lost_gpu_fails_the_gate(user, save):
     save("cu121", "a", 1, 1.0, size=8000, devices=[{"id": "cuda:0", "type": "cuda", "name": "A100"}])
-    save("cu121", "b", 2, 1.0, no_gpu="no driver")
-    assert "found no GPU" in user("compare", "cu121~1", "cu121", "--fail-slower", "10", code=7).stderr
+    save("cu121", "b", 2, 1.0)
+    assert "was timed on the CPU" in user("compare", "cu121~1", "cu121", "--fail-slower", "10", code=7).stderr
 
 
 def test_unlike_sizes_have_no_ratio_and_cpu_timings_are_marked(user, save):
@@ -83,6 +83,20 @@ def test_images_that_took_turns_are_compared_side_by_side(user, save, turn, verd
     save("cpu", "a", 1, 1.0, processes=drifting, turn=0)
     save("other", "b", 1, 1.12, processes=drifting, turn=turn)
     assert user.json("compare", "cpu", "other")["rows"][0]["verdict"] == verdict
+
+
+def test_one_disturbed_process_does_not_hide_a_slowdown_in_turns(user, save):
+    save("cpu", "a", 1, 1.0, processes=(1, 1, 1.6, 1, 1), turn=0)
+    save("other", "b", 1, 1.25, processes=(1,) * 5, turn=0.02)
+    [row] = user.json("compare", "cpu", "other", "--fail-slower", "10", code=7)["rows"]
+    assert row["interval"] == pytest.approx([1.25 / 1.01, 1.25 * 1.01])
+
+
+@pytest.mark.parametrize(("processes", "noted"), [(STEADY, False), ((1.0, 1.0, 1.0, 1.4, 1.4, 1.4, 1.4), True)])
+def test_a_verdict_from_a_busy_machine_says_so(user, save, processes, noted):
+    save("cpu", "a", 1, 1.0, processes=STEADY)
+    save("other", "b", 1, 1.25, processes=processes)
+    assert ("the machine was busy" in user("compare", "cpu", "other").stdout) == noted
 
 
 def test_unlike_precisions_are_not_set_against_each_other(user, save):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torchkiln.lock.model import changes
 from torchkiln.records import Model, Record
-from torchkiln.results.intervals import CONFIDENCE, Verdict, estimate, ratio, side_by_side, verdict
+from torchkiln.results.intervals import CONFIDENCE, Verdict, estimate, ratio, side_by_side, verdict, was_disturbed
 from torchkiln.results.model import Measurement, Result
 
 
@@ -97,8 +97,12 @@ def _about_both(a: Result, b: Result, rows: list[Row]) -> Iterator[str]:
         yield "the hardware differs"
     if a.threads != b.threads:
         yield "the number of threads differs"
-    if any(side_by_side(each, b.by_workload[title]) for title, each in a.by_workload.items() if title in b.by_workload):
+    pairs = {title: (each, b.by_workload[title]) for title, each in a.by_workload.items() if title in b.by_workload}
+    changed = [each for row in rows if row.verdict in ("faster", "slower") for each in pairs[row.title]]
+    if any(side_by_side(*pair) for pair in pairs.values()):
         yield "they took turns, so the ratios are of samples that were taken side by side"
+    elif any(map(was_disturbed, changed)):
+        yield "the machine was busy, and may have changed between the runs; `torchkiln bench --image A,B` cancels that"
     if any(row.ratio is None for row in rows):
         yield "there is no ratio where the sizes or precisions differ, or a result was wrong"
 

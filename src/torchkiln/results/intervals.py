@@ -5,10 +5,10 @@ a third. What is compared is therefore a run's best sample, and the evidence for
 Two images that took turns need none of that: their samples are set side by side.
 """
 
-from bisect import bisect
 from dataclasses import dataclass
-from math import exp, hypot, log, sqrt
-from statistics import fmean, median, stdev
+from itertools import accumulate
+from math import comb, exp, hypot, log
+from statistics import median
 from typing import Literal
 
 from torchkiln.results.model import Measurement
@@ -24,9 +24,11 @@ _WITNESSES = 3
 _UNCONFIRMED = 0.25
 # A gap beyond this says that the other processes were disturbed, more than that the best one was.
 _CREDIBLE_GAP, _BEYOND = 0.10, 0.2
-_SAME_MOMENT, _BIAS_IN_TURNS = 0.4, 0.02
-# The 97.5% point of Student's t, as a series in 1 / degrees of freedom.
-_STUDENT = (1.960, 2.372, 2.822, 2.556, 1.590)
+# On a quiet machine the median lies within a few percent of the best sample.
+_DISTURBED = 1.10
+_SAME_MOMENT, _FEWEST_TURNS = 1.0, 6
+# A process can be a little luckier in its memory layout than another, in all of its turns.
+_BIAS_IN_TURNS = 1.01
 
 
 @dataclass(frozen=True)
@@ -50,30 +52,41 @@ def estimate(measurement: Measurement) -> Estimate:
     return Estimate(bests[0], doubt, _DRIFT if measurement.rate else _IMPORT_DRIFT)
 
 
-def side_by_side(a: Measurement, b: Measurement) -> list[float]:
-    """For each process of A, the median log ratio to the samples of B that were taken in the same moments.
+def was_disturbed(measurement: Measurement) -> bool:
+    return measurement.median_s > _DISTURBED * min(measurement.samples_s)
 
-    Whatever slowed the machine then slowed both. Empty unless the two took turns.
+
+def side_by_side(a: Measurement, b: Measurement) -> list[float]:
+    """The ratio of each of B's turns to the turn of A next to it, in order of size.
+
+    Whatever slowed the machine then slowed both. Empty unless the two took turns, in several processes.
     """
-    if len(a.sampled_at) != len(a.samples_s) or len(b.sampled_at) != len(b.samples_s):
+    ours, theirs = _turns(a), _turns(b)
+    if not theirs or len(a.by_process) < _WITNESSES:
         return []
-    moments, found = iter(a.sampled_at), []
-    for samples in a.by_process:
-        logs = []
-        for seconds, moment in zip(samples, moments, strict=False):
-            first, last = (bisect(b.sampled_at, moment + sign * _SAME_MOMENT) for sign in (-1, 1))
-            logs += [log(median(b.samples_s[first:last]) / seconds)] if first < last else []
-        found += [median(logs)] if len(logs) >= _WITNESSES else []
-    return found if len(found) >= _WITNESSES else []
+    nearest = {moment: min((abs(other - moment), other) for other in theirs) for moment in ours}
+    ratios = [theirs[other] / ours[moment] for moment, (gap, other) in nearest.items() if gap < _SAME_MOMENT]
+    return sorted(ratios) if len(ratios) >= _FEWEST_TURNS else []
+
+
+def _turns(measurement: Measurement) -> dict[float, float]:
+    """The best sample of each turn, by its moment."""
+    return dict(sorted(zip(measurement.sampled_at, measurement.samples_s, strict=False), reverse=True))
+
+
+def _median_interval(ordered: list[float]) -> tuple[float, float]:
+    """The sign test's, which assumes no distribution, so that a few disturbed turns do not widen it."""
+    count = len(ordered)
+    tails = accumulate(comb(count, below) / 2**count for below in range(count))
+    outside = sum(tail <= (1 - CONFIDENCE) / 2 for tail in tails) - 1
+    return ordered[outside], ordered[-1 - outside]
 
 
 def ratio(a: Measurement, b: Measurement) -> tuple[float, tuple[float, float] | None]:
     """B's time over A's, and its interval. A lone reading, such as one import, has none."""
-    if pairs := side_by_side(a, b):
-        middle, freedom = fmean(pairs), len(pairs) - 1
-        student = sum(term / freedom**power for power, term in enumerate(_STUDENT))
-        margin = hypot(student * stdev(pairs) / sqrt(len(pairs)), _BIAS_IN_TURNS)
-        return exp(middle), (exp(middle - margin), exp(middle + margin))
+    if ratios := side_by_side(a, b):
+        low, high = _median_interval(ratios)
+        return median(ratios), (low / _BIAS_IN_TURNS, high * _BIAS_IN_TURNS)
     old, new = estimate(a), estimate(b)
     value, drift = new.seconds / old.seconds, hypot(old.drift, new.drift)
     interval = value / exp(new.doubt + drift), value * exp(old.doubt + drift)
