@@ -17,8 +17,10 @@ class Precision:
     tolerance: float
     """The relative error that counts as wrong."""
 
-    def switch_on(self, torch: Any) -> str:
+    def switch_on(self, torch: Any) -> str | None:
         """Allow tf32 or forbid it, and say how."""
+        if facts.numbers(torch.__version__) < (1, 7):
+            return None
         tf32 = self.name == "tf32"
         # torch raises an error once its old and its new switch have both been used.
         new = facts.numbers(torch.__version__) >= (2, 9)

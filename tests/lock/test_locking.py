@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from tests.support.user import conda_side, pip_side
-from tests.support.wheels import torch_family, wheel
+from tests.support.wheels import conda_package, torch_family, wheel
 
 pytestmark = pytest.mark.slow
 
@@ -149,6 +149,21 @@ def test_an_exports_pin_gives_way_to_torchs_wheel(user):
     lock, said = user.lock("auto", "--source", "pypi")
     assert (lock.record.flavor, lock.versions["sympy"], lock.versions["six"]) == ("cu124", "1.13.1", "1.16.0")
     assert "dropped the pin sympy==1.13.2 (environment.yml:4)" in said
+
+
+def test_an_export_in_conflict_leaves_to_conda_what_has_no_wheel(user, server):
+    def package(name, *depends):
+        return conda_package(name, "1.0", depends=["python >=3.8", *depends])
+
+    server.missing = 404
+    server.publish_channel("lab", package("only-conda"), package("both", "gone"))
+    server.publish("/simple", *wheel("both", "1.0"))
+    server.publish("/simple", *wheel("moved", "2.0"))
+    conda = ["only-conda=1.0=py_0", "both=1.0=py_0", "moved=2.0=py_0", "python=3.11"]
+    pip = [f"--extra-index-url {server.url}/simple"]
+    user.write("environment.yml", f"channels: [{server.url}/lab]\n" + environment(*conda, pip=pip))
+    lock, _ = user.lock("cpu")
+    assert (conda_side(lock)["only-conda"], pip_side(lock)["both"]) == ("1.0", "1.0")
 
 
 def test_only_one_opencv_is_installed(user, server):

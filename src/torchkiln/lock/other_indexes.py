@@ -5,13 +5,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from torchkiln.errors import Unavailable
+from torchkiln.lock.target import Target
 from torchkiln.net.index import Link, page_links, project_links
 from torchkiln.net.urls import expand, redact, storable
 from torchkiln.project import Project
-from torchkiln.spec.model import Address
+from torchkiln.spec.model import Address, PipItem
+from torchkiln.spec.pip_syntax import wheel_identity
 
 
 def real_address(project: Project, url: str) -> str:
@@ -53,6 +56,11 @@ class OtherIndexes:
         for index in self._indexes:
             yield from self._links(index, name)
         yield from project_links(self._project.http, self._project.mirrors.pip_index, name)
+
+    def has_wheel(self, target: Target, item: PipItem) -> bool:
+        """Whether any of them, or PyPI, lists one that the item allows and the target can install."""
+        usable = (wheel_identity(link.url) for link in self.files_of(item.name) if target.best_wheel([link.filename]))
+        return any(wheel[1] in SpecifierSet(item.specifier) for wheel in usable if wheel)
 
     def server_of(self, name: str, filename: str) -> dict[str, str]:
         """The fields that tell a lock where this file is."""

@@ -1,6 +1,7 @@
 """Making a new lock for a plan."""
 
 from torchkiln.conda.lockfile import parse_conda_lock
+from torchkiln.errors import Unsatisfiable
 from torchkiln.flavors import CONDA_NAMES, CORE
 from torchkiln.lock import advice, store
 from torchkiln.lock.channels import Channels
@@ -38,7 +39,12 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec) -> Lock:
     with project.scratch() as work:
         others = OtherIndexes(project, spec.of_kind("index", "links"))
         pip = PipSolver(project, work.resolve(), others, plan.as_of, previous.record.pip if previous else ())
-        solution = Solver(project, spec, selection.source, channels, pip, previous).solve(picks)
+        try:
+            solution = Solver(project, spec, selection.source, channels, pip, previous).solve(picks)
+        except Unsatisfiable:
+            for problem in selection.silent:
+                reporter.warn(f"{problem}; so torch was sought on {TITLES[selection.source]}")
+            raise
 
     conda = {package.name: package.version for package in parse_conda_lock(solution.conda_text, CONDA_FILE)}
     wheels = {package.name: package.version for package in solution.pip}

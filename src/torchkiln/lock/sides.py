@@ -1,7 +1,7 @@
 """Which packages go to conda and which to pip, for one torch. What the solvers find can move them."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import rattler
@@ -184,9 +184,9 @@ class Sides:
             self._note("dropped", f"the pin {item}", why, item.origin)
         return bool(clashing)
 
-    def give_way(self) -> bool:
-        """After a conflict that is not the user's own, leave less to conda. No Python package changes version."""
-        movable = [item for item in self.conda if self._is_python(item)] if self._rearranged else []
+    def give_way(self, pip_has: Callable[[PipItem], bool]) -> bool:
+        """After a conflict that is not the user's own, leave less to conda. What pip has keeps its version."""
+        movable = [item for item in self.conda if self._rearranged and self._is_python(item) and pip_has(_as_pip(item))]
         for item in movable:
             self._move(item, _CONFLICT)
         if movable:

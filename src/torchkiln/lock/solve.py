@@ -110,6 +110,7 @@ class Solver:
     def _attempt(self, pick: Pick) -> Solution:
         sides = Sides(self.spec, pick, self.channels)
         self._hash_missing(pick, sides)
+        pip_has = partial(self.pip.others.has_wheel, self._target(pick))
         for _ in range(_MOST_ROUNDS):
             try:
                 inputs, text, locked = self._solve_conda(pick, sides)
@@ -120,7 +121,7 @@ class Solver:
                 if sides.obey_limits(locked, provided):
                     continue
             except Unsatisfiable as error:
-                if sides.give_way():
+                if sides.give_way(pip_has):
                     continue
                 raise _with_lines(error, sides) from error
             try:
@@ -134,7 +135,7 @@ class Solver:
                     if sides.yield_to_torch(error.detail):
                         continue
                     raise _explained(error, pick, sides) from error
-                if sides.follow_pip(unhindered, provided) or sides.give_way():
+                if sides.follow_pip(unhindered, provided) or sides.give_way(pip_has):
                     continue
                 raise
             pip = sides.with_one_opencv(pip)
@@ -196,6 +197,7 @@ def _explained(error: Unsatisfiable, pick: Pick, sides: Sides) -> Unsatisfiable:
     """With what was tried: uv saw only one torch, and lines that the file has on the conda side."""
     moved = summarize(note for note in sides.notes if note.action == "moved")
     lines = [error.message, f"tried with torch {pick.torch.version} on Python {pick.python}", *moved]
+    lines += [f"{o.name} {o.version} was withdrawn by its makers" for o in pick.offers if o.link and o.link.yanked]
     return Unsatisfiable("\n".join(lines), error.hint, error.detail)
 
 
