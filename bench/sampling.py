@@ -101,9 +101,8 @@ class Sampler:
             moments.extend([round(time(), 3)] * timing.SAMPLES_PER_ROUND)
 
         # By count and not by time, so that a slower image stays in step with the others.
-        return timing.sample(
-            steps, synchronize, 0, fewest_rounds=_ROUNDS_IN_TURNS, before_round=wait_for_a_turn
-        ), moments
+        samples = timing.sample(steps, synchronize, 0, fewest_rounds=_ROUNDS_IN_TURNS, before_round=wait_for_a_turn)
+        return samples, moments
 
 
 def all_reduce(tell: Tell, devices: Sequence[str], rank: int, meeting: str) -> None:

@@ -115,7 +115,7 @@ def test_limits_come_from_slurm_and_init_drafts_them(me, user):
     assert "allows 1:00:00, not 2:00:00" in me(*SUBMIT, "--time", "2h", "--", "true", code=2).stderr
     assert "Invalid partition" in me(*SUBMIT, "--partition", "gone", "--", "true", code=4).stderr
     assert user.json("init", SLURM_CONF=me.env["SLURM_CONF"])["written"] == ["envs/environment.yml", "torchkiln.toml"]
-    assert 'gpus = { a100 = "sm_80" }' in (user.folder / "torchkiln.toml").read_text()
+    assert 'partitions.gpu.gpus]\na100 = "sm_80"' in (user.folder / "torchkiln.toml").read_text()
     assert user.json("flavors")["best"] == "cu126"
 
 

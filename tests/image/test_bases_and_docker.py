@@ -91,6 +91,7 @@ def test_an_unfit_base_is_refused_before_any_download(user, toolchain, files, en
         assert "Installing" not in said
 
 
+@pytest.mark.thorough
 def test_a_docker_image_keeps_its_large_layers_when_a_package_is_added(user, client):
     layers = []
     for spec in (SPEC, SPEC + "six\n"):

@@ -43,7 +43,7 @@ def test_the_summary(real):
     for part in ("Built out/cpu.sif", "(CPU only) from conda-forge", "check     passed", "TFLOP/s  correct", "next "):
         assert part in real.built.stdout
     assert "imported numpy, torchaudio, torchvision" in real.built.stdout
-    for stage in ("the starter and its locks were copied", "Installing", "Packing"):
+    for stage in ("the starter and its locks were copied", "Packing"):
         assert stage in real.built.stderr
 
 
@@ -71,6 +71,7 @@ def test_what_the_image_holds(real):
     assert "/usr/bin/g++" in real("run", "--image", "cpu", "--", "bash", "-c", script).stdout
 
 
+@pytest.mark.thorough
 def test_torch_compile(real, tmp_path):
     code = "import torch; print(torch.compile(lambda x: x * 2 + 1)(torch.ones(2)).tolist())"
     assert real.python("cpu", code, TORCHINDUCTOR_CACHE_DIR=str(tmp_path), CXX="/gone/g++") == "[3.0, 3.0]"

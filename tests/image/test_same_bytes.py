@@ -34,6 +34,7 @@ def test_another_user_folder_cache_umask_clock_locale_and_core_count(first):
     other.program = [*someone_else, "sh", "-c", 'umask 077 && exec "$@"', "sh", *other.program]
     unlike = {"TZ": "Asia/Kolkata", "LC_ALL": "C", "SOURCE_DATE_EPOCH": "12345", "TORCHKILN_JOBS": "3"}
     done = other("build", "--flavor", "cpu", "--locked", "--no-check", TORCHKILN_CACHE="mon caché", **unlike)
+    assert "Installing" in done.stderr
     assert "packed already" not in done.stderr
     theirs, ours = (sha256_file(user.folder / "out/cpu.sif") for user in (other, first))
     assert theirs == ours, [user("verify", "cpu").stdout for user in (other, first)]

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 def test(project: Project, fast: bool = False, thorough: bool = False) -> int:
     """Run the tests. Words after -- go to pytest."""
     chosen = "not slow" if fast else "" if thorough else "not thorough"
-    return _python("pytest", "--numprocesses=2", "--dist=loadfile", "-m", chosen, *trailing_words())
+    # One more than two cores can serve, since many tests wait for Slurm or for a download.
+    return _python("pytest", "--numprocesses=3", "--dist=loadfile", "-m", chosen, *trailing_words())
 
 
 @command()
