@@ -174,6 +174,11 @@ def test_only_one_opencv_is_installed(user, server):
     assert "dropped opencv-python: only one build can own cv2, and opencv-python-headless does" in said
 
 
+def test_gitpython_gets_git(user):
+    user.write("requirements.txt", "GitPython\n")
+    assert "git" in conda_side(user.lock("cpu")[0])
+
+
 def test_a_variant_that_only_the_index_knows_is_a_flavor(user, server):
     for filename, content in torch_family("cu134", "2.6.0", 311):
         server.publish("/cu134", filename, content)

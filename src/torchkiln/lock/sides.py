@@ -145,9 +145,10 @@ class Sides:
         """Add what these wheels load from the system. An empty version is one that is not known yet."""
         before = len(self._libraries)
         for rule in LIBRARIES:
-            named = (each for each in map(Requirement, rule.wheels.split()) if each.name in wheels)
+            among = {item.name for item in self.pip} & wheels.keys() if rule.if_named else wheels
+            found = (each for each in map(Requirement, rule.wheels.split()) if each.name in among)
             needed = any(
-                not each.specifier or (wheels[each.name] and wheels[each.name] in each.specifier) for each in named
+                not each.specifier or (wheels[each.name] and wheels[each.name] in each.specifier) for each in found
             )
             if needed and (new := [name for name in rule.conda.split() if name not in self._libraries]):
                 self._libraries += new

@@ -27,6 +27,8 @@ class Libraries:
     wheels: str
     conda: str
     why: str
+    if_named: bool = False
+    """Whether it is only for a wheel that the spec itself names."""
 
 
 LIMITS = [Limit(**row) for row in _TABLES["limits"]]
