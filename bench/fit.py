@@ -8,6 +8,7 @@ import os
 import re
 import resource
 import sys
+import time
 import traceback
 from pathlib import Path
 from typing import Any, Callable
@@ -23,6 +24,7 @@ _SIDE_EFFECTS = re.compile(
     r"nable to find an? (engine|valid cuDNN)|STATUS_(NOT_INITIALIZED|INTERNAL_ERROR)|signal 6|creation failed"
 )
 _DAY = 86400
+_PATIENCE_SECONDS, _NEAR_ENOUGH = 60, 0.01
 
 
 def run(target: str, device: str, start: int, most: int, margin: float, memory: int) -> dict[str, Any]:
@@ -31,9 +33,10 @@ def run(target: str, device: str, start: int, most: int, margin: float, memory: 
         raise BenchError(f"{target!r} does not name a function", "write it as module:function, as in train:step")
     bounds = {"low": 0, "high": most + 1}
     told: dict[str, Any] = {}
-    while bounds["high"] - bounds["low"] > 1:
-        arguments = {"target": target, "device": device, "start": start, "most": most, "memory": memory, **bounds}
-        told = children.ask("fit", arguments, _DAY)
+    began = time.time()
+    arguments = {"target": target, "device": device, "start": start, "most": most, "memory": memory, "began": began}
+    while not settled(bounds["low"], bounds["high"], most, time.time() - began):
+        told = children.ask("fit", {**arguments, **bounds}, _DAY)
         if "bounds" not in told:
             told.setdefault("ended", "it exited")
         bounds = told.get("bounds", bounds)
@@ -67,10 +70,16 @@ def next_size(low: int, high: int, start: int, most: int) -> int:
     return min(max(2 * low, start), most) if high > most else (low + high) // 2
 
 
+def settled(low: int, high: int, most: int, seconds: float) -> bool:
+    """The last digits of a large size cost a step each, and the margin takes them away again."""
+    near = high <= most and high - low <= low * _NEAR_ENOUGH
+    return high - low <= 1 or (near and seconds > _PATIENCE_SECONDS)
+
+
 def search(
-    tell: children.Tell, target: str, device: str, start: int, most: int, memory: int, low: int, high: int
+    tell: children.Tell, target: str, device: str, start: int, most: int, memory: int, began: float, low: int, high: int
 ) -> None:
-    """The child's side. It goes on until the bounds meet or it is killed."""
+    """The child's side. It goes on until the search is settled or it is killed."""
     torch = probe.import_torch(tell)
     if not torch:
         return
@@ -79,7 +88,7 @@ def search(
         tell("device", chosen.facts())
         tell("memory", _limit_memory(torch, chosen, memory))
         step = _load(target)
-        while high - low > 1:
+        while not settled(low, high, most, time.time() - began):
             size = next_size(low, high, start, most)
             tell("trying", size)
             low, high = (size, high) if _fits(torch, chosen, step, size, low) else (low, size)

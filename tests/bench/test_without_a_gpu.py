@@ -8,7 +8,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from torchkiln_bench import devices, measurements, precisions, sampling, timing
+from torchkiln_bench import devices, fit, measurements, precisions, sampling, timing
 from torchkiln_bench.errors import BenchError, DeviceError
 from torchkiln_bench.turns import Turns
 from torchkiln_bench.workloads import Prepared, Workload
@@ -153,6 +153,13 @@ def test_benchmarks_that_share_a_folder_alternate(tmp_path, monkeypatch):
     with ThreadPoolExecutor() as pool:
         list(pool.map(take_turns, "ab"))
     assert "".join(order) in ("ababab", "bababa")
+
+
+def test_only_a_slow_search_for_a_size_stops_short():
+    assert not fit.settled(10_000, 10_050, 1 << 24, seconds=5)
+    assert fit.settled(10_000, 10_050, 1 << 24, seconds=100)
+    assert not fit.settled(64, 66, 1 << 24, seconds=100)
+    assert not fit.settled(1024, 1031, 1030, seconds=100)  # --max itself has not been tried
 
 
 @pytest.mark.parametrize("path", sorted(BENCH.rglob("*.py")), ids=lambda path: path.name)
