@@ -84,6 +84,14 @@ def test_an_all_reduce_across_two_nodes(me):
     assert sorted(re.findall(r"^n\d .*", printed, re.MULTILINE)) == [f"n{n} 10 ['--n', '--', 'x']" for n in "1122"]
 
 
+def test_one_bad_node_of_two_gives_the_doctors_code(me):
+    fault = "import os, sys\nif os.environ['SLURMD_NODENAME'] == 'n1': sys.modules['torch'] = None\n"
+    me.write("bad/sitecustomize.py", fault)
+    said = me(*SUBMIT, "--nodes", "2", "--distributed", "--wait", "--", "true", code=6, APPTAINERENV_PYTHONPATH="bad")
+    assert "[torch-import-failed]" in said.stdout
+    assert "[device-works]" in said.stdout
+
+
 def test_a_chained_job_waits_and_outlives_a_cancelled_one(me):
     first = me(*UNCHECKED, "--", "sleep", "600").stdout.strip()
     second = me(

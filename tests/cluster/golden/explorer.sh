@@ -39,9 +39,9 @@ in_image() {
     exec "$KILN_RUNTIME" --quiet exec --nv "${binds[@]}" "$KILN_IMAGE" "$@"
 }
 
-# Runs a function of this script once on each node.
+# Runs a function of this script once on each node. A failure ends the other nodes' runs, unless $2 is 0.
 on_each_node() {
-    srun --nodes=1 --ntasks=1 --gres=gpu:h200:1 --export=ALL --kill-on-bad-exit=1 bash -c "$(declare -f); set -eu; $1"
+    srun --nodes=1 --ntasks=1 --gres=gpu:h200:1 --export=ALL --kill-on-bad-exit="${2:-1}" bash -c "$(declare -f); set -eu; $1"
 }
 
 finish() {
@@ -56,7 +56,7 @@ mkdir -p /project/logs
 check() {
     (in_image torchkiln-doctor --device cuda)
 }
-on_each_node check
+on_each_node check 0
 
 task() {
     in_image python train.py --note 'it'"'"'s $HOME'

@@ -42,9 +42,9 @@ in_image() {
     exec "$KILN_RUNTIME" --quiet exec --rocm "${binds[@]}" "$KILN_IMAGE" "$@"
 }
 
-# Runs a function of this script once on each node.
+# Runs a function of this script once on each node. A failure ends the other nodes' runs, unless $2 is 0.
 on_each_node() {
-    srun --nodes=1 --ntasks=1 --cpus-per-task=14 --gpus-per-node=2 --export=ALL --kill-on-bad-exit=1 bash -c "$(declare -f); set -eu; $1"
+    srun --nodes=1 --ntasks=1 --cpus-per-task=14 --gpus-per-node=2 --export=ALL --kill-on-bad-exit="${2:-1}" bash -c "$(declare -f); set -eu; $1"
 }
 
 finish() {
@@ -59,7 +59,7 @@ mkdir -p /project/logs
 check() {
     (in_image torchkiln-doctor --device cuda)
 }
-on_each_node check
+on_each_node check 0
 
 commands=(
     'python a.py'

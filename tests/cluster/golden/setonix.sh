@@ -41,14 +41,14 @@ in_image() {
     exec "$KILN_RUNTIME" --quiet exec --rocm "${binds[@]}" "$KILN_IMAGE" "$@"
 }
 
-# Runs a function of this script once on each node.
+# Runs a function of this script once on each node. A failure ends the other nodes' runs, unless $2 is 0.
 on_each_node() {
-    srun --nodes=2 --ntasks=2 --cpus-per-task=64 --gres=gpu:8 --export=ALL --kill-on-bad-exit=1 bash -c "$(declare -f); set -eu; $1"
+    srun --nodes=2 --ntasks=2 --cpus-per-task=64 --gres=gpu:8 --export=ALL --kill-on-bad-exit="${2:-1}" bash -c "$(declare -f); set -eu; $1"
 }
 
 finish() {
     local code=$?
-    on_each_node 'rm -rf "$KILN_CACHE"' || true
+    on_each_node 'rm -rf "$KILN_CACHE"' 0 || true
     echo "job $SLURM_JOB_ID ended with exit code $code"
 }
 trap finish EXIT
@@ -58,7 +58,7 @@ mkdir -p /project/logs
 check() {
     (in_image torchkiln-doctor --device cuda)
 }
-on_each_node check
+on_each_node check 0
 
 # The ranks meet on the first node. Slurm knows its address even where its name does not resolve.
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
