@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     format="sif, docker, or env for a cluster with no container runtime.",
     base="Build on a registry image, a SIF, an archive or a Dockerfile instead of the built-in base.",
     build_arg="NAME=VALUE for an ARG of that Dockerfile; may be repeated.",
-    compress="gzip, which every runtime opens, or zstd, which packs faster.",
+    compress="gzip, which every runtime opens, or zstd, which is quicker to decompress.",
     locked="Refuse a stale lock instead of refreshing it.",
     offline="Use only the lock and the cache.",
     no_check="Skip the checks against the site, the doctor and the benchmark.",
