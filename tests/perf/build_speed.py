@@ -95,8 +95,14 @@ def main(flavor="cu121"):
         def report(case, seconds, peak):
             print(f"{case:<32}{seconds:7.2f} s{baseline / seconds:8.1f} times faster{peak / 1e9:7.2f} GB", flush=True)
 
-        def build(case, *options):
-            report(case, *measure(user, *user.program, "build", "--flavor", flavor, "--no-check", *options))
+        def build(case, *options, times=1):
+            argv = [*user.program, "build", "--flavor", flavor, "--no-check", *options]
+            report(case, *statistics.median_low(measure(user, *argv) for _ in range(times)))
+
+        def copy(image):
+            """What the disk allows at this moment: no build can write its image sooner."""
+            report("  a plain copy of the image", *measure(user, "dd", f"if={image}", "of=copy", "bs=4M", "conv=fsync"))
+            (user.folder / "copy").unlink()
 
         def add(line, before):
             spec = user.folder / "envs/environment.yml"
@@ -110,12 +116,14 @@ def main(flavor="cu121"):
         empty_the_cache()
         build("empty cache")
         ours = (user.folder / f"out/{flavor}.sif").rename(user.folder / "first.sif")
-        build("nothing changed")
+        build("nothing changed", times=5)
         report("--help", *measure(user, *user.program, "--help"))
         add("      - humanize\n", "      - torchaudio")
         build("one pip package added")
+        copy(ours)
         add("  - tomli-w\n", "  - pip:")
         build("one conda package added")
+        copy(ours)
         shutil.rmtree(user.folder / "out")
         empty_the_cache()
         build("empty cache, zstd", "--compress", "zstd")

@@ -73,7 +73,9 @@ def debian_layer(cache):
         root = cache / "debian"
         shutil.rmtree(root, ignore_errors=True)
         subprocess.run(
-            ["debootstrap", "--variant=minbase", "--include=ca-certificates", suite, root, mirror], check=True
+            ["debootstrap", "--variant=minbase", "--include=ca-certificates", suite, root, mirror],
+            check=True,
+            stdout=subprocess.DEVNULL,
         )
         shutil.copy("/etc/ssl/certs/ca-certificates.crt", root / "etc/ssl/certs")
         left_out = ["--exclude=./dev/*", "--exclude=*.deb", "--exclude=./var/lib/apt/lists/*"]
