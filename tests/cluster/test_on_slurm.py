@@ -110,6 +110,7 @@ def test_a_job_that_slurm_has_forgotten_is_read_from_its_log(me):
     assert (job(me, "9999")["state"], job(me, "9999")["exit_code"]) == ("TIMEOUT", 124)
 
 
+@pytest.mark.thorough
 def test_a_time_out_is_the_jobs_result(me):
     # Slurm's shortest limit is a minute, so the job's end is moved forward.
     with me.started(*UNCHECKED, "--job-name", "short", "--time", "1", "--wait", "--", "sleep", "600") as waiting:
@@ -192,6 +193,7 @@ def test_monitoring_says_that_the_gpu_was_never_used(me):
     )
 
 
+@pytest.mark.thorough
 def test_fit(me):
     me.write(
         "steps.py",

@@ -143,6 +143,7 @@ def test_an_old_project_gets_what_its_packages_need_but_do_not_say(user):
     assert "cloudpickle" in pip_side(lock)  # gym's, whose setup.py no longer runs
 
 
+@pytest.mark.thorough
 def test_an_exports_pin_gives_way_to_torchs_wheel(user):
     conda = ["python=3.11.9=h1_0", "pytorch=2.5.1=py3.11_cuda12.4_0", "sympy=1.13.2=py311_0", "six=1.16.0=pyh1_0"]
     user.write("environment.yml", environment(*conda, pip=[]))
@@ -151,6 +152,7 @@ def test_an_exports_pin_gives_way_to_torchs_wheel(user):
     assert "dropped the pin sympy==1.13.2 (environment.yml:4)" in said
 
 
+@pytest.mark.thorough
 def test_an_export_in_conflict_leaves_to_conda_what_has_no_wheel(user, server):
     def package(name, *depends):
         return conda_package(name, "1.0", depends=["python >=3.8", *depends])
