@@ -55,7 +55,8 @@ def test_the_kernels_view(user, monkeypatch):
 def test_the_job():
     assert facts.job({}, 8) is None
     step = {"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0,1,2,3", "SLURM_STEP_GPUS": "2", "SLURM_CPUS_ON_NODE": "2"}
-    assert facts.job(step, 4).items() >= {"id": "7", "gpus": 1, "gpu_ids": ["2"], "whole_node": False}.items()
+    expected = {"id": "7", "gpus": 1, "gpu_ids": ["2"], "tasks": 1, "whole_node": False, "elsewhere": False}
+    assert facts.job(step, 64) == facts.job(step, 4) == expected
     salloc = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n1"}
     assert [facts.job(each, 4)["elsewhere"] for each in (salloc, salloc | step)] == [True, False]
 

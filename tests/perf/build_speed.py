@@ -100,7 +100,7 @@ def main(flavor="cu121"):
             report(case, *statistics.median_low(measure(user, *argv) for _ in range(times)))
 
         def copy(image):
-            """What the disk allows at this moment: no build can write its image sooner."""
+            """What the disk allows at this moment."""
             report("  a plain copy of the image", *measure(user, "dd", f"if={image}", "of=copy", "bs=4M", "conv=fsync"))
             (user.folder / "copy").unlink()
 

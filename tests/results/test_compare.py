@@ -21,9 +21,10 @@ def test_a_builds_quick_check_does_not_hide_a_benchmark(user, save):
     assert user.json("compare", "cpu", "cpu")["rows"][0]["a"]["median_s"] == 1.0
 
 
-def test_a_lost_gpu_fails_the_gate(user, save):
+@pytest.mark.parametrize("no_gpu", ["no driver", None])
+def test_a_lost_gpu_fails_the_gate(user, save, no_gpu):
     save("cu121", "a", 1, 1.0, size=8000, devices=[{"id": "cuda:0", "type": "cuda", "name": "A100"}])
-    save("cu121", "b", 2, 1.0)
+    save("cu121", "b", 2, 1.0, no_gpu=no_gpu)
     assert "was timed on the CPU" in user("compare", "cu121~1", "cu121", "--fail-slower", "10", code=7).stderr
 
 

@@ -67,11 +67,12 @@ def benchmark_in_turns(project: Project, images: Sequence[Image], options: Seque
 
 
 @contextmanager
-def in_image(project: Project, image: Image, *, binds: Sequence[str] = (), **how: bool) -> Iterator[Subject]:
-    """`how` is for `launcher`."""
+def in_image(
+    project: Project, image: Image, *, binds: Sequence[str] = (), offline: bool = False, with_smi: bool = False
+) -> Iterator[Subject]:
     # Someone else's image has no bench/, so ours is bound in.
     ours = [] if image.manifest else [f"{BENCH}:{_MOUNT_POINT}:ro"]
-    with launcher(project, image, [*ours, *binds], **how) as found:
+    with launcher(project, image, [*ours, *binds], offline=offline, with_smi=with_smi) as found:
         yield Subject(project, found, ("torchkiln-bench",) if image.manifest else ("python3", _MOUNT_POINT))
 
 
