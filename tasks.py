@@ -2,6 +2,9 @@
 
 from invoke import Collection
 
-from torchkiln.cli import collection, developing
+from torchkiln.cli import collection
+from torchkiln.cli.commands import development
 
-namespace = Collection(*collection.tasks.values(), developing.test, developing.lint, developing.pins, developing.speed)
+namespace = Collection(
+    *collection.tasks.values(), development.test, development.lint, development.pins, development.speed
+)

@@ -8,7 +8,7 @@ import pytest
 from tests.support.user import REPOSITORY
 
 PACKAGE = REPOSITORY / "src/torchkiln"
-STEPS = ["spec", "lock", "recipe", "image", "results", "cluster", "cli", "__main__.py"]
+STEPS = ["spec", "lock", "dockerfile", "image", "runtime", "results", "cluster", "cli", "__main__.py"]
 ONLY_IN = {"invoke": "cli", "subprocess": "process.py", "torch": None, "bench": None}
 
 

@@ -10,14 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchkiln.cluster import launch, slurm
+from torchkiln.cluster import job_plan, slurm
 from torchkiln.cluster.allocation import Wishes
 from torchkiln.cluster.script import Work, quote
-from torchkiln.cluster.sites import find_site
 from torchkiln.flavors import Variant
-from torchkiln.image.builds import Image
 from torchkiln.image.manifest import Manifest, TorchBuild
+from torchkiln.image.store import Image
 from torchkiln.settings import load_settings
+from torchkiln.sites import find_site
 
 GOLDEN = Path(__file__).with_name("golden")
 TRAIN = ("python", "train.py", "--note", "it's $HOME")
@@ -43,13 +43,13 @@ def test_a_sites_script(project, monkeypatch, site):
     if not shutil.which("shellcheck"):
         pytest.skip("needs shellcheck")
     monkeypatch.setattr(slurm, "available", lambda: False)
-    monkeypatch.setattr(launch, "_as_on_this_host", lambda *_: ((), None))
+    monkeypatch.setattr(job_plan, "_as_on_this_host", lambda *_: ((), None))
     monkeypatch.setenv("SCRATCH", "/scratch1/me")
     monkeypatch.delenv("WORK", raising=False)
     root = Path("/project")
     project = replace(project, root=root, settings=load_settings(root, {"TORCHKILN_CACHE": "/cache"}))
     variant, wishes, work = JOBS[site]
-    script = launch.plan_job(project, find_site(project, site), [image(variant)], wishes, work, "", check=True).script
+    script = job_plan.plan_job(project, find_site(project, site), [image(variant)], wishes, work, "", check=True).script
     if os.environ.get("UPDATE_GOLDEN"):
         (GOLDEN / f"{site}.sh").write_text(script)
     assert script == (GOLDEN / f"{site}.sh").read_text()

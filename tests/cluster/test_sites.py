@@ -4,13 +4,13 @@ from dataclasses import replace
 import pytest
 import tomli
 
-from torchkiln.cluster import allocation, draft
+from torchkiln.cluster import allocation, sinfo
 from torchkiln.cluster.allocation import Wishes, allocate
 from torchkiln.cluster.cost import cost_of
-from torchkiln.cluster.durations import parse_duration
-from torchkiln.cluster.models import wanted_files
-from torchkiln.cluster.sites import find_site
+from torchkiln.cluster.huggingface import wanted_files
+from torchkiln.durations import parse_duration
 from torchkiln.settings import load_settings
+from torchkiln.sites import find_site
 
 
 def job(project, site, **wishes):
@@ -121,7 +121,7 @@ def test_a_bad_profile(user, text, cause):
 
 def test_a_draft_from_sinfo_is_a_valid_profile(project):
     listing = "cpu*|infinite|(null)\ng.1|1-00:00:00|gpu:v100:2(S:0-1),gpu:new:1\ng.1|1-00:00:00|gpu:4\n"
-    text = draft.as_toml("mine", draft.draft_profile(listing))
+    text = sinfo.as_toml("mine", sinfo.draft_profile(listing))
     assert tomli.loads(text)["site"] == "mine"
     (project.root / "torchkiln.toml").write_text(text)
     site = find_site(replace(project, settings=load_settings(project.root, {})))

@@ -9,9 +9,9 @@ import docker
 import pytest
 
 from tests.support.containers import AS_ROOT, PATH, PLAIN, busybox_layer, debian_layer, write_archive
-from torchkiln.image.builds import Image
-from torchkiln.image.docker_run import DockerLauncher
+from torchkiln.image.store import Image
 from torchkiln.reporter import Reporter
+from torchkiln.runtime.docker import DockerLauncher
 
 pytestmark = pytest.mark.slow
 

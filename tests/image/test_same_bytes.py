@@ -10,7 +10,7 @@ from cyclonedx.validation.json import JsonStrictValidator
 
 from tests.support.user import User
 from torchkiln.files import sha256_file
-from torchkiln.image import sif
+from torchkiln.image.formats import sif
 
 pytestmark = pytest.mark.slow
 

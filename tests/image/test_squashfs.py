@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from torchkiln.image import compile_all, sif
-from torchkiln.image.linker_cache import linker_cache
-from torchkiln.image.pack import pack_sif
-from torchkiln.image.squashfs.codec import BLOCK, Codec
-from torchkiln.image.squashfs.layer import read_layer, write_layer
+from torchkiln.image.formats import sif
+from torchkiln.image.formats.linker_cache import linker_cache
+from torchkiln.image.formats.squashfs.codec import BLOCK, Codec
+from torchkiln.image.formats.squashfs.layer import read_layer, write_layer
+from torchkiln.image.outputs.sif import pack_sif
+from torchkiln.image.packages import bytecode
 
 pytestmark = pytest.mark.slow
 
@@ -86,5 +87,5 @@ def test_bytecode_with_a_set_that_holds_none(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "version_info", (3, 10))
     source = "def f(x): return x in {None, 'a', (1, None)}, x in {..., 2}\ng = lambda: (None,) * 3"
     code = compile(source, "m.py", "exec")
-    assert compile_all.with_ordered_sets(code) != code
-    assert compile_all.marshal.loads(compile_all.dump(code)) == code
+    assert bytecode.with_ordered_sets(code) != code
+    assert bytecode.marshal.loads(bytecode.dump(code)) == code

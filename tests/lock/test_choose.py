@@ -3,10 +3,10 @@ from packaging.version import Version
 
 from torchkiln.errors import InputError
 from torchkiln.flavors import FLAVORS, Variant, companion_range, find_flavor, fits_pypi_variant
-from torchkiln.lock.advice import automatic_flavor, fitting_flavors
-from torchkiln.lock.choose import known_offers, picks
-from torchkiln.lock.target import Target
-from torchkiln.spec.load import load_spec
+from torchkiln.lock.torch.advice import automatic_flavor, fitting_flavors
+from torchkiln.lock.torch.candidates import known_offers, picks
+from torchkiln.spec.loader import load_spec
+from torchkiln.target import Target
 
 FLASH = "https://h.example/flash_attn-2.7.4+{}torch2.4cxx11abiFALSE-cp310-cp310-linux_x86_64.whl"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from torchkiln.spec.load import load_spec
+from torchkiln.spec.loader import load_spec
 
 LINES = [f"package-{number}=={number}.0" for number in range(2000)]
 FORMATS = {

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.user import REPOSITORY
 from torchkiln.errors import InputError
-from torchkiln.spec.load import load_spec
+from torchkiln.spec.loader import load_spec
 
 SAMPLES = [path.read_text() for path in sorted((REPOSITORY / "tests/cases/spec").glob("*/*.*"))]
 

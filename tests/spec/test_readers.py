@@ -1,7 +1,7 @@
 import pytest
 
 from torchkiln.errors import InputError
-from torchkiln.spec.load import load_spec
+from torchkiln.spec.loader import load_spec
 from torchkiln.spec.model import summarize
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from torchkiln import as_mapped_root
+from torchkiln.image.base import as_mapped_root
 
 PATH = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 PLAIN = {"Env": [PATH, "BASE_LIBS=/base/lib"], "Cmd": ["/bin/sh"]}

@@ -5,29 +5,29 @@ Each command imports its step when it runs, which keeps `--help` quick.
 
 from invoke import Collection
 
-from torchkiln.cli import building, converting, judging, keeping, locking, measuring, preparing, scheduling, using
+from torchkiln.cli.commands import bench, build, clean, compare, convert, init, lock, run, submit
 
 __all__ = ["collection"]
 
 collection = Collection(
-    preparing.init,
-    locking.flavors,
-    locking.lock,
-    building.build,
-    converting.convert,
-    converting.export,
-    using.inspect,
-    keeping.verify,
-    keeping.clean,
-    using.run,
-    using.fit,
-    preparing.download,
-    preparing.kernel,
-    scheduling.submit,
-    scheduling.jobs,
-    scheduling.shell,
-    measuring.doctor,
-    measuring.bench,
-    judging.compare,
-    judging.report,
+    init.init,
+    lock.flavors,
+    lock.lock,
+    build.build,
+    convert.convert,
+    convert.export,
+    run.inspect,
+    clean.verify,
+    clean.clean,
+    run.run,
+    run.fit,
+    init.download,
+    init.kernel,
+    submit.submit,
+    submit.jobs,
+    submit.shell,
+    bench.doctor,
+    bench.bench,
+    compare.compare,
+    compare.report,
 )

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from string import Template
 
-from torchkiln.cluster.durations import format_duration
-from torchkiln.cluster.sites import Partition, Site
-from torchkiln.cluster.suitability import Place, Problem
+from torchkiln.cluster.compatibility import Place, Problem
+from torchkiln.durations import format_duration
+from torchkiln.sites import Partition, Site
 
 # A script or a charge depends on these, so they have flags of their own.
 OUR_FLAGS = {

@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchkiln.cluster.allocation import Allocation, Wishes
-from torchkiln.cluster.launch import container_for
+from torchkiln.cluster.job_plan import container_for
 from torchkiln.cluster.script import kernel_script
-from torchkiln.cluster.sites import Site
 from torchkiln.errors import InputError
 from torchkiln.files import write_atomic
-from torchkiln.image.builds import Image
+from torchkiln.image.store import Image
 from torchkiln.project import Project
+from torchkiln.sites import Site
 
 _LAUNCHER = "launch.sh"
 

@@ -10,14 +10,14 @@ from torchkiln.conda.install import conda_artifact, install_conda
 from torchkiln.conda.lockfile import CondaPackage
 from torchkiln.files import overwrite, remove_tree, write_atomic
 from torchkiln.image import space
-from torchkiln.image.base import BASE_PREFIX, base_packages
+from torchkiln.image.base.builtin import BASE_PREFIX, base_packages
 from torchkiln.image.manifest import MANIFEST_FILE, SHARE, Manifest
+from torchkiln.image.packages.shipped import copy_shipped
+from torchkiln.image.packages.source_builds import build_wheel
+from torchkiln.image.packages.staging import Staging
+from torchkiln.image.packages.wheels import install_wheels, pip_artifact, relocate_scripts
 from torchkiln.image.plan import BuildPlan
 from torchkiln.image.sbom import SBOM_FILE, render_sbom
-from torchkiln.image.shipped import copy_shipped
-from torchkiln.image.source_builds import build_wheel
-from torchkiln.image.staging import Staging
-from torchkiln.image.wheels import install_wheels, pip_artifact, relocate_scripts
 from torchkiln.lock.model import PipPackage
 from torchkiln.net.downloads import downloading
 from torchkiln.project import Project

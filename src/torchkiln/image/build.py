@@ -8,14 +8,17 @@ from packaging.version import Version
 from torchkiln.conda.install import limit_threads
 from torchkiln.errors import InputError
 from torchkiln.files import overwrite, remove_tree, scratch, write_atomic
-from torchkiln.image import assemble, base, contents, linker_cache
-from torchkiln.image.base_root import adapt_base, check_base, unpack_base
+from torchkiln.image import assemble
+from torchkiln.image.base import builtin
+from torchkiln.image.base.root import adapt_base, check_base, unpack_base
 from torchkiln.image.build_sif import build_sif
-from torchkiln.image.builds import Image
+from torchkiln.image.formats import linker_cache
 from torchkiln.image.manifest import Manifest
+from torchkiln.image.packages import contents
+from torchkiln.image.packages.source_builds import require_gpu_compiler
+from torchkiln.image.packages.staging import Staging
 from torchkiln.image.plan import BuildPlan
-from torchkiln.image.source_builds import require_gpu_compiler
-from torchkiln.image.staging import Staging
+from torchkiln.image.store import Image
 from torchkiln.project import Project, require_supported_host
 
 
@@ -39,7 +42,7 @@ def _build_sif(project: Project, plan: BuildPlan, work: Path, offline: bool) -> 
 
 
 def _build_for_docker(project: Project, plan: BuildPlan, work: Path, offline: bool) -> Manifest:
-    from torchkiln.image.docker_layers import load_into_docker
+    from torchkiln.image.outputs.docker import load_into_docker
 
     staging = Staging.for_image(work, plan.python_series)
     root = staging.root
@@ -50,7 +53,7 @@ def _build_for_docker(project: Project, plan: BuildPlan, work: Path, offline: bo
     if plan.base:
         adapt_base(root)
     else:
-        base.arrange_system(root, compiler=plan.compiler)
+        builtin.arrange_system(root, compiler=plan.compiler)
         libraries = linker_cache.linker_cache(lambda folder: (path.name for path in (root / folder).iterdir()))
         overwrite(root / linker_cache.CACHE_FILE, libraries)
     load_into_docker(project, root, staging, manifest)

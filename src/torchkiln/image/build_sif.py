@@ -6,14 +6,17 @@ from pathlib import Path
 from torchkiln.assets import CONTAINERS
 from torchkiln.conda.toolchain import toolchain
 from torchkiln.files import overwrite, remove_tree
-from torchkiln.image import assemble, contents, linker_cache, pack
-from torchkiln.image.base_root import adapt_base, check_base, unpack_base
-from torchkiln.image.layers import LayerMaker
+from torchkiln.image import assemble
+from torchkiln.image.base.root import adapt_base, check_base, unpack_base
+from torchkiln.image.formats import linker_cache
+from torchkiln.image.formats.squashfs.codec import Codec
+from torchkiln.image.formats.squashfs.layer import Layer, write_layer
 from torchkiln.image.manifest import PREFIX, Manifest
+from torchkiln.image.outputs import sif
+from torchkiln.image.packages import contents
+from torchkiln.image.packages.layers import LayerMaker
+from torchkiln.image.packages.staging import Staging
 from torchkiln.image.plan import BuildPlan
-from torchkiln.image.squashfs.codec import Codec
-from torchkiln.image.squashfs.layer import Layer, write_layer
-from torchkiln.image.staging import Staging
 from torchkiln.project import Project
 
 
@@ -33,7 +36,7 @@ def build_sif(project: Project, plan: BuildPlan, work: Path, store: Path, target
     top = work / "top"
     manifest = plan.manifest(contents.of_layers(packages, plan.python_series))
     sbom = assemble.add_records(top / PREFIX.relative_to("/"), plan, manifest)
-    items = pack.describe((other_root if plan.base else CONTAINERS / "root") / ".singularity.d", top, manifest, sbom)
+    items = sif.describe((other_root if plan.base else CONTAINERS / "root") / ".singularity.d", top, manifest, sbom)
     with ThreadPoolExecutor(project.jobs) as pool:
         if plan.base:
             with project.reporter.stage("Compressing the base"):
@@ -41,7 +44,7 @@ def build_sif(project: Project, plan: BuildPlan, work: Path, store: Path, target
         else:
             overwrite(top / linker_cache.CACHE_FILE, _linker_cache(layers))
         layers.append(write_layer(top, work / "top.layer", codec, pool, {}))
-    pack.pack_sif(project, layers, codec, items, manifest.id, target)
+    sif.pack_sif(project, layers, codec, items, manifest.id, target)
     return manifest
 
 

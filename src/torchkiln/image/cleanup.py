@@ -10,7 +10,7 @@ from pathlib import Path
 from torchkiln.conda.toolchain import toolchain_prefix
 from torchkiln.errors import KilnError
 from torchkiln.files import abandoned_scratch, remove_tree
-from torchkiln.image.builds import KINDS, current_path, docker_tag, read_manifest
+from torchkiln.image.store import KINDS, current_path, docker_tag, read_manifest
 from torchkiln.project import Project
 
 # The cache may be a folder that the user keeps other things in, so its entries are known by their names.
@@ -66,7 +66,7 @@ def build_usage(project: Project, named_by_jobs: dict[str, str]) -> Iterator[Usa
 def remove(usage: Usage) -> None:
     for path in usage.paths:
         if path.suffix == ".docker" and (manifest := read_manifest(path)):
-            from torchkiln.image.docker_daemon import remove_image
+            from torchkiln.net.docker_daemon import remove_image
 
             remove_image(docker_tag(manifest))
         if path.is_dir() and not path.is_symlink():

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 from torchkiln import __version__
 from torchkiln.files import fingerprint
-from torchkiln.image.builds import Image, docker_tag, kept_path, read_manifest
+from torchkiln.image.base.custom import Base
 from torchkiln.image.manifest import Manifest
-from torchkiln.image.other_base import Base
-from torchkiln.image.shipped import assembler_digest, furnishings_digest
+from torchkiln.image.packages.shipped import assembler_digest, furnishings_digest
+from torchkiln.image.store import Image, docker_tag, kept_path, read_manifest
 from torchkiln.lock.model import Lock
 from torchkiln.project import Project
 
 if TYPE_CHECKING:
-    from torchkiln.image.contents import Contents
+    from torchkiln.image.packages.contents import Contents
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class BuildPlan:
         return ".".join(self.lock.record.python.split(".")[:2])
 
     def manifest(self, contents: "Contents") -> Manifest:
-        from torchkiln.image.contents import installed_torch, requested_modules
+        from torchkiln.image.packages.contents import installed_torch, requested_modules
 
         lock = self.lock
         return Manifest(
@@ -53,7 +53,7 @@ class BuildPlan:
     def finished(self) -> Image | None:
         manifest = read_manifest(self.path)
         if manifest and self.kind == "docker":
-            from torchkiln.image.docker_daemon import has_image
+            from torchkiln.net.docker_daemon import has_image
 
             # The daemon holds the image itself, and may have lost it.
             manifest = manifest if has_image(docker_tag(manifest)) else None

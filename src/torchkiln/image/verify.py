@@ -9,11 +9,11 @@ from torchkiln import __version__, process
 from torchkiln.conda.toolchain import tool
 from torchkiln.errors import InputError, Mismatch, ToolFailed
 from torchkiln.files import sha256_file
-from torchkiln.image import sif
 from torchkiln.image.build_sif import build_sif
-from torchkiln.image.builds import Image
+from torchkiln.image.formats import sif
 from torchkiln.image.manifest import PREFIX, SHARE, Manifest
 from torchkiln.image.plan import plan_build
+from torchkiln.image.store import Image
 from torchkiln.lock.model import Lock
 from torchkiln.lock.store import FILES, parse_lock
 from torchkiln.project import Project

@@ -14,7 +14,7 @@ from torchkiln.lock.model import CONDA_FILE, Lock, changes
 from torchkiln.lock.plan import LockPlan
 from torchkiln.process import in_parallel
 from torchkiln.project import Project, require_supported_host
-from torchkiln.spec.discover import STARTER_SPEC, starter_place
+from torchkiln.spec.discovery import STARTER_SPEC, starter_place
 from torchkiln.text import brief
 
 _MOST_SOLVERS, _BYTES_PER_SOLVER = 3, 600 << 20

@@ -13,8 +13,8 @@ from torchkiln.lock import store
 from torchkiln.lock.model import Lock, SpecChoice
 from torchkiln.net.urls import storable
 from torchkiln.project import Project
-from torchkiln.spec.discover import STARTER_SPEC, find_spec, is_starter, starter_place
-from torchkiln.spec.load import load_spec
+from torchkiln.spec.discovery import STARTER_SPEC, find_spec, is_starter, starter_place
+from torchkiln.spec.loader import load_spec
 from torchkiln.spec.model import Spec
 
 
@@ -136,7 +136,7 @@ def _no_flavor() -> UsageError:
 def _flavor(project: Project, request: LockRequest) -> Flavor:
     if request.flavor.lower() != "auto":
         return find_flavor(request.flavor)
-    from torchkiln.lock.advice import automatic_flavor  # slow to import, and seldom needed
+    from torchkiln.lock.torch.advice import automatic_flavor  # slow to import, and seldom needed
 
     path = project.root / request.spec if request.spec else find_spec(project, None)
     spec = load_spec(project.root, path or STARTER_SPEC, request.extras, request.groups)

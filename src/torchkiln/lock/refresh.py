@@ -3,15 +3,16 @@
 from torchkiln.conda.lockfile import parse_conda_lock
 from torchkiln.errors import Unsatisfiable
 from torchkiln.flavors import CONDA_NAMES, CORE
-from torchkiln.lock import advice, store
+from torchkiln.lock import store
 from torchkiln.lock.channels import Channels
 from torchkiln.lock.model import CONDA_FILE, Lock, LockRecord
-from torchkiln.lock.other_indexes import OtherIndexes
-from torchkiln.lock.pip_solver import PipSolver
 from torchkiln.lock.plan import LockPlan
-from torchkiln.lock.select import select_source
-from torchkiln.lock.solve import Solver
-from torchkiln.lock.sources import TITLES
+from torchkiln.lock.solve.other_indexes import OtherIndexes
+from torchkiln.lock.solve.pip_solver import PipSolver
+from torchkiln.lock.solve.solver import Solver
+from torchkiln.lock.torch import advice
+from torchkiln.lock.torch.selection import select_source
+from torchkiln.lock.torch.sources import TITLES
 from torchkiln.project import Project
 from torchkiln.spec.model import Spec, summarize
 

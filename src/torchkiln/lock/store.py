@@ -7,7 +7,7 @@ from torchkiln.conda.lockfile import parse_conda_lock
 from torchkiln.errors import InputError
 from torchkiln.files import remove_tree, write_atomic
 from torchkiln.lock.model import CONDA_FILE, PIP_FILE, RECORD_FILE, Lock, LockRecord, PipPackage
-from torchkiln.lock.validate import check_torch
+from torchkiln.lock.validation import check_torch
 from torchkiln.records import parse_record
 from torchkiln.text import Origin, read_text
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from torchkiln.image.builds import reference
+from torchkiln.image.store import reference
 from torchkiln.lock.model import changes
 from torchkiln.results.model import Result
 

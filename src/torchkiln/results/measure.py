@@ -14,11 +14,11 @@ from typing import TypeVar
 from torchkiln import process
 from torchkiln.assets import BENCH
 from torchkiln.errors import DeviceError, InputError, ToolFailed
-from torchkiln.image.builds import Image
-from torchkiln.image.runtime import Launcher, Prefixed, launcher
+from torchkiln.image.store import Image
 from torchkiln.project import Project
 from torchkiln.records import Record, parse_record
 from torchkiln.results.model import Diagnosis, Fit, Result
+from torchkiln.runtime.apptainer import Launcher, Prefixed, launcher
 
 R = TypeVar("R", bound=Record)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torchkiln.errors import InputError
 from torchkiln.files import write_atomic
-from torchkiln.image.builds import current_path, read_manifest, reference
+from torchkiln.image.store import current_path, read_manifest, reference
 from torchkiln.project import Project
 from torchkiln.records import parse_record
 from torchkiln.results.model import Result

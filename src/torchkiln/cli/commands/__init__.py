@@ -1,0 +1,1 @@
+"""Each command turns its flags into a request, and the result into text."""

@@ -1,0 +1,69 @@
+"""The commands `compare` and `report`."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from torchkiln.cli.command import command, one_of
+from torchkiln.errors import InputError, Mismatch
+
+if TYPE_CHECKING:
+    from torchkiln.project import Project
+
+
+@command(
+    "a",
+    "b",
+    a="A result's path, a build's name, or NAME~1 for the build before it.",
+    b="The same; it is judged against A.",
+    fail_slower="Exit with 7 if B is surely slower than A by more than this many percent.",
+    format="table, markdown, csv or json.",
+)
+def compare(project: Project, a: str, b: str, fail_slower: str = "", format: str = "table", json: bool = False) -> None:
+    """Say for each workload whether B is faster or slower than A, and what differs between them."""
+    from torchkiln.cli.views import comparison
+    from torchkiln.results.compare import compare_results
+    from torchkiln.results.store import find_result
+
+    present = comparison.FORMATS["json" if json else one_of("--format", format, tuple(comparison.FORMATS))]
+    if not re.fullmatch(r"([0-9]+(\.[0-9]+)?%?)?", fail_slower):
+        raise InputError(f"--fail-slower cannot be {fail_slower!r}", "give a percentage, as in --fail-slower 10")
+    old, new = find_result(project, a), find_result(project, b)
+    compared = compare_results(old, new, a, b)
+    present(compared)
+    if not fail_slower:
+        return
+    percent = float(fail_slower.rstrip("%"))
+    if slower := compared.surely_slower(percent):
+        rows = ", ".join(f"{row.title} ({row.ratio:.2f} times)" for row in slower)
+        hint = "see what differs above; `torchkiln bench --image A,B` rules out a change in the machine"
+        raise Mismatch(f"{b} is more than {percent:g}% slower than {a}: {rows}", hint)
+    if old.correct and not new.correct:
+        raise Mismatch(f"{b} gives wrong results, and {a} does not", "run `torchkiln doctor` on it")
+    if (old.devices[0].type, new.devices[0].type) == ("cuda", "cpu"):
+        raise Mismatch(f"{b} was timed on the CPU, and {a} on a GPU", "run `torchkiln doctor` on it, on a GPU node")
+    if not any(row.interval for row in compared.rows if row.precision):
+        project.reporter.warn("--fail-slower had no workload that both results share")
+
+
+@command(output="Where to write it, instead of results/report.html.")
+def report(project: Project, output: str = "", json: bool = False, dry_run: bool = False) -> None:
+    """Write one HTML page of all results: throughput, history, package changes and findings."""
+    from torchkiln.cli.terminal import show, show_json
+    from torchkiln.files import write_atomic
+    from torchkiln.results.report import render_report, report_path
+    from torchkiln.results.store import all_results
+
+    path = report_path(project, output)
+    results, skipped = all_results(project)
+    if not results:
+        message = f"there is no result in {project.label(project.settings.results_dir)}"
+        raise InputError(message, "make one: torchkiln bench --image cpu")
+    if not dry_run:
+        with project.reporter.stage("Drawing"):
+            write_atomic(path, render_report(results, skipped))
+    if json:
+        show_json({"path": project.label(path), "results": len(results), "skipped": skipped})
+    else:
+        show(f"{'would write' if dry_run else 'wrote'} {project.label(path)}, from {len(results)} result(s)")

@@ -1,0 +1,129 @@
+"""The commands `convert` and `export`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from functools import partial
+from typing import TYPE_CHECKING
+
+from torchkiln.cli.command import command, one_of
+from torchkiln.cli.commands.lock import LOCK_HELP, plan_locks
+from torchkiln.errors import InputError, UsageError
+
+if TYPE_CHECKING:
+    from torchkiln.project import Project
+
+_SPYTHON = "spython's definitions often behave unlike the Dockerfile, and its `rm -rf /tmp/*` deletes your own files"
+
+
+@command(
+    "dockerfile",
+    dockerfile="The Dockerfile, or its folder.",
+    output="Where the definition goes (default: stdout).",
+    build_arg="NAME=VALUE for an ARG; may be repeated.",
+    target="The stage to build.",
+    context="The build context, if it is neither the Dockerfile's folder nor this one.",
+    engine="torchkiln or spython.",
+    offline="Do not ask the registry for the base image's WORKDIR, USER and variables.",
+)
+def convert(
+    project: Project,
+    dockerfile: str,
+    output: str = "",
+    build_arg: Sequence[str] = (),
+    target: str = "",
+    context: str = "",
+    engine: str = "torchkiln",
+    offline: bool = False,
+    json: bool = False,
+    dry_run: bool = False,
+) -> None:
+    """Turn a Dockerfile into an Apptainer definition that behaves the same."""
+    from torchkiln.cli.terminal import show_json
+    from torchkiln.dockerfile import convert as engines
+    from torchkiln.files import write_atomic
+
+    path = project.root / dockerfile
+    path = path / "Dockerfile" if path.is_dir() else path
+    if output and (project.root / output).resolve() == path.resolve():
+        raise InputError(f"--output would overwrite {dockerfile}", "name another file, such as image.def")
+    if one_of("--engine", engine, engines.ENGINES) == "spython":
+        if build_arg or target:
+            raise UsageError("spython takes neither --build-arg nor --target", "leave out --engine")
+        with redirect_stdout(sys.stderr):
+            definition, warnings = engines.convert_with_spython(project, path), [_SPYTHON]
+    else:
+        converted = engines.convert_file(
+            project,
+            path,
+            engines.unresolved if offline else partial(engines.look_up, project),
+            build_args=parse_build_args(build_arg),
+            target=target,
+            context=project.root / context if context else None,
+        )
+        definition, warnings = converted.definition, list(converted.warnings)
+        if converted.sources:
+            project.reporter.note(
+                f"run `apptainer build` in the context folder: {project.label(converted.context.folder)}"
+            )
+    for warning in warnings:
+        project.reporter.warn(warning)
+    if output:
+        if not dry_run:
+            write_atomic(project.root / output, definition)
+        project.reporter.note(f"{'would write' if dry_run else 'wrote'} {output}")
+    if json:
+        show_json({"definition": definition, "warnings": warnings, "path": output or None})
+    elif not output:
+        sys.stdout.write(definition)
+
+
+@command(
+    output="The folder to write (default: out/export/F).",
+    base="The registry image that the recipe starts from: one like Debian or Ubuntu.",
+    build_arg="NAME=VALUE for the definition, such as a mirror's address; may be repeated.",
+    locked="Refuse a stale lock instead of refreshing it.",
+    **LOCK_HELP,
+)
+def export(
+    project: Project,
+    flavor: str = "",
+    spec: str = "",
+    name: str = "",
+    output: str = "",
+    base: str = "debian:12-slim",
+    build_arg: Sequence[str] = (),
+    locked: bool = False,
+    json: bool = False,
+    dry_run: bool = False,
+) -> None:
+    """Write a folder from which Docker or Apptainer alone can rebuild the environment."""
+    from torchkiln.cli.terminal import show, show_json
+    from torchkiln.image.outputs.export import export_recipes
+    from torchkiln.lock.ensure import ensure_locks, require_fresh
+
+    plans = plan_locks(project, flavor, spec, (), (), name, "", False, "")
+    if output and len(plans) > 1:
+        raise UsageError("--output takes one flavor at a time", "run the command once for each")
+    reports = []
+    for plan in plans:
+        folder = project.root / output if output else project.settings.out_dir / "export" / plan.name
+        if locked:
+            require_fresh(project, plan)
+        if not dry_run:
+            [lock] = ensure_locks(project, [plan])
+            export_recipes(project, plan.name, lock, folder, base, parse_build_args(build_arg))
+        reports.append({"name": plan.name, "path": project.label(folder)})
+        if not json:
+            show(f"{'would write' if dry_run else 'wrote'} {project.label(folder)}; its README.md says how to build it")
+    if json:
+        show_json({"exports": reports})
+
+
+def parse_build_args(words: Sequence[str]) -> dict[str, str]:
+    for word in words:
+        if not word.partition("=")[0] or "=" not in word:
+            raise InputError(f"--build-arg cannot be {word!r}", "write NAME=VALUE")
+    return dict(word.partition("=")[::2] for word in words)

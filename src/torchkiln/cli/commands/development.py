@@ -1,0 +1,50 @@
+"""The commands for a checkout of torchkiln itself."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+from torchkiln.assets import CONTAINERS
+from torchkiln.cli.command import command, trailing_words
+
+if TYPE_CHECKING:
+    from torchkiln.project import Project
+
+
+@command(
+    fast="Leave out the tests that solve, build or run something real.",
+    thorough="Add the longest tests, for which CI has no time.",
+)
+def test(project: Project, fast: bool = False, thorough: bool = False) -> int:
+    """Run the tests. Words after -- go to pytest."""
+    chosen = "not slow" if fast else "" if thorough else "not thorough"
+    # One more than two cores can serve, since many tests wait for Slurm or for a download.
+    return _python("pytest", "--numprocesses=3", "--dist=loadfile", "-m", chosen, *trailing_words())
+
+
+@command()
+def lint(project: Project) -> int:
+    """Run ruff on all code, and strict mypy on the source."""
+    return max(_python("ruff", "check"), _python("ruff", "format", "--check"), _python("mypy"))
+
+
+@command()
+def pins(project: Project) -> None:
+    """Solve the locks of the toolchain and the base again."""
+    from torchkiln.conda.toolchain import tool
+    from torchkiln.lock.shipped_locks import refresh_pins
+
+    refresh_pins(project, tool(project, "micromamba"))
+
+
+@command(flavor="One whose starter lock is committed.")
+def speed(project: Project, flavor: str = "cu121") -> int:
+    """Time builds against a hand-written definition file. It needs root and debootstrap."""
+    return _python("tests.perf.build_speed", flavor)
+
+
+def _python(*arguments: str) -> int:
+    from torchkiln import process
+
+    return process.hand_over([sys.executable, "-m", *arguments], cwd=CONTAINERS.parent)

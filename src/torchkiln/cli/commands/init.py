@@ -1,0 +1,102 @@
+"""The commands `init`, `download` and `kernel`, which set things up for later work."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from torchkiln.cli.command import command
+from torchkiln.errors import UsageError
+
+if TYPE_CHECKING:
+    from torchkiln.project import Project
+
+
+@command(site="A shipped site to select, or the name for the profile that is drafted from sinfo.")
+def init(project: Project, site: str = "", json: bool = False, dry_run: bool = False) -> None:
+    """Write a starter spec, and a torchkiln.toml with this cluster's profile. Nothing is overwritten."""
+    from torchkiln.cli.resources import checked
+    from torchkiln.cli.terminal import show, show_json
+    from torchkiln.cluster import slurm
+    from torchkiln.cluster.sinfo import as_toml, draft_profile
+    from torchkiln.files import write_atomic
+    from torchkiln.lock.ensure import copy_starter
+    from torchkiln.settings import FILE_NAME
+    from torchkiln.sites import find_site, load_sites
+    from torchkiln.spec.discovery import find_spec, starter_place
+
+    name = checked("--site", site.lower(), r"[\w.-]*", "use letters, digits, dots and dashes")
+    known = load_sites(project)
+    name = name or find_site(project).name
+    if name in known and name != "generic" and name not in project.settings.sites:
+        settings = f'site = "{name}"\n'
+    elif slurm.available() or name not in known:
+        settings = as_toml("cluster" if name == "generic" else name, draft_profile(slurm.partition_listing()))
+    else:
+        settings = '# There is no Slurm here. On a cluster, `torchkiln init` drafts its profile.\n# flavor = "cu126"\n'
+    written = []
+    if not find_spec(project, None):
+        written.append(project.label(starter_place(project)))
+        if not dry_run:
+            copy_starter(project)
+    if not (project.root / FILE_NAME).exists():
+        written.append(FILE_NAME)
+        if not dry_run:
+            write_atomic(project.root / FILE_NAME, settings)
+    else:
+        project.reporter.note(f"{FILE_NAME} is left as it is; take what you want from this draft")
+    if json:
+        show_json({"written": written, "settings": settings})
+        return
+    for path in written:
+        project.reporter.note(f"{'would write' if dry_run else 'wrote'} {path}")
+    show(settings.rstrip())
+
+
+@command(
+    model="A model on the Hugging Face hub, as in distilbert/distilgpt2; may be repeated.",
+    revision="A branch, tag or commit.",
+    include="Take only the files that match this pattern; may be repeated.",
+)
+def download(
+    project: Project,
+    model: Sequence[str] = (),
+    revision: str = "",
+    include: Sequence[str] = (),
+    json: bool = False,
+    dry_run: bool = False,
+) -> None:
+    """Fetch models on a node with a network. Jobs then load them from the same cache, offline."""
+    from torchkiln.cli.terminal import show, show_json
+    from torchkiln.cluster.huggingface import download_model
+
+    if not model:
+        raise UsageError("which model?", "add --model, as in --model distilbert/distilgpt2")
+    models = []
+    for name in model:
+        folder = project.settings.models_dir if dry_run else download_model(project, name, revision, include)
+        models.append({"name": name, "path": str(folder)})
+        if not json:
+            show(f"{name} {'would go' if dry_run else 'is'} in {folder}")
+    if json:
+        show_json({"models": models})
+
+
+@command(name="The kernel's name. The default is the folder's and the image's.")
+def kernel(
+    project: Project, image: str = "", name: str = "", site: str = "", json: bool = False, dry_run: bool = False
+) -> None:
+    """Register an image as a Jupyter kernel, for JupyterHub or a portal."""
+    from torchkiln.cli.commands.run import named_image
+    from torchkiln.cli.terminal import show, show_json
+    from torchkiln.cluster.kernel import kernel_folder, register_kernel
+    from torchkiln.sites import find_site
+
+    found, profile = named_image(project, image), find_site(project, site)
+    folder = kernel_folder(project, found, name)
+    if not dry_run:
+        register_kernel(project, profile, found, folder)
+    if json:
+        show_json({"name": folder.name, "path": str(folder)})
+    else:
+        show(f"{'would register' if dry_run else 'registered'} the kernel {folder.name} in {folder}")

@@ -1,0 +1,123 @@
+"""Whether a build can work on a site's GPUs, driver and runtime. Pure functions."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from packaging.version import Version
+
+from torchkiln.cluster.sinfo import architecture_of
+from torchkiln.errors import InputError
+from torchkiln.flavors import FLAVORS, MAIN_FLAVORS, Flavor, Variant
+from torchkiln.sites import Site
+
+_VENDORS = {"nvidia": "NVIDIA", "amd": "AMD"}
+# Those that serve the most GPUs and drivers come first.
+_PREFERRED = ("cu126", "cu128", "cu130", "cu132", "cu124", "cu121", "cu118", "rocm")
+
+
+@dataclass(frozen=True)
+class Problem:
+    message: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a job may land."""
+
+    site: Site
+    partition: str
+    gpu_type: str = ""
+
+    @property
+    def gpus(self) -> dict[str, str]:
+        """Those of a known architecture. A type that the profile lacks is judged by its name."""
+        known = self.site.gpus_in(self.partition) or {}
+        if self.gpu_type:
+            known = {self.gpu_type: known.get(self.gpu_type) or architecture_of(self.gpu_type)}
+        return {name: gpu for name, gpu in known.items() if gpu}
+
+
+def objection(place: Place, variant: Variant, torch: Version) -> str:
+    """Why this torch cannot use the GPUs there; empty if nothing that we know stands against it."""
+    site, gpus = place.site, place.gpus
+    if variant.vendor == "cpu":
+        return ""
+    if gpus and variant.vendor not in map(_vendor, gpus.values()):
+        theirs = _VENDORS[_vendor(next(iter(gpus.values())))]
+        return f"{variant.name} is for {_VENDORS[variant.vendor]} GPUs, and those of {site.title} are {theirs}'s"
+    if site.driver and variant.oldest_driver and Version(site.driver) < Version(variant.oldest_driver):
+        return f"{variant.name} needs driver {variant.oldest_driver}, and {site.title} has {site.driver}"
+    if unserved := [f"{name or 'GPU'} ({gpu})" for name, gpu in gpus.items() if not _serves(variant, torch, gpu)]:
+        return f"torch {torch} for {variant.name} has no code for the {' or '.join(unserved)} of {site.title}"
+    return ""
+
+
+def flavor_objection(place: Place, flavor: Flavor) -> str:
+    """What stands against its newest release, unless some release will do."""
+    builds = [(v, series.last) for series in reversed(flavor.series) for v in flavor.variants if v in series.variants]
+    objections = [objection(place, *build) for build in builds or [(flavor.variants[0], Version("0"))]]
+    return objections[0] if all(objections) else ""
+
+
+def best_flavors(place: Place) -> list[str]:
+    """Those whose newest release suits; none if the site's GPUs are not known."""
+    names = dict.fromkeys((*_PREFERRED, *MAIN_FLAVORS)) if place.gpus else {}
+    newest = {name: _newest(FLAVORS[name]) for name in names if name != "cpu"}
+    return [name for name, build in newest.items() if build[0].architectures(build[1]) and not objection(place, *build)]
+
+
+def torch_problems(place: Place, variant: Variant, torch: Version) -> Iterator[Problem]:
+    if message := objection(place, variant, torch):
+        yield Problem(message, _remedy(place, variant, torch))
+
+
+def flavor_problems(place: Place, flavor: Flavor) -> Iterator[Problem]:
+    if message := flavor_objection(place, flavor):
+        yield Problem(message, _remedy(place, *_newest(flavor)))
+
+
+def format_problems(site: Site, kind: str, compress: str | None) -> Iterator[Problem]:
+    if kind == "docker":
+        yield Problem("a cluster's nodes do not run Docker images", "build it with --format sif")
+    elif kind == "sif" and site.runtime == "env":
+        yield Problem(f"{site.title} has no container runtime", "build a plain environment: --format env")
+    elif kind == "sif" and compress == "zstd" and site.runtime == "singularity" and not site.zstd:
+        yield Problem(f"{site.title} runs SingularityCE, which cannot open zstd", "build it with --compress gzip")
+
+
+def refuse(problems: list[Problem]) -> None:
+    if problems:
+        fixes = "; ".join(dict.fromkeys(problem.fix for problem in problems))
+        message = "\n".join(dict.fromkeys(problem.message for problem in problems))
+        raise InputError(message, f"{fixes}. If the site's profile is wrong, --no-check skips this")
+
+
+def _remedy(place: Place, variant: Variant, torch: Version) -> str:
+    flavors = best_flavors(place) or [name for name in _PREFERRED if not flavor_objection(place, FLAVORS[name])]
+    fixes = [f"{', '.join(flavors)} would work: torchkiln build --flavor {flavors[0]}"] if flavors else []
+    types = [
+        name for name in place.gpus if name and not objection(Place(place.site, place.partition, name), variant, torch)
+    ]
+    fixes += [f"ask for --gpu-type {' or '.join(types)}"] * bool(types)
+    return ", or ".join(fixes) or "no GPU flavor is known to work there"
+
+
+def _newest(flavor: Flavor) -> tuple[Variant, Version]:
+    for series in reversed(flavor.series):
+        return next(variant for variant in flavor.variants if variant in series.variants), series.last
+    return flavor.variants[0], Version("0")
+
+
+def _vendor(gpu: str) -> str:
+    return "amd" if gpu.startswith("gfx") else "nvidia"
+
+
+def _serves(variant: Variant, torch: Version, gpu: str) -> bool:
+    compiled = variant.architectures(torch)
+    if _vendor(gpu) != variant.vendor or not compiled:
+        return _vendor(gpu) == variant.vendor
+    if variant.rocm:
+        return gpu in compiled
+    # Machine code also runs on later GPUs of its own major version.
+    return any(each[:-1] == gpu[:-1] and each <= gpu for each in compiled)

@@ -1,0 +1,66 @@
+"""Filling a Hugging Face cache, for nodes that have no network."""
+
+import os
+from collections.abc import Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from torchkiln.errors import InputError, Unavailable
+from torchkiln.files import write_atomic
+from torchkiln.net.urls import redact
+from torchkiln.project import Project
+from torchkiln.runtime.apptainer import MODELS_MARKER
+
+# A repository often holds the same weights for several frameworks.
+_NOT_FOR_TORCH = ("*.h5", "*.msgpack", "*.ot", "*.tflite", "*.onnx*", "*.gguf", "onnx/*", "openvino/*", "coreml/*")
+
+
+def download_model(project: Project, name: str, revision: str, include: Sequence[str]) -> Path:
+    """The folder of the model's files."""
+    home = project.settings.models_dir
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        files = huggingface_hub.HfApi().model_info(name, revision=revision or None).siblings or []
+        wanted = wanted_files([file.rfilename for file in files], include)
+        if not wanted:
+            raise InputError(f"{name} has no file that matches {', '.join(include) or 'torch'}", "change --include")
+        folder = huggingface_hub.snapshot_download(
+            name, revision=revision or None, cache_dir=home / "hub", allow_patterns=wanted
+        )
+    except errors.HFValidationError as error:
+        raise InputError(f"{name!r} cannot be a model's name", "write it as OWNER/MODEL") from error
+    except errors.HfHubHTTPError as error:
+        if error.response is not None and error.response.status_code in (401, 403, 404):
+            hint = "check the name and the revision; a gated or private model needs HF_TOKEN"
+            raise InputError(f"the hub does not give out {name}", hint, _first_line(error)) from error
+        raise _no_hub(error) from error
+    except Exception as error:  # its HTTP library's errors pass through
+        if isinstance(error, InputError) or (isinstance(error, OSError) and error.errno):
+            raise
+        raise _no_hub(error) from error
+    write_atomic(home / MODELS_MARKER, "torchkiln's jobs use this cache, with no network.\n")
+    return Path(folder)
+
+
+def wanted_files(files: Sequence[str], include: Sequence[str]) -> list[str]:
+    if include:
+        return [file for file in files if any(fnmatch(file, pattern) for pattern in include)]
+    safe = {Path(file).parent for file in files if file.endswith(".safetensors")}
+    return [
+        file
+        for file in files
+        if not any(fnmatch(file, pattern) for pattern in _NOT_FOR_TORCH)
+        and not ("pytorch_model" in file and ".bin" in file and Path(file).parent in safe)
+    ]
+
+
+def _no_hub(error: Exception) -> Unavailable:
+    hint = "run this on a node with a network, and without HF_HUB_OFFLINE; HF_ENDPOINT names a mirror"
+    return Unavailable("the Hugging Face hub does not answer", hint, _first_line(error))
+
+
+def _first_line(error: Exception) -> str:
+    return redact(str(error).strip().partition("\n")[0])

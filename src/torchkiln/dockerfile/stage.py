@@ -1,0 +1,100 @@
+"""One stage while it is being translated: what Docker would know, and the definition's sections so far."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchkiln.dockerfile.quoting import comment
+from torchkiln.dockerfile.syntax import Instruction
+from torchkiln.dockerfile.words import BadWord, Late, Value, expand, literal
+
+# The shell or the runtime sets these, where Docker leaves them unset.
+_NOT_FROM_A_BASE = {"HOME", "PWD", "OLDPWD", "UID", "EUID", "GID", "PPID", "IFS", "OPTIND", "PS1", "TERM"}
+
+
+@dataclass
+class Stage:
+    image: str
+    """The registry image at the bottom, or scratch."""
+    config: dict[str, Any] | None
+    """That image's configuration; None if it could not be looked up."""
+    escape: str
+    name: str = ""
+
+    args: dict[str, Value] = field(default_factory=dict)
+    valueless: set[str] = field(default_factory=set)
+    """ARGs that are declared and not given."""
+    frozen: int = 0
+    env: dict[str, Value] = field(default_factory=dict)
+    workdir: Value | None = None
+    workdir_set_by: Instruction | None = None
+    user: Instruction | None = None
+    """The USER instruction that is in force, unless it names root."""
+    shell: tuple[str, ...] = ("/bin/sh", "-c")
+    entrypoint: list[str] | None = None
+    """None while it is the base image's, as is `cmd`."""
+    cmd: list[str] | None = None
+    cmd_is_own: bool = False
+    triggers: list[Instruction] = field(default_factory=list)
+    has_shell: bool = True
+    """False for scratch until its first RUN; until then its files are put in place from the host."""
+
+    imports: list[tuple[str, str, str]] = field(default_factory=list)
+    """The stage, path and parking place of each thing that is taken from another stage."""
+    sources: list[str] = field(default_factory=list)
+    setup: list[str] = field(default_factory=list)
+    post: list[str] = field(default_factory=list)
+    environment: list[str] = field(default_factory=list)
+    labels: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def base_env(self) -> dict[str, str]:
+        return dict(entry.partition("=")[::2] for entry in (self.config or {}).get("Env") or ())
+
+    def lookup(self, name: str) -> Value | None:
+        if name in self.env:
+            value = self.env[name]
+            return Value((Late(name, value.text),)) if value.late else value
+        if name in self.base_env:
+            text = self.base_env[name]
+            return literal(text) if name in _NOT_FROM_A_BASE else Value((Late(name, text),))
+        if name in self.args:
+            return self.args[name]
+        unknown = self.config is None and name not in _NOT_FROM_A_BASE and re.match(r"[A-Za-z_]", name)
+        if not unknown:
+            return None
+        return Value((Late(name, "", unset=True) if name in self.valueless else Late(name, None),))
+
+    def freeze(self, value: Value, lines: list[str]) -> Value:
+        """The value as it is now, whatever becomes of the variables in it. The line that keeps it goes in `lines`."""
+        if value.text is not None and not any(part.unset for part in value.late):
+            return literal(value.text)
+        self.frozen += 1
+        lines.append(f"kiln_value{self.frozen}={value.shell()}")
+        return Value((Late(f"kiln_value{self.frozen}", value.text),))
+
+    def value(self, instruction: Instruction, word: str, *, quotes: bool = True) -> Value:
+        try:
+            return expand(word, self.lookup, self.escape, quotes=quotes)
+        except BadWord as error:
+            raise instruction.refuse(str(error), "correct it, or give the value with ARG or ENV") from error
+
+    def text(self, instruction: Instruction, word: str) -> str:
+        """A word whose value is needed now, not at build time."""
+        value = self.value(instruction, word)
+        if value.text is None:
+            problem = f"${value.late[0].name} may come from {self.image}, which could not be looked up"
+            raise instruction.refuse(problem, "convert where its registry answers, or write the value out")
+        return value.text
+
+    def mark(self, section: list[str], instruction: Instruction, lines: Iterable[str]) -> None:
+        shown = str(instruction)
+        section.append("\n".join([comment(f"{instruction.origin}: {shown[:90]}{'...' * (len(shown) > 90)}"), *lines]))
+
+    def step(self, instruction: Instruction, *lines: str) -> None:
+        self.mark(self.post, instruction, lines)
+
+    def warn(self, instruction: Instruction, message: str) -> None:
+        self.warnings.append(f"{message} ({instruction.origin})")

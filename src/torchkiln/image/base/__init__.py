@@ -1,0 +1,1 @@
+"""The system under the environment: the built-in one, or the user's own."""

@@ -1,0 +1,77 @@
+"""The built-in base: locked conda-forge packages, arranged as a Linux system under /usr."""
+
+import shutil
+from functools import cache
+from pathlib import Path
+
+import yaml
+
+from torchkiln.assets import CONTAINERS
+from torchkiln.conda.lockfile import CondaPackage, needed_by, read_conda_lock
+from torchkiln.files import remove_tree
+from torchkiln.image.packages.shipped import copy_shipped
+
+BASE_PREFIX = Path("/usr")
+
+_COMPILER = {"binutils", "gxx", "make"}
+_SYSROOT = "usr/x86_64-conda-linux-gnu/sysroot"
+_GLIBC_PROGRAMS = ("bin/getconf", "bin/getent", "bin/iconv", "bin/ldd", "bin/locale", "sbin/ldconfig")
+_UNUSED = ("share/doc", "share/gtk-doc", "share/info", "share/locale", "share/man", "etc/conda")
+# Runtimes mount over these, and older ones cannot create them.
+_FOLDERS = (".singularity.d/libs", "dev", "home", "mnt", "proc", "root", "run", "sys", "tmp", "var/tmp")
+_FILES = ("etc/resolv.conf", "etc/localtime")
+_LINKS = {
+    "bin": "usr/bin",
+    "sbin": "usr/sbin",
+    "lib": "usr/lib",
+    "lib64": "usr/lib64",
+    "usr/bin/sh": "bash",
+    "etc/ssl/cert.pem": "/usr/ssl/cacert.pem",
+    "etc/ssl/certs/ca-certificates.crt": "/usr/ssl/cacert.pem",
+    "etc/pki/tls/certs/ca-bundle.crt": "/usr/ssl/cacert.pem",
+}
+
+
+@cache
+def base_packages(*, compiler: bool) -> tuple[CondaPackage, ...]:
+    folder = CONTAINERS / "base"
+    listed = yaml.safe_load((folder / "environment.yml").read_bytes())["dependencies"]
+    roots = {entry.partition("=")[0] for entry in listed} - (set() if compiler else _COMPILER)
+    return needed_by(roots, read_conda_lock(folder / "conda-lock.yml"))
+
+
+def arrange_system(root: Path, *, compiler: bool) -> None:
+    """Turn a folder that holds usr/ and opt/env/ into a root file system."""
+    sysroot = root / _SYSROOT
+    _install_glibc(sysroot, root / "usr")
+    if compiler:
+        # Triton links with -lcuda, but --nv may bind the driver under its versioned name alone.
+        (sysroot / "lib64/libcuda.so").symlink_to("/.singularity.d/libs/libcuda.so.1")
+    else:
+        remove_tree(sysroot.parent)
+    for name in _UNUSED:
+        remove_tree(root / "usr" / name)
+    copy_shipped(CONTAINERS / "root", root)
+    for name in _FOLDERS:
+        (root / name).mkdir(parents=True, exist_ok=True)
+    for name in ("tmp", "var/tmp"):
+        (root / name).chmod(0o1777)
+    for name in _FILES:
+        (root / name).touch()
+    for name, target in _LINKS.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).symlink_to(target)
+
+
+def _install_glibc(sysroot: Path, usr: Path) -> None:
+    libraries = sysroot / "lib64"
+    for archive in libraries.glob("locale/locale-archive*"):
+        archive.unlink()
+    (usr / "lib64").mkdir(exist_ok=True)
+    for library in libraries.glob("*.so.*"):
+        shutil.copy(library, usr / "lib64")
+    (libraries / "gconv").rename(usr / "lib64/gconv")
+    (libraries / "locale").rename(usr / "lib/locale")
+    for program in _GLIBC_PROGRAMS:
+        (usr / program).parent.mkdir(exist_ok=True)
+        (sysroot / "usr" / program).replace(usr / program)

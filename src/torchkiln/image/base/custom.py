@@ -1,0 +1,104 @@
+"""What `--base` names, and the identity of its content."""
+
+import json
+import re
+import tarfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torchkiln.errors import InputError, StaleLock
+from torchkiln.files import fingerprint, sha256_file, tree_digest, write_atomic
+from torchkiln.image.formats import sif
+from torchkiln.project import Project
+
+if TYPE_CHECKING:
+    from torchkiln.net.registry import Reference
+
+
+@dataclass(frozen=True)
+class Base:
+    label: str
+    identity: str
+    source: str | Path = ""
+    """What `apptainer build` takes, unless there is a `definition` to build in `context`."""
+    definition: str = ""
+    context: Path | None = None
+    digests: dict[str, str] = field(default_factory=dict)
+    """The registry images that it stands on."""
+
+
+def find_base(
+    project: Project, argument: str, locked: Mapping[str, str], build_args: Mapping[str, str], *, frozen: bool
+) -> Base:
+    """A registry image keeps the digest in `locked`; with `frozen`, it must have one there."""
+    written = re.sub(r"^(docker|oci)-archive:(//)?", "", argument)
+    path = project.root / written
+    path = path / "Dockerfile" if (path / "Dockerfile").is_file() else path
+    pins = _Pins(project, locked, frozen)
+    if not path.exists():
+        if written != argument or re.search(r"^[./~]|\.(sif|tar|gz)$|Dockerfile", argument):
+            raise InputError(f"the base {argument} does not exist", "check the path")
+        from torchkiln.net.registry import Reference
+
+        pinned, _ = pins.resolve(Reference.parse(argument))
+        return Base(str(pinned), pinned.digest, f"docker://{pinned}", digests=pins.used)
+    # Only the file's name, since the label goes into the image.
+    if path.is_dir():
+        if not (path / ".singularity.d").is_dir():
+            raise InputError(f"{argument} has no Dockerfile and is not a sandbox image", "name the file itself")
+        return Base(path.name, tree_digest(path), path)
+    if sif.is_sif(path):
+        return Base(path.name, sha256_file(path), path)
+    if tarfile.is_tarfile(path):
+        with tarfile.open(path) as archive:
+            kind = "docker" if {"manifest.json", "./manifest.json"} & set(archive.getnames()) else "oci"
+        return Base(path.name, sha256_file(path), f"{kind}-archive:{path}")
+    return _from_dockerfile(project, path, pins, build_args)
+
+
+def _from_dockerfile(project: Project, path: Path, pins: "_Pins", build_args: Mapping[str, str]) -> Base:
+    from torchkiln.dockerfile.convert import convert_file
+
+    # Otherwise `COPY . .` would take in the last image, and never give the same base twice.
+    settings = project.settings
+    ours = [
+        settings.out_dir,
+        settings.results_dir,
+        settings.logs_dir,
+        settings.cache,
+        *settings.envs_dir.glob("*/lock.json"),
+    ]
+    ours = [each.parent if each.name == "lock.json" else each for each in ours]
+    converted = convert_file(project, path, pins.resolve, build_args=build_args, also_ignored=ours)
+    for warning in converted.warnings:
+        project.reporter.warn(warning)
+    identity = fingerprint([converted.definition, converted.context.digest(converted.sources)])
+    return Base(
+        path.name, identity, definition=converted.definition, context=converted.context.folder, digests=pins.used
+    )
+
+
+@dataclass
+class _Pins:
+    project: Project
+    locked: Mapping[str, str]
+    frozen: bool
+    used: dict[str, str] = field(default_factory=dict)
+
+    def resolve(self, reference: "Reference") -> "tuple[Reference, dict[str, Any]]":
+        from torchkiln.net.registry import describe
+
+        name = str(reference)
+        digest = reference.digest or self.locked.get(name, "")
+        if not digest and self.frozen:
+            raise StaleLock(f"the lock has no digest for {name}", "build once without --locked and --offline")
+        configs = self.project.settings.cache / "bases"
+        if not (digest and (configs / f"{digest[7:]}.json").exists()):
+            with self.project.reporter.stage(f"Looking up {name}"):
+                described = describe(self.project.http, reference.pinned(digest))
+            digest = digest or described.digest
+            write_atomic(configs / f"{digest[7:]}.json", json.dumps(described.config))
+        self.used[name] = digest
+        return reference.pinned(digest), json.loads((configs / f"{digest[7:]}.json").read_bytes())

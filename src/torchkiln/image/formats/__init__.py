@@ -1,0 +1,1 @@
+"""File formats. These modules deal in bytes and know nothing of projects."""

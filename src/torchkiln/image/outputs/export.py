@@ -1,0 +1,132 @@
+"""A folder from which Docker or Apptainer alone rebuilds a locked environment."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from string import Template
+
+from torchkiln import __version__
+from torchkiln.assets import BENCH, CONTAINERS
+from torchkiln.conda import toolchain
+from torchkiln.conda.lockfile import read_conda_lock
+from torchkiln.dockerfile.context import Context
+from torchkiln.dockerfile.convert import convert_text, unresolved
+from torchkiln.errors import InputError
+from torchkiln.files import fingerprint, overwrite, remove_tree
+from torchkiln.image.manifest import MANIFEST_FILE, Manifest, TorchBuild
+from torchkiln.image.packages.shipped import copy_shipped
+from torchkiln.lock.model import Lock
+from torchkiln.lock.torch.sources import TITLES
+from torchkiln.net import trees
+from torchkiln.net.mirrors import DEFAULT_CONDA_ALIAS, default_pip_index
+from torchkiln.net.registry import Reference
+from torchkiln.project import Project
+from torchkiln.settings import Settings
+
+_MARKER = ".torchkiln"
+
+
+class _Blanks(Template):
+    delimiter = "@@"  # a recipe is full of dollar signs
+
+
+def export_recipes(
+    project: Project, name: str, lock: Lock, folder: Path, base: str, build_args: Mapping[str, str]
+) -> None:
+    if folder.exists() and not (folder / _MARKER).exists() and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(
+            f"{project.label(folder)} is in the way, and torchkiln did not write it", "choose another --output"
+        )
+    draft = folder.with_name(f".{folder.name}.part")
+    remove_tree(draft)
+    try:
+        _write(project, name, lock, draft, str(Reference.parse(base)), build_args)
+        # File by file, so that whatever the user has added to an earlier export stays.
+        for path in sorted(path for path in draft.rglob("*") if path.is_file()):
+            target = folder / path.relative_to(draft)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(target)
+    finally:
+        remove_tree(draft)
+
+
+def _write(project: Project, name: str, lock: Lock, folder: Path, base: str, build_args: Mapping[str, str]) -> None:
+    overwrite(folder / _MARKER, "torchkiln export writes this folder.\n")
+    for file, text in lock.texts.items():
+        overwrite(folder / "lock" / file, text)
+    copy_shipped(BENCH, folder / "bench", "*.py")
+    copy_shipped(CONTAINERS / "prefix", folder / "prefix")
+    copy_shipped(CONTAINERS / "root/.singularity.d/env", folder / "apptainer", "96-*")
+    _write_pip_lists(project, lock, folder / "pip")
+    overwrite(folder / MANIFEST_FILE, _manifest(name, lock, base, project.settings.compiler).to_json())
+    micromamba = next(package for package in read_conda_lock(toolchain.LOCK) if package.name == "micromamba")
+    needs_git = any(trees.is_git(package.url) for package in lock.record.pip)
+    blanks = {
+        "NAME": name,
+        "SUMMARY": lock.describe(),
+        "BASE": base,
+        "TOOLS": " ".join(["bzip2", *["g++"] * project.settings.compiler, *["git"] * needs_git]),
+        # The public addresses, not this machine's mirrors: the folder is for other people.
+        "CONDA_ALIAS": DEFAULT_CONDA_ALIAS,
+        "PIP_INDEX": default_pip_index(),
+        "TORCH_INDEX": Settings.torch_index,
+        "TORCH_OPTION": f'--extra-index-url "$TORCH_INDEX/{lock.variant.name}"' * (lock.record.source == "pytorch"),
+        "MICROMAMBA_URL": micromamba.url,
+        "MICROMAMBA_SHA256": micromamba.sha256,
+    }
+    texts = {
+        file: _Blanks((CONTAINERS / "docker" / file).read_text(encoding="utf-8")).substitute(blanks)
+        for file in ("Dockerfile", "README.md")
+    }
+    overwrite(folder / "certificates/README", "A CA bundle saved here as bundle.crt is used for the downloads.\n")
+    texts[f"{name}.def"] = convert_text(
+        texts["Dockerfile"], "Dockerfile", Context(folder), unresolved, build_args
+    ).definition
+    for file, text in texts.items():
+        overwrite(folder / file, text)
+
+
+def _write_pip_lists(project: Project, lock: Lock, folder: Path) -> None:
+    """pip cannot take hashed files and unhashed sources in one list. Local files are copied in."""
+
+    def portable(address: str) -> str:
+        if not address.startswith("."):
+            return address
+        source = project.root / address
+        copy = folder / "local" / fingerprint(address)[:8] / source.resolve().name
+        if not os.path.lexists(copy):
+            copy.parent.mkdir(parents=True)
+            (trees.copy_folder if source.is_dir() else shutil.copy)(source, copy)
+        return f"./{copy.relative_to(folder)}"
+
+    packages = lock.record.pip
+    options = {f"--extra-index-url {portable(p.index)}" for p in packages if p.index and p.index not in TITLES}
+    options |= {f"--find-links {portable(p.links)}" for p in packages if p.links}
+    lists: dict[str, list[str]] = {"wheels.txt": [], "sources.txt": []}
+    for package in packages:
+        line = portable(package.requirement) + (f" --hash=sha256:{package.sha256}" if package.sha256 else "")
+        lists["sources.txt" if package.from_source else "wheels.txt"].append(line)
+    overwrite(folder / "indexes.txt", "".join(f"{line}\n" for line in sorted(options)))
+    for file, lines in lists.items():
+        overwrite(folder / file, "".join(f"{line}\n" for line in lines))
+
+
+def _manifest(name: str, lock: Lock, base: str, compiler: bool) -> Manifest:
+    record, variant = lock.record, lock.variant
+    return Manifest(
+        name=name,
+        id=fingerprint([name, lock.texts, base, __version__])[:12],
+        kind="export",
+        flavor=record.flavor,
+        variant=record.variant,
+        source=record.source,
+        python=record.python,
+        torch=TorchBuild(version=record.torch["torch"], cuda=variant.cuda, hip=variant.rocm),
+        compress=None,
+        compiler=compiler,
+        base=base,
+        torchkiln=__version__,
+        imports=(),
+        packages=dict(sorted(lock.versions.items())),
+    )

@@ -1,0 +1,1 @@
+"""Turning each package into a layer."""

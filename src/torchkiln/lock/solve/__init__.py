@@ -1,0 +1,1 @@
+"""Solving the conda side and the pip side around one build of torch."""

@@ -1,0 +1,192 @@
+"""Solving the pip side with uv."""
+
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import date
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import tomli
+import tomli_w
+from packaging.utils import canonicalize_name
+
+from torchkiln.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
+from torchkiln.lock.model import PipPackage
+from torchkiln.lock.solve.local_index import Stub, write_page, write_stub
+from torchkiln.lock.solve.other_indexes import OtherIndexes
+from torchkiln.lock.solve.source_packages import Direct, obtain, static_metadata, with_static_metadata
+from torchkiln.net import trees
+from torchkiln.net.downloads import Artifact, fetch
+from torchkiln.net.index import Link
+from torchkiln.net.mirrors import MIRROR_HINT
+from torchkiln.net.urls import file_name
+from torchkiln.process import Finished
+from torchkiln.project import Project
+from torchkiln.spec.model import PipItem, applies
+from torchkiln.target import Target
+from torchkiln.uv import BUILD_CONSTRAINT, run_uv
+
+_MOST_UNBUILDABLE = 20
+_BUILD_FAILURE = re.compile(r"Failed to (?:download and )?build `(?:([\w.-]+)==([^`]+)|(?:[\w.-]+ @ )?(file:[^`]+))`")
+
+
+@dataclass(frozen=True)
+class PipProblem:
+    target: Target
+    python: str
+    """With its patch number, which packages' own limits can depend on."""
+    items: Sequence[PipItem]
+    constraints: Sequence[str]
+    source: str
+    pages: dict[str, list[Link]]
+    """The only files that these packages may come from; `source` serves them."""
+    stubs: Sequence[Stub] = ()
+    """What conda installs."""
+
+
+@dataclass
+class PipSolver:
+    project: Project
+    work: Path
+    others: OtherIndexes
+    as_of: date | None
+    previous: tuple[PipPackage, ...]
+    _direct: dict[PipItem, Direct] = field(default_factory=dict)
+    _unbuildable: list[Stub] = field(default_factory=list)
+
+    def solve(self, problem: PipProblem) -> tuple[PipPackage, ...]:
+        items = [item for item in problem.items if applies(item.marker, problem.python)]
+        for item in items:
+            if item.url and item not in self._direct:
+                self._direct[item] = obtain(self.project, item, self.work, self.previous)
+        for _ in range(_MOST_UNBUILDABLE):
+            folder = Path(mkdtemp(dir=self.work))
+            with self.project.reporter.stage("Solving the pip packages"):
+                done = self._compile(problem, items, folder)
+            if done.code == 0:
+                entries = tomli.loads((folder / "pylock.toml").read_text(encoding="utf-8")).get("packages", [])
+                on_conda = {stub.name for stub in problem.stubs}
+                return tuple(self._package(problem, items, e) for e in entries if e["name"] not in on_conda)
+            if not self._read_without_building(done.stderr):
+                break
+        raise _failure(done, items)
+
+    def _compile(self, problem: PipProblem, items: Sequence[PipItem], folder: Path) -> Finished:
+        direct = [self._direct[item] for item in items if item.url]
+        pages = self.others.routed_pages | problem.pages
+        for stub in (*problem.stubs, *(each.stub for each in direct if each.stub)):
+            pages[stub.name] = [write_stub(folder / "stubs", stub)]
+        for name, links in pages.items():
+            links = [replace(link, url=self.project.http.authorize(link.url)) for link in links]
+            write_page(folder / "index" / name / "index.html", links)
+        (folder / "index").mkdir(exist_ok=True)
+        write_page(folder / "links.html", self.others.loose_files(without=pages))
+        requirements = [self._direct[item].requirement if item.url else str(item) for item in items]
+        inputs = {
+            "requirements.in": requirements,
+            "limits.in": problem.constraints,
+            "build.in": [BUILD_CONSTRAINT],
+        }
+        for name, lines in inputs.items():
+            (folder / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        (folder / "pylock.toml").write_text(_preferences(self.previous), encoding="utf-8")
+        arguments = [
+            *("pip", "compile", "requirements.in", "--constraints", "limits.in", "--build-constraints", "build.in"),
+            *("--find-links", "links.html", "--no-sources", "--output-file", "pylock.toml", "--quiet"),
+            *("--python", sys.executable, "--python-version", problem.python),
+            *("--python-platform", problem.target.uv_platform),
+            *(("--exclude-newer", f"{self.as_of}T23:59:59Z") if self.as_of else ()),
+        ]
+        metadata: list[dict[str, object]] = [
+            {"name": stub.name, "version": stub.version, "requires-dist": stub.requires} for stub in self._unbuildable
+        ]
+        indexes = [(folder / "index").as_uri(), *self.others.addresses]
+        return run_uv(self.project, arguments, folder, indexes=indexes, metadata=metadata)
+
+    def _read_without_building(self, output: str) -> bool:
+        """After uv fails to build a package for its metadata, read what its files say. True if that is new.
+
+        The usual cause is a setup.py that imports torch, or that needs the image's Python.
+        """
+        found = _BUILD_FAILURE.search(output)
+        if not found:
+            return False
+        if found[3]:
+            path = _path(found[3])
+            failed = [each for each in self._direct.values() if each.path == path and not each.stub]
+            self._direct |= {each.item: with_static_metadata(self.project, each) for each in failed}
+            return bool(failed)
+        name, version = canonicalize_name(found[1]), found[2]
+        archive = re.compile(rf".*-{re.escape(version)}\.(tar\.\w+|zip)")
+        link = next((link for link in self.others.files_of(name) if archive.fullmatch(link.filename)), None)
+        if not link or any((stub.name, stub.version) == (name, version) for stub in self._unbuildable):
+            return False
+        artifact = Artifact(link.filename, link.sha256, lambda: link.url, "its index")
+        [path] = fetch(self.project, [artifact], f"Downloading {link.filename}")
+        stub, _ = static_metadata(trees.unpack(path, Path(mkdtemp(dir=self.work))))
+        self._unbuildable.append(Stub(name, version, stub.requires))
+        return True
+
+    def _package(self, problem: PipProblem, items: Sequence[PipItem], entry: dict[str, Any]) -> PipPackage:
+        name, version = entry["name"], entry.get("version", "0")
+        place = entry.get("directory") or entry.get("archive")
+        for direct in (self._direct[item] for item in items if item.url):
+            if (direct.stub and direct.stub.name == name) or (place and self._locate(place) == direct.path):
+                return direct.package.model_copy(update={"name": name, "version": version})
+        if vcs := entry.get("vcs"):  # asked for by another package
+            address = trees.GitAddress(vcs["url"], vcs["commit-id"], vcs.get("subdirectory", ""))
+            return PipPackage(name=name, version=version, url=str(address))
+        wheels = {_file_name(wheel): wheel for wheel in entry.get("wheels", ())}
+        file = place or wheels.get(problem.target.best_wheel(wheels) or "") or entry.get("sdist")
+        if not file or "sha256" not in file.get("hashes", {}):
+            raise Unsatisfiable(f"{name} {version} has no file with a sha256 for this target", "pin another version")
+        filename = _file_name(file)
+        if place:
+            served = {"url": place["url"]}
+        elif name in problem.pages:
+            served = {"index": problem.source}
+        else:
+            served = self.others.server_of(name, filename)
+        return PipPackage(name=name, version=version, filename=filename, sha256=file["hashes"]["sha256"], **served)
+
+    def _locate(self, place: dict[str, Any]) -> Path:
+        # uv writes a path from the folder that it ran in, which is one below ours.
+        return (self.work / "run" / place["path"]).resolve() if "path" in place else _path(place["url"])
+
+
+def _path(url: str) -> Path:
+    return Path(url2pathname(urlsplit(url).path))
+
+
+def _file_name(file: dict[str, Any]) -> str:
+    return file_name(file["url"]) if "url" in file else Path(file["path"]).name
+
+
+def _preferences(previous: Sequence[PipPackage]) -> str:
+    """uv keeps the versions in an existing output file wherever it can."""
+    packages = [{"name": package.name, "version": package.version} for package in previous if not package.url]
+    return tomli_w.dumps({"lock-version": "1.0", "created-by": "torchkiln", "packages": packages})
+
+
+def _failure(done: Finished, items: Sequence[PipItem]) -> KilnError:
+    text = re.sub(r"(?m)^\s*(error|cause): ", "", done.stderr).strip()
+    words = set(re.findall(r"[a-z0-9][\w.-]*\w", text))
+    named = [
+        f"{item.name}{item.specifier} ({item.origin})" for item in items if item.name in words and item.origin.file
+    ]
+    involved = f": {', '.join(named[:6])}" if named else ""
+    if "No solution found" in text or "conflicting URLs" in text:
+        reasons = text.removeprefix("No solution found when resolving dependencies").strip().lstrip(":").strip()
+        reasons = re.sub(r"(?s)\s*hint: .*`--.*", "", reasons)  # advice about uv's own options
+        hint = "correct the name, or loosen or remove a pin"
+        return Unsatisfiable(f"the pip packages cannot be installed together{involved}", hint, reasons[-1500:])
+    if re.search(r"Failed to fetch|Request failed|error sending request", text):
+        return Unavailable(f"a package index does not answer{involved}", MIRROR_HINT, text[-1500:])
+    return ToolFailed(
+        "uv could not solve the pip packages", "", "\n".join(line[:300] for line in done.tail.splitlines())
+    )

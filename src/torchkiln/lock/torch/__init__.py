@@ -1,0 +1,1 @@
+"""Choosing the build of torch, which happens before anything is solved."""

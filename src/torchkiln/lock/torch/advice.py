@@ -1,0 +1,133 @@
+"""Why pins do not fit a flavor, and which flavors they do fit."""
+
+import re
+from bisect import bisect
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from packaging.version import Version
+
+from torchkiln.errors import InputError, Unsatisfiable
+from torchkiln.flavors import CORE, FLAVORS, Flavor, Variant, series_of
+from torchkiln.lock.torch.candidates import Offer, allows_python, known_offers, picks
+from torchkiln.spec.model import Pin, Spec
+from torchkiln.spec.rules import matches
+
+
+def blockers(spec: Spec, flavor: Flavor) -> list[str]:
+    """What rules the flavor out, whichever torch it has."""
+    causes = [
+        f"{hint.what} is compiled for {hint.variant}, not {flavor.name} ({hint.origin})"
+        for hint in spec.hints
+        if hint.binding and not any(variant.runs(hint.variant) for variant in flavor.variants)
+    ]
+    if flavor.vendor == "cpu":
+        gpu_only = [item for item in spec.pip if matches("pip.gpu_sources", item.name)]
+        causes += [f"{item.name} needs a GPU build of torch ({item.origin})" for item in gpu_only]
+    return causes
+
+
+def fits(spec: Spec, flavor: Flavor) -> bool:
+    return not blockers(spec, flavor) and bool(picks(known_offers(flavor), spec))
+
+
+def fitting_flavors(spec: Spec) -> list[str]:
+    """Those that the file hints at come first. Single ROCm variants are left to `rocm`."""
+    hinted = [hint.variant for hint in spec.hints if hint.variant in FLAVORS]
+    names = dict.fromkeys(hinted + [name for name in FLAVORS if not Variant(name).rocm])
+    return [name for name in names if fits(spec, FLAVORS[name])]
+
+
+def misfit(spec: Spec, flavor: Flavor, detail: str = "") -> Unsatisfiable:
+    """Every cause at once."""
+    offers = known_offers(flavor)
+    causes = blockers(spec, flavor) + ([] if picks(offers, spec) else list(shortfalls(spec, offers, flavor.name)))
+    causes += overridden(spec, flavor)
+    others = fitting_flavors(spec)
+    gpu_first = sorted(others, key=lambda name: name == "cpu")
+    hint = (
+        f"these pins fit {', '.join(others)}: torchkiln build --flavor {gpu_first[0]}"
+        if others
+        else "no flavor fits all of these pins; loosen one (`torchkiln flavors` shows the ranges)"
+    )
+    return Unsatisfiable("\n".join(causes), hint, detail)
+
+
+def shortfalls(spec: Spec, offers: Sequence[Offer], who: str) -> Iterator[str]:
+    """Each pin that no offer meets; failing that, the pins that do not go together."""
+    alone = True
+    matched = {offer for pick in picks(offers, Spec()) for offer in pick.offers}
+    for pin in spec.torch:
+        releases = sorted({offer.release for offer in offers if offer.name == pin.name})
+        usable = sorted({offer.release for offer in matched if offer.name == pin.name})
+        if (pin.requested or pin.name == "torch") and not any(map(pin.allows, releases)):
+            alone = False
+            yield f"{who} has no {pin}" + (f"; {_choices(pin, usable)}" if usable else "")
+    pythons = sorted({Version(offer.python) for offer in offers if offer.name == "torch"})
+    for pin in spec.python:
+        if not any(allows_python(pin, str(python)) for python in pythons):
+            alone = False
+            yield f"{who} has no torch for {pin}; {_span('its Pythons', pythons)}"
+    if alone:
+        yield f"{who} has no one release that meets {' and '.join(map(str, spec.python + spec.torch))}"
+        for pin in (pin for pin in spec.torch if pin.name == "torch"):
+            newest = picks(offers, Spec(torch=[pin]))[:1]
+            if newest and any(pin.ranges):
+                family = ", ".join(f"{offer.name} {offer.release}" for offer in newest[0].offers)
+                served = sorted({Version(o.python) for o in offers if o.version == newest[0].torch.version})
+                yield f"{family} go together, on Python {served[0]} to {served[-1]}"
+
+
+def _choices(pin: Pin, releases: Sequence[Version]) -> str:
+    """The range of the releases; if the pin falls into a gap in it, the nearest on either side."""
+    for text in re.findall(r"==(\d+(?:\.\d+)*)", "".join(pin.ranges))[:1]:
+        if 0 < (place := bisect(releases, Version(text))) < len(releases):
+            return f"the nearest are {releases[place - 1]} and {releases[place]}"
+    return _span("its builds", releases)
+
+
+def _span(what: str, versions: Sequence[Version]) -> str:
+    return f"{what} start at {versions[0]} and end at {versions[-1]}" if versions else "it has none"
+
+
+def overridden(spec: Spec, flavor: Flavor) -> list[str]:
+    """Where the file asks for another variant than the flavor's."""
+    names = [variant.name for variant in flavor.variants]
+    first = {hint.variant: hint for hint in reversed(spec.hints) if not hint.binding}
+    if any(name in first for name in names):
+        return []
+    return [f"the file asks for {_spelled(name)} ({hint.origin})" for name, hint in first.items()]
+
+
+def _spelled(name: str) -> str:
+    variant = Variant(name)
+    return f"CUDA {variant.cuda}" if variant.cuda else f"ROCm {variant.rocm}" if variant.rocm else "a CPU build"
+
+
+def automatic_flavor(spec: Spec, site_flavors: Sequence[str] = ()) -> tuple[Flavor, str]:
+    """The flavor that the file was written for, unless it does not suit the site; and the evidence."""
+    suitable = [name for name in site_flavors if fits(spec, FLAVORS[name])]
+    with suppress(*[InputError] * bool(suitable)):
+        flavor, evidence = _intended_flavor(spec)
+        if not suitable or flavor.name in suitable:
+            return flavor, evidence
+    return FLAVORS[suitable[0]], "the site's GPUs"
+
+
+def _intended_flavor(spec: Spec) -> tuple[Flavor, str]:
+    fitting = fitting_flavors(spec)
+    for hint in sorted(spec.hints, key=lambda hint: (not hint.binding, hint.variant == "cpu")):
+        asked = Variant(hint.variant)
+        near = [name for name in fitting if Variant(name).cuda and name[:-1] == asked.name[:-1]]
+        near.sort(key=lambda name: abs(int(name[-1]) - int(asked.name[-1])))
+        if choices := [name for name in fitting if Variant(name).runs(hint.variant)] or near:
+            return FLAVORS[choices[0]], f"{hint.what} ({hint.origin})"
+    # A capped torch with no other sign was installed from PyPI, whose wheel is of one variant.
+    newest = picks(known_offers(FLAVORS["cpu"]), spec)[:1]
+    pins = [pin for pin in spec.torch if pin.name in CORE and not pin.allows(Version("999"))]
+    series = series_of(newest[0].torch.release) if newest and pins else None
+    if series and series.pypi.name in fitting:
+        return FLAVORS[series.pypi.name], f"PyPI's build of {pins[0]}"
+    if not fitting:
+        raise misfit(spec, FLAVORS["cpu"])
+    raise InputError(f"{spec.label} gives no sign of a flavor", f"choose one with --flavor: {', '.join(fitting)}")

@@ -1,0 +1,97 @@
+"""What each source of torch offers for a flavor."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+
+from packaging.version import InvalidVersion, Version
+
+from torchkiln.errors import Unavailable
+from torchkiln.flavors import CONDA_NAMES, CORE, EXTENSIONS, TRITONS, Flavor, Variant
+from torchkiln.lock.channels import Channels, runs_on
+from torchkiln.lock.torch.candidates import Offer
+from torchkiln.lock.validation import conda_variant, wheel_fits
+from torchkiln.net.index import Link, project_links
+from torchkiln.project import Project
+from torchkiln.spec.pip_syntax import wheel_identity
+from torchkiln.target import PYTHONS, Target
+
+TITLES = {"pytorch": "PyTorch's index", "pypi": "PyPI", "conda-forge": "conda-forge"}
+"""In the order in which `auto` tries them."""
+
+
+def index_address(project: Project, source: str, variant: Variant) -> str:
+    return f"{project.settings.torch_index}/{variant.name}" if source == "pytorch" else project.mirrors.pip_index
+
+
+def list_offers(project: Project, source: str, flavor: Flavor, channels: Channels, as_of: date | None) -> list[Offer]:
+    if source == "conda-forge":
+        offers = list(_conda_offers(channels, flavor)) if flavor.vendor != "amd" else []
+    elif source == "pypi":
+        known = any(series.pypi in flavor.variants for series in flavor.series)
+        offers = _wheel_offers(project, source, flavor.variants[0]) if known else []
+    else:
+        # One variant goes first, so that a silent index costs one time-out.
+        offers = _wheel_offers(project, source, flavor.variants[0])
+        with ThreadPoolExecutor(8) as pool:
+            for more in pool.map(lambda variant: _wheel_offers(project, source, variant), flavor.variants[1:]):
+                offers += more
+    return _released_by(project, offers, as_of) if as_of else offers
+
+
+def family_links(project: Project, variant: Variant) -> dict[str, list[Link]]:
+    """What PyTorch's index has of Triton and the like. Its stale copies of other packages are never read."""
+    index, names = index_address(project, "pytorch", variant), TRITONS + EXTENSIONS
+    with ThreadPoolExecutor(8) as pool:
+        pages = pool.map(lambda name: project_links(project.http, index, name), names)
+        return {name: links for name, links in zip(names, pages, strict=True) if links}
+
+
+def _wheel_offers(project: Project, source: str, variant: Variant) -> list[Offer]:
+    offers: list[Offer] = []
+    for name in CORE:
+        by_version: dict[Version, dict[str, Link]] = {}
+        for link in project_links(project.http, index_address(project, source, variant), name, hasty=True):
+            if wheel := wheel_identity(link.url):
+                by_version.setdefault(Version(wheel[1]), {})[link.filename] = link
+        for version, links in by_version.items():
+            if not version.is_prerelease and wheel_fits(name, version, variant, source):
+                for python in PYTHONS:
+                    if best := Target(python, project.settings.glibc).best_wheel(links):
+                        offers.append(Offer(name, version, variant, python, links[best]))
+        if not offers:
+            break
+    return offers
+
+
+def _conda_offers(channels: Channels, flavor: Flavor) -> Iterator[Offer]:
+    variant = flavor.variants[0]
+    listed = channels.records(CONDA_NAMES.values())
+    for name, conda_name in CONDA_NAMES.items():
+        records = [record for record in listed[conda_name] if "/conda-forge/" in record.url]
+        for text in {str(record.version) for record in records}:
+            try:
+                version = Version(text)
+            except InvalidVersion:
+                continue
+            for python in PYTHONS:
+                built = [r for r in records if str(r.version) == text and runs_on(r, python)]
+                right = [r for r in built if conda_variant(name, str(r.build), r.depends) == variant]
+                if right and not version.is_prerelease:
+                    best = str(max(right, key=lambda record: record.build_number).build)
+                    # The solver may choose among the builds, unless the name lumps in another variant's.
+                    stem = best.partition("py")[0].partition("_mkl")[0].partition("_generic")[0].rstrip("_")
+                    mixed = any(str(r.build).startswith(stem) for r in built if r not in right)
+                    yield Offer(name, version, variant, python, build=best if mixed else f"{stem}*")
+
+
+def _released_by(project: Project, offers: Sequence[Offer], day: date) -> list[Offer]:
+    """Only PyPI dates its files, and a release reaches every source within days."""
+    released = set()
+    for name in {offer.name for offer in offers}:
+        links = project_links(project.http, project.mirrors.pip_index, name)
+        if links and not any(link.uploaded for link in links):
+            message = "--as-of needs upload dates, and your PyPI mirror gives none"
+            raise Unavailable(message, "lock on a machine that reaches PyPI itself")
+        released |= {wheel_identity(link.url) for link in links if link.uploaded and link.uploaded <= day}
+    return [offer for offer in offers if (offer.name, str(offer.release)) in released]

@@ -1,0 +1,115 @@
+"""conda's environment.yml, and conda-lock.yml read as a list of exact pins."""
+
+import re
+from dataclasses import replace
+from difflib import get_close_matches
+
+import yaml
+
+from torchkiln.errors import InputError
+from torchkiln.spec.conda_syntax import parse_conda
+from torchkiln.spec.model import Address, Note
+from torchkiln.spec.readers import requirements_txt
+from torchkiln.spec.readers.context import Reading, Source
+from torchkiln.spec.readers.yaml_nodes import compose, entries, is_empty, origin_of, pairs, text_of
+from torchkiln.text import line_of
+
+_WITHOUT_EFFECT = ("name", "platforms", "category", "description")
+_SELECTOR = re.compile(r"#\s*\[\s*(not\s+)?([\w ]+?)\s*\]\s*$")
+_THIS_PLATFORM = {"linux", "linux64", "unix", "x86_64", "x86"}
+_PLATFORMS = _THIS_PLATFORM | {"win", "win64", "osx", "arm64", "aarch64", "ppc64le"}
+_OTHER_PLATFORM = "for another platform"
+
+
+def read(reading: Reading, source: Source) -> None:
+    sections = [pair for top in compose(source) for pair in pairs(source, top)]
+    keys = [key for key, _ in sections]
+    if "package" in keys and "dependencies" not in keys:
+        _read_conda_lock(reading, source, dict(sections)["package"])
+        return
+    document = reading.document
+    for key, node in sections:
+        origin = source.at(line_of(source.text, rf"(?i)^[ \"']*{re.escape(key)}\b"))
+        if key == "dependencies":
+            _read_dependencies(reading, source, node)
+        elif key == "pip":
+            _read_pip(reading, source, node)
+        elif key == "channels":
+            for entry in [node] if isinstance(node, yaml.ScalarNode) else entries(source, node):
+                if not is_empty(entry):
+                    document.addresses.append(Address("channel", text_of(source, entry), origin_of(source, entry)))
+        elif key == "prefix":
+            document.notes.append(Note("dropped", "prefix", "of the exporting machine alone", origin))
+        elif meant := get_close_matches(key, ["dependencies", "channels"], n=1, cutoff=0.75):
+            raise InputError(f"unknown key {key!r} ({origin})", f"did you mean {meant[0]}?")
+        elif key not in _WITHOUT_EFFECT:
+            document.notes.append(Note("dropped", f"`{key}:`", "torchkiln does not use this key", origin))
+    if not {"dependencies", "pip"} & set(keys):
+        raise InputError(f"{source.label} has no `dependencies:`", "list the packages under that key")
+
+
+def _read_dependencies(reading: Reading, source: Source, node: yaml.Node) -> None:
+    lines = source.text.split("\n")
+    for entry in entries(source, node):
+        origin = origin_of(source, entry)
+        reading.check_size(origin)
+        if not isinstance(entry, yaml.MappingNode):
+            selector = _SELECTOR.search(lines[min(origin.line, len(lines)) - 1])
+            wanted = not selector or _selects(selector[2], negated=bool(selector[1]))
+            _add_conda(reading, source, entry, text_of(source, entry), wanted)
+            continue
+        for key, value in pairs(source, entry):
+            if key == "pip" or (key.startswith("pip=") and isinstance(value, yaml.SequenceNode)):
+                _read_pip(reading, source, value)
+            elif platform := re.fullmatch(r"sel\((\w+)\)", key):
+                _add_conda(reading, source, value, text_of(source, value), _selects(platform[1]))
+            else:  # "- python: 3.10"
+                version = text_of(source, value)
+                _add_conda(reading, source, value, f"{key}{'=' * version[:1].isdigit()}{version}", True)
+
+
+def _selects(expression: str, *, negated: bool = False) -> bool:
+    words = set(expression.split()) - {"or"}
+    # Anything else in brackets is just a comment.
+    return not words <= _PLATFORMS or bool(words & _THIS_PLATFORM) != negated
+
+
+def _add_conda(reading: Reading, source: Source, node: yaml.Node, text: str, wanted: bool) -> None:
+    item = parse_conda(text, origin_of(source, node))
+    if wanted:
+        reading.document.conda.append(item)
+    else:
+        reading.document.notes.append(Note("dropped", item.name, _OTHER_PLATFORM, item.origin))
+
+
+def _read_pip(reading: Reading, source: Source, node: yaml.Node) -> None:
+    for entry in entries(source, node):
+        requirements_txt.read_line(reading, text_of(source, entry), source.path.parent, origin_of(source, entry))
+
+
+def _read_conda_lock(reading: Reading, source: Source, node: yaml.Node) -> None:
+    document = reading.document
+    rows = []
+    for entry in entries(source, node):
+        fields = {k: v.value for k, v in pairs(source, entry) if isinstance(v, yaml.ScalarNode)}
+        if not {"name", "version"} <= fields.keys():
+            message = f"this package has no name or no version ({origin_of(source, entry)})"
+            raise InputError(message, "write the file again with conda-lock")
+        if fields.get("category", "main") == "main":
+            rows.append((fields, origin_of(source, entry)))
+    platforms = [fields.get("platform", "") for fields, _ in rows]
+    platform = "linux-64" if "linux-64" in platforms or not platforms else platforms[0]
+    document.exported = True
+    document.notes.append(Note("read", source.label, f"it is a conda lock; its main {platform} versions are kept"))
+    for fields, origin in rows:
+        url, pin = fields.get("url", ""), f"{fields['name']}=={fields['version']}"
+        if fields.get("platform", "") != platform:
+            continue
+        if fields.get("manager") == "pip":
+            line = f"{fields['name']} @ {url}" if url.startswith("git+") else pin
+            requirements_txt.read_line(reading, line, source.path.parent, origin)
+        else:
+            item = parse_conda(pin, origin)
+            if found := re.fullmatch(r"(.+)/[^/]+/[^/]+-([^-/]+)\.(?:conda|tar\.bz2)", url):
+                item = replace(item, channel=found[1], build=found[2])
+            document.conda.append(item)

@@ -1,0 +1,99 @@
+"""pip's requirements format, which is also the format of a `pip:` section."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from torchkiln.errors import InputError, suggest
+from torchkiln.spec.model import Address, Note
+from torchkiln.spec.pip_syntax import parse_requirement
+from torchkiln.spec.readers import local_project
+from torchkiln.spec.readers.context import Reading, Source
+from torchkiln.text import Origin
+
+_SHORT = {
+    "-r": "--requirement",
+    "-c": "--constraint",
+    "-e": "--editable",
+    "-i": "--index-url",
+    "-f": "--find-links",
+    "-U": "--upgrade",
+}
+_WITH_VALUE = (
+    *("--requirement", "--constraint", "--editable", "--index-url", "--extra-index-url", "--find-links"),
+    *("--hash", "--trusted-host", "--no-binary", "--only-binary", "--use-feature", "--use-deprecated"),
+    *("--config-settings", "--global-option", "--install-option"),
+)
+_SWITCHES = (
+    *("--pre", "--no-index", "--prefer-binary", "--require-hashes", "--no-deps", "--no-build-isolation"),
+    *("--no-cache-dir", "--upgrade", "--force-reinstall", "--ignore-installed"),
+)
+_COMMENT = re.compile(r"(^|\s)#.*")
+_OPTION_START = re.compile(r"(?<!\S)(?=--[a-z]|-[a-zA-Z])")
+_OPTION = re.compile(r"(--[\w-]+|-[a-zA-Z])\s*=?\s*(.*)", re.DOTALL)
+_PIP_LIST_HEADER = re.compile(r"\s*Package +Version.*\n-+ +-+.*")
+_PIP_LIST_ROW = re.compile(r"^(\S+) +(\d\S*).*", re.MULTILINE)
+
+
+def read(reading: Reading, source: Source, *, constraints: bool = False) -> None:
+    text = source.text
+    if header := _PIP_LIST_HEADER.match(text):
+        reading.document.notes.append(Note("read", source.label, "it is the output of `pip list`"))
+        text = "\n" * header[0].count("\n") + _PIP_LIST_ROW.sub(r"\1==\2", text[header.end() :])
+    for number, line in _logical_lines(text):
+        read_line(reading, line, source.path.parent, source.at(number), constraints=constraints)
+
+
+def read_line(reading: Reading, line: str, folder: Path, origin: Origin, *, constraints: bool = False) -> None:
+    """Read a requirement, options, or both. Relative paths start at `folder`."""
+    reading.check_size(origin)
+    requirement, *options = _OPTION_START.split(_COMMENT.sub("", line).strip())
+    if requirement.strip():
+        item = parse_requirement(requirement, origin)
+        if constraints:
+            reading.document.constraints.append(item)
+        else:
+            local_project.add(reading, item, folder, read)
+    for option in options:
+        found = _OPTION.match(option)
+        assert found
+        name, value = _SHORT.get(found[1], found[1].lower()), found[2].strip().strip("\"'")
+        if name not in _WITH_VALUE + _SWITCHES:
+            raise InputError(f"unknown pip option {found[1]} ({origin})", suggest(name, _SHORT.values()))
+        if name in _WITH_VALUE and not value:
+            raise InputError(f"{found[1]} needs a value ({origin})", "write it on the same line")
+        _apply(reading, name, value, folder, origin, constraints)
+        if name in _SWITCHES and value:  # as in "--pre torch"
+            read_line(reading, value, folder, origin, constraints=constraints)
+
+
+def _apply(reading: Reading, name: str, value: str, folder: Path, origin: Origin, constraints: bool) -> None:
+    document = reading.document
+    if name in ("--requirement", "--constraint"):
+        if re.match(r"https?://", value):
+            message = f"an include must be a file, since an address can change under the lock ({origin})"
+            raise InputError(message, "download it and include the copy")
+        with reading.open(local_project.path_of(value, folder), origin) as included:
+            read(reading, included, constraints=constraints or name == "--constraint")
+    elif name == "--editable":
+        local_project.add(reading, parse_requirement(value, origin, editable=True), folder, read)
+    elif name in ("--index-url", "--extra-index-url", "--find-links"):
+        if not re.match(r"https?://|\$\{", value):
+            value = local_project.stored_path(reading, local_project.path_of(value, folder))
+        document.addresses.append(Address("links" if name == "--find-links" else "index", value, origin))
+    elif name == "--hash":
+        document.notes.append(Note("dropped", name, "the lock has its own hashes", Origin(origin.file)))
+    else:
+        document.notes.append(Note("dropped", name, "torchkiln decides how packages are installed", origin))
+
+
+def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Lines joined at backslashes, each with the number of its first line."""
+    start, parts = 1, []
+    for number, line in enumerate([*text.split("\n"), ""], 1):
+        line = _COMMENT.sub("", line).rstrip()
+        parts.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            if joined := "".join(parts).strip():
+                yield start, joined
+            start, parts = number + 1, []

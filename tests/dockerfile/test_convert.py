@@ -1,0 +1,150 @@
+import os
+import re
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.dockerfile.cases import CASES
+from torchkiln.dockerfile import quoting
+from torchkiln.dockerfile.context import Context, parse_rules
+from torchkiln.dockerfile.convert import convert_text, unresolved
+from torchkiln.dockerfile.syntax import parse_dockerfile
+from torchkiln.dockerfile.words import Late, Value, expand, literal
+from torchkiln.errors import InputError
+
+TRAPS = [
+    "{{ x }}",
+    "{{{",
+    "\n%post",
+    "\n  %a",
+    "\nBootstrap: x",
+    "'",
+    '"',
+    "$a",
+    "`",
+    "\\",
+    " ",
+    "\n",
+    "a",
+    "é",
+    "#",
+    "}",
+]
+texts = st.lists(st.sampled_from(TRAPS), max_size=8).map("".join)
+
+
+def convert(text, **options):
+    return convert_text(text, "Dockerfile", Context(CASES / "basic"), unresolved, {}, **options)
+
+
+def shell_value(word):
+    return subprocess.run(["sh", "-c", f"printf %s {word}"], capture_output=True, text=True, check=True, env={}).stdout
+
+
+@given(pieces=st.lists(texts, min_size=1, max_size=3))
+def test_quoted_text_survives_both_apptainer_and_the_shell(pieces):
+    text = "".join(pieces)
+    default = Value((Late("UNSET", None, ":-" + quoting.double_quote(text)),)).shell()
+    for word in (quoting.quote(text), quoting.quote_pieces(pieces), default):
+        assert shell_value(word) == text
+        assert not re.search(r"(?im)\{\{|^\s*%|bootstrap:", f"x {word}\n{quoting.comment(text)}")
+
+
+@given(words=st.lists(st.from_regex(r"[a-z=%{&]{1,5}", fullmatch=True), min_size=1, max_size=6), data=st.data())
+def test_continuations_comments_and_blank_lines_change_nothing(words, data):
+    gaps = st.sampled_from([" ", " \\\n", " \\  \n", " \\\n# note \\\n", "\\\n\n ", " \\\n  # note\n"])
+    [run] = parse_dockerfile("run" + "".join(data.draw(gaps) + word for word in words), "f").instructions
+    assert (run.keyword, run.text.split(), run.origin.line) == ("RUN", words, 1)
+
+
+@given(
+    text=st.sampled_from([path.read_text() for path in sorted(CASES.glob("*/Dockerfile"))]),
+    edits=st.lists(st.tuples(st.integers(0, 500), st.integers(0, 6), st.text("[]{}:=@#$-*<,.'\"\\/ \na1", max_size=4))),
+)
+def test_a_damaged_dockerfile_is_converted_or_refused_with_a_remedy(text, edits):
+    for position, length, inserted in edits:
+        at = position % (len(text) + 1)
+        text = text[:at] + inserted + text[at + length :]
+    try:
+        outcome = convert(text).definition
+    except InputError as error:
+        outcome = error.hint
+    assert outcome
+
+
+@pytest.fixture(scope="module")
+def tree(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tree")
+    for name in ("a/b/c.py", "a/.x", "b/a", "c.py", "a+b/(c)"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    return folder
+
+
+@given(lines=st.lists(st.from_regex(r"!?/?((a|b|\*|\*\*|[ab]\?|\[a-b\]|\*\.py|a\+b|\(c\))/?){1,3}", fullmatch=True)))
+def test_find_and_python_ignore_the_same_files(tree, lines):
+    context = Context(tree, parse_rules(lines))
+    script = f"find . -regextype posix-extended ! -path . {context.find_expression()} -o -type f -print"
+    found = subprocess.check_output(["sh", "-c", script], cwd=tree, text=True).split()
+    files = [os.path.relpath(path, tree) for path in tree.rglob("*") if path.is_file()]
+    assert sorted(found) == sorted(f"./{name}" for name in files if not context.ignores(name))
+
+
+@pytest.mark.parametrize(
+    ("word", "value"),
+    [
+        ("${V%.*}-${V##*.}-${V#*.}-${V%%.*}", "12.1-105-1.105-12"),
+        ("${V/./_} ${V//./}", "12_1.105 121105"),
+        ("${E:-a}${E-b}${U-c}${E+d}${E:+e}${U:-${V:+f}}", "acdf"),
+        (r"""'$V'\$V"\$V\n"$""", r"$V$V$V\n$"),
+    ],
+)
+def test_expansion(word, value):
+    assert expand(word, {"V": literal("12.1.105"), "E": literal("")}.get, "\\").text == value
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("RUN --mount=type=ssh git clone x", "has no equivalent"),
+        ("RUN --security=insecure true", "has no equivalent"),
+        ("COPY --parents a b", "has no equivalent"),
+        ("ADD https://h.example/r.git /r", "git repository"),
+        ("FROM --platform=linux/arm64 b", "cannot be built here"),
+        ("FROM b:${TAG}", "not an image's name"),
+        ("COPY $SOMEWHERE /x", "could not be looked up"),
+        ("COPY --from=0 a b", "depends on itself"),
+        ("ENV a.b=1", "cannot set a variable"),
+        ('ENV A="open', "is missing"),
+        ("RUN <<END", "never ends"),
+        ("apt-get install x", "unknown instruction"),
+    ],
+)
+def test_what_would_differ_is_refused_with_its_line(line, cause):
+    with pytest.raises(InputError, match=rf"{cause}.* \(Dockerfile:2\)"):
+        convert(f"FROM a\n{line}\n")
+
+
+def test_a_backslash_quotes_a_here_document():
+    [run] = parse_dockerfile("RUN cat <<\\EOF\n$x\nEOF\n", "f").instructions
+    assert [(each.name, each.content, each.expands) for each in run.heredocs] == [("EOF", "$x\n", False)]
+
+
+def test_what_is_harmless_is_a_warning_with_its_line():
+    warnings = convert("FROM a\nEXPOSE 1\nHEALTHCHECK CMD x\nUSER u\nCOPY gone /\n").warnings
+    assert sorted(warning[-2] for warning in warnings) == list("2345")
+
+
+def test_the_command(user):
+    user.write("docker/Dockerfile", "")
+    (user.folder / "docker/Dockerfile").write_bytes("\ufeffFROM a\r\nCOPY src /src\r\nENV A='\u00a0b'\r\n".encode())
+    user.write("src/x", "")
+    assert "in the context folder: .\n" in user("convert", "docker", "--offline", "--output", "x.def").stderr
+    assert "export A='\u00a0b'" in (user.folder / "x.def").read_text()
+    user("convert", "docker", "--offline", "--output", "docker/Dockerfile", code=2)
+    user.write("Dockerfile", "FROM a\nRUN true\n")
+    done = user("convert", "Dockerfile", "--engine", "spython")
+    assert "From: a" in done.stdout
+    assert done.stderr.startswith("warning: spython")
