@@ -1,7 +1,11 @@
 """The failures that a user can meet. Each class owns its exit code."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+NO_NAMESPACES = re.compile(r"user namespace|max_user_namespaces|No setuid installation|uid_map")
+"""This matches what Apptainer says on a host that blocks user namespaces."""
 
 
 class KilnError(Exception):

@@ -29,7 +29,7 @@ class Stopped(BaseException):
 
 
 @dataclass(frozen=True)
-class Finished:
+class ProcessResult:
     code: int
     stdout: str
     stderr: str
@@ -39,7 +39,7 @@ class Finished:
         """The last lines of the output, where tools explain a failure."""
         return "\n".join((self.stderr.strip() or self.stdout.strip()).splitlines()[-15:])
 
-    def require(self, what: str, hint: str = "") -> "Finished":
+    def require(self, what: str, hint: str = "") -> "ProcessResult":
         if self.code != 0:
             raise ToolFailed(f"{what} failed with exit code {self.code}", hint, self.tail)
         return self
@@ -51,7 +51,7 @@ def capture(
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
     on_line: Callable[[str], None] | None = None,
-) -> Finished:
+) -> ProcessResult:
     """Run a tool and keep its output. If we are interrupted, it ends with all of its children."""
     pipe = subprocess.PIPE
     child = _start(argv, env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True)
@@ -61,7 +61,7 @@ def capture(
             stop_if_asked()
             stderr = pool.submit(_drain, child.stderr, None)
             stdout = _drain(child.stdout, on_line)
-            return Finished(_exit_code(child.wait()), stdout, stderr.result())
+            return ProcessResult(_exit_code(child.wait()), stdout, stderr.result())
         except BaseException:
             _kill(child)
             raise
@@ -70,7 +70,7 @@ def capture(
 
 
 @contextmanager
-def alongside(argv: Argv) -> Iterator[None]:
+def run_in_background(argv: Argv) -> Iterator[None]:
     """Keep a silent helper running for as long as the block lasts."""
     quiet = subprocess.DEVNULL
     with _start(argv, None, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True) as child:
@@ -135,7 +135,7 @@ def _kill(child: "subprocess.Popen[str]") -> None:
         os.killpg(child.pid, signal.SIGKILL)
 
 
-def hand_over(argv: Argv, *, env: Mapping[str, str] | None = None, cwd: Path | None = None) -> int:
+def run_attached(argv: Argv, *, env: Mapping[str, str] | None = None, cwd: Path | None = None) -> int:
     """Run a command on our own terminal and return its exit code."""
     child = _start(argv, env, cwd=cwd)
     # Ctrl-C reaches the child through the terminal; a scheduler's signals reach only us.

@@ -1,4 +1,4 @@
-"""Reading the text files that people write, however their editor saved them."""
+"""ReadContext the text files that people write, however their editor saved them."""
 
 import codecs
 import re

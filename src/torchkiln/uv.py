@@ -21,7 +21,7 @@ def run_uv(
     indexes: Sequence[str] = (),
     metadata: Sequence[dict[str, object]] = (),
     env: dict[str, str] | None = None,
-) -> process.Finished:
+) -> process.ProcessResult:
     """Run uv in `work`. A package comes from the first of `indexes` that has it, else from PyPI.
 
     `metadata` is taken on trust for the packages that it names.

@@ -1,4 +1,4 @@
-"""Reading a node: made-up /sys and /dev trees, a stand-in nvidia-smi, and made-up packages."""
+"""ReadContext a node: made-up /sys and /dev trees, a stand-in nvidia-smi, and made-up packages."""
 
 import os
 import sys

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchkiln.cluster import job_plan, slurm
-from torchkiln.cluster.allocation import Wishes
+from torchkiln.cluster.allocation import ResourceRequest
 from torchkiln.cluster.script import Work, quote
 from torchkiln.flavors import Variant
 from torchkiln.image.manifest import Manifest, TorchBuild
@@ -23,12 +23,20 @@ GOLDEN = Path(__file__).with_name("golden")
 TRAIN = ("python", "train.py", "--note", "it's $HOME")
 
 JOBS = {
-    "explorer": ("cu126", Wishes(gpu_type="h200", seconds=7200, mem="32G"), Work("command", TRAIN)),
-    "frontera": ("cu124", Wishes(seconds=7200), Work("each", ("python a.py --lr 0.1", "python b.py > 'b out'"))),
-    "setonix": ("rocm6.4", Wishes(gpus=8, nodes=2, account="pawsey1-gpu"), Work("distributed", TRAIN[1:])),
-    "marbec": ("cu121", Wishes(cpus=16, mem="64G", after=("12",)), Work("command", TRAIN, monitor=True)),
-    "lumi": ("rocm6.2", Wishes(gpus=2, account="project_1"), Work("each", ("python a.py", "python b.py"))),
-    "generic": ("cu121", Wishes(extra=(("--comment", 'a "b" #c'), ("-C", "a100"))), Work("bench", ("--threads=4",))),
+    "explorer": ("cu126", ResourceRequest(gpu_type="h200", seconds=7200, mem="32G"), Work("command", TRAIN)),
+    "frontera": (
+        "cu124",
+        ResourceRequest(seconds=7200),
+        Work("each", ("python a.py --lr 0.1", "python b.py > 'b out'")),
+    ),
+    "setonix": ("rocm6.4", ResourceRequest(gpus=8, nodes=2, account="pawsey1-gpu"), Work("distributed", TRAIN[1:])),
+    "marbec": ("cu121", ResourceRequest(cpus=16, mem="64G", after=("12",)), Work("command", TRAIN, monitor=True)),
+    "lumi": ("rocm6.2", ResourceRequest(gpus=2, account="project_1"), Work("each", ("python a.py", "python b.py"))),
+    "generic": (
+        "cu121",
+        ResourceRequest(extra=(("--comment", 'a "b" #c'), ("-C", "a100"))),
+        Work("bench", ("--threads=4",)),
+    ),
 }
 
 
@@ -48,8 +56,10 @@ def test_a_sites_script(project, monkeypatch, site):
     monkeypatch.delenv("WORK", raising=False)
     root = Path("/project")
     project = replace(project, root=root, settings=load_settings(root, {"TORCHKILN_CACHE": "/cache"}))
-    variant, wishes, work = JOBS[site]
-    script = job_plan.plan_job(project, find_site(project, site), [image(variant)], wishes, work, "", check=True).script
+    variant, resources, work = JOBS[site]
+    script = job_plan.plan_job(
+        project, find_site(project, site), [image(variant)], resources, work, "", check=True
+    ).script
     if os.environ.get("UPDATE_GOLDEN"):
         (GOLDEN / f"{site}.sh").write_text(script)
     assert script == (GOLDEN / f"{site}.sh").read_text()

@@ -5,7 +5,7 @@ import pytest
 import tomli
 
 from torchkiln.cluster import allocation, sinfo
-from torchkiln.cluster.allocation import Wishes, allocate
+from torchkiln.cluster.allocation import ResourceRequest, allocate
 from torchkiln.cluster.cost import cost_of
 from torchkiln.cluster.huggingface import wanted_files
 from torchkiln.durations import parse_duration
@@ -13,8 +13,8 @@ from torchkiln.settings import load_settings
 from torchkiln.sites import find_site
 
 
-def job(project, site, **wishes):
-    return allocate(find_site(project, site), Wishes(**wishes), wants_gpu=True)
+def job(project, site, **resources):
+    return allocate(find_site(project, site), ResourceRequest(**resources), wants_gpu=True)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_durations_mean_what_they_do_in_slurm(text, seconds):
 
 
 @pytest.mark.parametrize(
-    ("site", "wishes", "cost"),
+    ("site", "resources", "cost"),
     [
         ("frontera", {"seconds": 7200}, "6 SU (1 node x 2 h x 3 per node-hour)"),
         ("frontera", {"seconds": 60, "nodes": 2, "gpus": 4}, "1.5 SU (2 nodes x 0.25 h x 3 per node-hour)"),
@@ -50,12 +50,12 @@ def test_durations_mean_what_they_do_in_slurm(text, seconds):
         ("explorer", {}, "None"),
     ],
 )
-def test_the_cost(project, site, wishes, cost):
-    assert str(cost_of(job(project, site, **wishes))) == cost
+def test_the_cost(project, site, resources, cost):
+    assert str(cost_of(job(project, site, **resources))) == cost
 
 
 @pytest.mark.parametrize(
-    ("site", "wishes", "cause", "fix"),
+    ("site", "resources", "cause", "fix"),
     [
         ("explorer", {"seconds": 36000}, "allows 8:00:00, not 10:00:00", "multigpu"),
         ("explorer", {"gpus": 2}, "allows 1 GPU(s) in a job", "--partition multigpu"),
@@ -67,8 +67,8 @@ def test_the_cost(project, site, wishes, cost):
         ("marbec", {"gpus": 4}, "has 3 GPUs on a node", "lower --gpus"),
     ],
 )
-def test_a_job_that_cannot_work(project, site, wishes, cause, fix):
-    [problem] = allocation.problems(job(project, site, **wishes))
+def test_a_job_that_cannot_work(project, site, resources, cause, fix):
+    [problem] = allocation.problems(job(project, site, **resources))
     assert cause in problem.message
     assert fix in problem.fix
 

@@ -11,7 +11,7 @@ from torchkiln.dockerfile import quoting
 from torchkiln.dockerfile.context import Context, parse_rules
 from torchkiln.dockerfile.convert import convert_text, unresolved
 from torchkiln.dockerfile.syntax import parse_dockerfile
-from torchkiln.dockerfile.words import Late, Value, expand, literal
+from torchkiln.dockerfile.words import DeferredExpansion, Value, expand, literal
 from torchkiln.errors import InputError
 
 TRAPS = [
@@ -46,7 +46,7 @@ def shell_value(word):
 @given(pieces=st.lists(texts, min_size=1, max_size=3))
 def test_quoted_text_survives_both_apptainer_and_the_shell(pieces):
     text = "".join(pieces)
-    default = Value((Late("UNSET", None, ":-" + quoting.double_quote(text)),)).shell()
+    default = Value((DeferredExpansion("UNSET", None, ":-" + quoting.double_quote(text)),)).shell()
     for word in (quoting.quote(text), quoting.quote_pieces(pieces), default):
         assert shell_value(word) == text
         assert not re.search(r"(?im)\{\{|^\s*%|bootstrap:", f"x {word}\n{quoting.comment(text)}")

@@ -4,7 +4,7 @@ from packaging.version import Version
 from torchkiln.errors import InputError
 from torchkiln.flavors import FLAVORS, Variant, companion_range, find_flavor, fits_pypi_variant
 from torchkiln.lock.torch.advice import automatic_flavor, fitting_flavors
-from torchkiln.lock.torch.candidates import known_offers, picks
+from torchkiln.lock.torch.candidates import candidate_sets, known_candidates
 from torchkiln.spec.loader import load_spec
 from torchkiln.target import Target
 
@@ -54,7 +54,7 @@ def test_pypis_torchaudio_is_of_one_variant():
     ],
 )
 def test_the_best_pick(spec, text, flavor, best):
-    torch = picks(known_offers(FLAVORS[flavor]), spec(text))[0].torch
+    torch = candidate_sets(known_candidates(FLAVORS[flavor]), spec(text))[0].torch
     assert (torch.variant.name, str(torch.version), torch.python) == best
 
 

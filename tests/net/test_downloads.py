@@ -7,7 +7,7 @@ from torchkiln.errors import InputError, Unavailable
 from torchkiln.net.downloads import Artifact, fetch
 from torchkiln.net.index import project_links
 from torchkiln.net.mirrors import default_pip_index, find_mirrors
-from torchkiln.net.urls import redact, storable
+from torchkiln.net.urls import redact, strip_credentials
 
 CONTENT = bytes(range(256)) * 64
 
@@ -52,7 +52,7 @@ def test_the_cache_is_used_and_checked(project, server, artifact):
 def test_a_host_that_never_answers_is_given_up(project, monkeypatch):
     monkeypatch.setattr("torchkiln.net.http._DEADLINE_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(Unavailable, match="timed out"):
-        project_links(project.http, f"http://127.0.0.1:{silent.getsockname()[1]}", "torch", hasty=True)
+        project_links(project.http, f"http://127.0.0.1:{silent.getsockname()[1]}", "torch", fail_fast=True)
 
 
 def test_a_mirror_can_be_a_folder(project, tmp_path):
@@ -84,8 +84,8 @@ def test_other_options_do_not_reach_the_solvers(project, monkeypatch):
 )
 def test_credentials_are_neither_shown_nor_stored(url):
     assert "secret" not in redact(f"cannot fetch {url}: no")
-    assert storable(url) == "https://h.example/a"
+    assert strip_credentials(url) == "https://h.example/a"
 
 
 def test_a_placeholder_is_stored():
-    assert storable("https://me:${TOKEN}@h.example/a") == "https://me:${TOKEN}@h.example/a"
+    assert strip_credentials("https://me:${TOKEN}@h.example/a") == "https://me:${TOKEN}@h.example/a"

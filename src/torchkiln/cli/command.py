@@ -53,7 +53,7 @@ class Command(Task[Body]):
     def arg_opts(self, name: str, default: Any, taken_names: set[str]) -> dict[str, Any]:
         options = super().arg_opts(name, None if default == () else default, taken_names)  # type: ignore[arg-type]
         # Invoke would take "--help" for a positional value.
-        own_words = sys.argv[: len(sys.argv) - len(trailing_words())]
+        own_words = sys.argv[: len(sys.argv) - len(passthrough_args())]
         return options | {"positional": False} if {"--help", "-h"} & set(own_words) else options
 
     def __call__(self, context: Context, /, *args: Any, **options: Any) -> None:  # type: ignore[override]
@@ -97,7 +97,7 @@ def program_name() -> str:
     return "invoke" if (script.parent.name if script.suffix else script.name) in ("invoke", "inv") else "torchkiln"
 
 
-def trailing_words() -> list[str]:
+def passthrough_args() -> list[str]:
     """The words after `--`, exactly. Invoke's own remainder joins them and loses their quoting."""
     return sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
 

@@ -1,14 +1,14 @@
-"""Reading the options that say what a job needs."""
+"""ReadContext the options that say what a job needs."""
 
 import re
 from collections.abc import Sequence
 
-from torchkiln.cluster.allocation import OUR_FLAGS, Wishes
+from torchkiln.cluster.allocation import OUR_FLAGS, ResourceRequest
 from torchkiln.durations import ADVICE, parse_duration
 from torchkiln.errors import InputError
 
 
-def read_wishes(
+def parse_resources(
     *,
     gpus: str = "",
     gpu_type: str = "",
@@ -20,13 +20,13 @@ def read_wishes(
     partition: str = "",
     after: Sequence[str] = (),
     sbatch: Sequence[str] = (),
-) -> Wishes:
+) -> ResourceRequest:
     try:
         seconds = parse_duration(time) if time else 0
     except ValueError as error:
         raise InputError(f"--time cannot be {time!r}", ADVICE) from error
     ids = [each for text in after for each in re.split("[,:]", text)]
-    return Wishes(
+    return ResourceRequest(
         gpus=int(checked("--gpus", gpus, "[0-9]{1,4}", "give the number of GPUs on each node")) if gpus else None,
         gpu_type=checked("--gpu-type", gpu_type, r"[\w.+-]*", "give Slurm's name for it, as in a100"),
         nodes=int(checked("--nodes", nodes or "1", "[1-9][0-9]{0,4}", "give a number")),

@@ -10,25 +10,25 @@ from packaging.version import Version
 
 from torchkiln.cli.command import program_name
 from torchkiln.cluster import compatibility
-from torchkiln.cluster.allocation import Wishes, allocate, as_arguments
-from torchkiln.cluster.compatibility import Place, Problem
+from torchkiln.cluster.allocation import ResourceRequest, allocate, as_arguments
+from torchkiln.cluster.compatibility import Placement, Problem
 from torchkiln.flavors import Flavor
 from torchkiln.lock.model import Lock
 from torchkiln.project import Project
 from torchkiln.sites import find_site
 
-_BUILD_JOB = Wishes(seconds=1800)
+_BUILD_JOB = ResourceRequest(seconds=1800)
 
 
-def find_place(project: Project, site: str, gpu_type: str) -> Place:
+def find_placement(project: Project, site: str, gpu_type: str) -> Placement:
     profile = find_site(project, site)
-    return Place(profile, profile.partition, gpu_type)
+    return Placement(profile, profile.partition, gpu_type)
 
 
 @dataclass(frozen=True)
 class SiteCheck:
     project: Project
-    place: Place
+    place: Placement
     binding: bool
     """Whether the user named the site. One that was only detected need not be where the image will run."""
     enabled: bool

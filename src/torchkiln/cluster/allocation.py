@@ -1,4 +1,4 @@
-"""What a job asks of Slurm: the user's wishes, filled in from the site's profile and checked against it."""
+"""What a job asks of Slurm: the user's resources, filled in from the site's profile and checked against it."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from string import Template
 
-from torchkiln.cluster.compatibility import Place, Problem
+from torchkiln.cluster.compatibility import Placement, Problem
 from torchkiln.durations import format_duration
 from torchkiln.sites import Partition, Site
 
@@ -26,7 +26,7 @@ _TIME_WHERE_CHARGED = 3600
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ResourceRequest:
     """Empty or 0 leaves a choice to the site."""
 
     gpus: int | None = None
@@ -46,45 +46,45 @@ class Wishes:
 @dataclass(frozen=True)
 class Allocation:
     site: Site
-    wishes: Wishes
+    resources: ResourceRequest
 
     @property
     def gpus(self) -> int:
-        return self.wishes.gpus or 0
+        return self.resources.gpus or 0
 
     @property
     def limits(self) -> Partition:
-        return self.site.limits(self.wishes.partition)
+        return self.site.limits(self.resources.partition)
 
     @property
-    def place(self) -> Place:
-        return Place(self.site, self.wishes.partition, self.wishes.gpu_type)
+    def place(self) -> Placement:
+        return Placement(self.site, self.resources.partition, self.resources.gpu_type)
 
     @property
     def cpus(self) -> int:
         """0 leaves it to Slurm, whose default is one core however many GPUs there are to feed."""
         fewest = self.gpus if self.gpus > 1 and not self.limits.whole_nodes else 0
-        return self.wishes.cpus or self.site.cores_per_gpu * self.gpus or fewest
+        return self.resources.cpus or self.site.cores_per_gpu * self.gpus or fewest
 
     @property
     def options(self) -> list[tuple[str, str]]:
         """For sbatch or salloc."""
-        wishes = self.wishes
+        resources = self.resources
         # What the user typed is passed on even if the site is said to reject it, since --no-check leads here.
-        ours = {"--ntasks": str(wishes.nodes), "--cpus-per-task": str(self.cpus or "")}
+        ours = {"--ntasks": str(resources.nodes), "--cpus-per-task": str(self.cpus or "")}
         options = {
-            "--partition": wishes.partition,
-            "--account": wishes.account,
-            "--nodes": str(wishes.nodes),
+            "--partition": resources.partition,
+            "--account": resources.account,
+            "--nodes": str(resources.nodes),
             **{name: value for name, value in ours.items() if name not in self.site.rejects},
-            **({"--cpus-per-task": str(wishes.cpus)} if wishes.cpus else {}),
+            **({"--cpus-per-task": str(resources.cpus)} if resources.cpus else {}),
             **self._gpu_request,
-            "--mem": wishes.mem,
-            "--time": format_duration(wishes.seconds) if wishes.seconds else "",
-            "--dependency": ":".join(("afterany", *wishes.after)) if wishes.after else "",
+            "--mem": resources.mem,
+            "--time": format_duration(resources.seconds) if resources.seconds else "",
+            "--dependency": ":".join(("afterany", *resources.after)) if resources.after else "",
         }
         extra = []
-        for name, value in wishes.extra:
+        for name, value in resources.extra:
             if name in ("--gres", "--dependency") and options.get(name):  # a second one would replace ours
                 options[name] += f",{value}"
             else:
@@ -94,12 +94,12 @@ class Allocation:
     @property
     def step_options(self) -> list[str]:
         """One task on each node, with all of the job's cores and GPUs there, which it may not inherit."""
-        options = {"--nodes": self.wishes.nodes, "--ntasks": self.wishes.nodes, "--cpus-per-task": self.cpus}
+        options = {"--nodes": self.resources.nodes, "--ntasks": self.resources.nodes, "--cpus-per-task": self.cpus}
         return [f"{name}={value}" for name, value in (options | self._gpu_request).items() if value]
 
     @property
     def _gpu_request(self) -> dict[str, str]:
-        count = ":".join(filter(None, (self.wishes.gpu_type, str(self.gpus))))
+        count = ":".join(filter(None, (self.resources.gpu_type, str(self.gpus))))
         forms = {"gres": {"--gres": f"gpu:{count}"}, "gpus-per-node": {"--gpus-per-node": count}, "none": {}}
         return forms[self.site.gpu_request] if self.gpus else {}
 
@@ -110,21 +110,22 @@ def as_arguments(options: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def allocate(
-    site: Site, wishes: Wishes, *, wants_gpu: bool, fills_node: bool = False, interactive: bool = False
+    site: Site, resources: ResourceRequest, *, wants_gpu: bool, fills_node: bool = False, interactive: bool = False
 ) -> Allocation:
     """With `fills_node`, the work can use every GPU of a node that is paid for as a whole."""
-    on_gpus = wants_gpu if wishes.gpus is None else wishes.gpus > 0
+    on_gpus = wants_gpu if resources.gpus is None else resources.gpus > 0
     special = site.cpu_partition if not on_gpus else site.interactive_partition if interactive else ""
-    partition = wishes.partition or os.environ.get("SBATCH_PARTITION") or special or site.partition
+    partition = resources.partition or os.environ.get("SBATCH_PARTITION") or special or site.partition
     limits = site.limits(partition)
     usual_gpus = (limits.gpus_per_node or 1) if fills_node and limits.whole_nodes else 1
     charged = limits.node_rate or limits.gpu_rate
     filled = replace(
-        wishes,
+        resources,
         partition=partition,
-        gpus=usual_gpus * on_gpus if wishes.gpus is None else wishes.gpus,
-        seconds=wishes.seconds or (min(_TIME_WHERE_CHARGED, limits.max_time or _TIME_WHERE_CHARGED) if charged else 0),
-        account=wishes.account or os.environ.get("SBATCH_ACCOUNT") or expanded(site.account, os.environ),
+        gpus=usual_gpus * on_gpus if resources.gpus is None else resources.gpus,
+        seconds=resources.seconds
+        or (min(_TIME_WHERE_CHARGED, limits.max_time or _TIME_WHERE_CHARGED) if charged else 0),
+        account=resources.account or os.environ.get("SBATCH_ACCOUNT") or expanded(site.account, os.environ),
     )
     return Allocation(site, filled)
 
@@ -138,14 +139,14 @@ def expanded(text: str, environ: Mapping[str, str]) -> str:
 
 
 def problems(allocation: Allocation) -> Iterator[Problem]:
-    site, wishes = allocation.site, allocation.wishes
-    where = f"{site.title}'s partition {wishes.partition}" if wishes.partition else site.title
+    site, resources = allocation.site, allocation.resources
+    where = f"{site.title}'s partition {resources.partition}" if resources.partition else site.title
     for message, flag in _over_limits(allocation):
         roomy = [
             name
             for name in site.partitions
             if site.limits(name) != Partition()
-            and not any(_over_limits(Allocation(site, replace(wishes, partition=name))))
+            and not any(_over_limits(Allocation(site, replace(resources, partition=name))))
         ]
         yield Problem(
             f"{where} {message}", f"lower {flag}" + (f", or use --partition {' or '.join(roomy)}" if roomy else "")
@@ -153,31 +154,31 @@ def problems(allocation: Allocation) -> Iterator[Problem]:
     for name, _ in allocation.options:
         if name in site.rejects:
             yield Problem(f"{site.title} rejects {name}", f"leave out {OUR_FLAGS.get(name, name)}")
-    if site.account_form and wishes.account and not fnmatchcase(wishes.account, site.account_form):
-        message = f"an account at {site.title} looks like {site.account_form}, not {wishes.account}"
-        yield Problem(message, f"use --account {site.account_form.replace('*', wishes.account)}")
+    if site.account_form and resources.account and not fnmatchcase(resources.account, site.account_form):
+        message = f"an account at {site.title} looks like {site.account_form}, not {resources.account}"
+        yield Problem(message, f"use --account {site.account_form.replace('*', resources.account)}")
 
 
 def _over_limits(allocation: Allocation) -> Iterator[tuple[str, str]]:
-    limits, wishes = allocation.limits, allocation.wishes
-    if 0 < limits.max_time < wishes.seconds:
-        yield f"allows {format_duration(limits.max_time)}, not {format_duration(wishes.seconds)}", "--time"
-    if 0 < limits.max_nodes < wishes.nodes:
-        yield f"allows {limits.max_nodes} node(s), not {wishes.nodes}", "--nodes"
-    if allocation.gpus and allocation.site.gpus_in(wishes.partition) == {}:
+    limits, resources = allocation.limits, allocation.resources
+    if 0 < limits.max_time < resources.seconds:
+        yield f"allows {format_duration(limits.max_time)}, not {format_duration(resources.seconds)}", "--time"
+    if 0 < limits.max_nodes < resources.nodes:
+        yield f"allows {limits.max_nodes} node(s), not {resources.nodes}", "--nodes"
+    if allocation.gpus and allocation.site.gpus_in(resources.partition) == {}:
         yield "has no GPUs", "--gpus"
     if 0 < limits.gpus_per_node < allocation.gpus:
         yield f"has {limits.gpus_per_node} GPUs on a node, not {allocation.gpus}", "--gpus, which counts for each node"
-    elif 0 < limits.max_gpus < allocation.gpus * wishes.nodes:
-        yield f"allows {limits.max_gpus} GPU(s) in a job, not {allocation.gpus * wishes.nodes}", "--gpus"
+    elif 0 < limits.max_gpus < allocation.gpus * resources.nodes:
+        yield f"allows {limits.max_gpus} GPU(s) in a job, not {allocation.gpus * resources.nodes}", "--gpus"
 
 
 def cautions(allocation: Allocation) -> Iterator[str]:
-    site, wishes, limits = allocation.site, allocation.wishes, allocation.limits
-    if site.account_form and not wishes.account:
+    site, resources, limits = allocation.site, allocation.resources, allocation.limits
+    if site.account_form and not resources.account:
         yield f"{site.title} needs --account, in the form {site.account_form}"
-    if site.partitions and wishes.partition not in (*site.partitions, ""):
-        yield f"no partition {wishes.partition} is known at {site.title}, so its limits are not checked"
+    if site.partitions and resources.partition not in (*site.partitions, ""):
+        yield f"no partition {resources.partition} is known at {site.title}, so its limits are not checked"
     if limits.whole_nodes and (idle := limits.gpus_per_node - allocation.gpus) > 0:
         yield (
             f"{idle} of each node's {limits.gpus_per_node} GPUs are paid for and idle; "

@@ -22,7 +22,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     """Where a job may land."""
 
     site: Site
@@ -38,7 +38,7 @@ class Place:
         return {name: gpu for name, gpu in known.items() if gpu}
 
 
-def objection(place: Place, variant: Variant, torch: Version) -> str:
+def incompatibility_reason(place: Placement, variant: Variant, torch: Version) -> str:
     """Why this torch cannot use the GPUs there; empty if nothing that we know stands against it."""
     site, gpus = place.site, place.gpus
     if variant.vendor == "cpu":
@@ -53,27 +53,31 @@ def objection(place: Place, variant: Variant, torch: Version) -> str:
     return ""
 
 
-def flavor_objection(place: Place, flavor: Flavor) -> str:
+def flavor_incompatibility(place: Placement, flavor: Flavor) -> str:
     """What stands against its newest release, unless some release will do."""
     builds = [(v, series.last) for series in reversed(flavor.series) for v in flavor.variants if v in series.variants]
-    objections = [objection(place, *build) for build in builds or [(flavor.variants[0], Version("0"))]]
+    objections = [incompatibility_reason(place, *build) for build in builds or [(flavor.variants[0], Version("0"))]]
     return objections[0] if all(objections) else ""
 
 
-def best_flavors(place: Place) -> list[str]:
+def best_flavors(place: Placement) -> list[str]:
     """Those whose newest release suits; none if the site's GPUs are not known."""
     names = dict.fromkeys((*_PREFERRED, *MAIN_FLAVORS)) if place.gpus else {}
     newest = {name: _newest(FLAVORS[name]) for name in names if name != "cpu"}
-    return [name for name, build in newest.items() if build[0].architectures(build[1]) and not objection(place, *build)]
+    return [
+        name
+        for name, build in newest.items()
+        if build[0].architectures(build[1]) and not incompatibility_reason(place, *build)
+    ]
 
 
-def torch_problems(place: Place, variant: Variant, torch: Version) -> Iterator[Problem]:
-    if message := objection(place, variant, torch):
+def torch_problems(place: Placement, variant: Variant, torch: Version) -> Iterator[Problem]:
+    if message := incompatibility_reason(place, variant, torch):
         yield Problem(message, _remedy(place, variant, torch))
 
 
-def flavor_problems(place: Place, flavor: Flavor) -> Iterator[Problem]:
-    if message := flavor_objection(place, flavor):
+def flavor_problems(place: Placement, flavor: Flavor) -> Iterator[Problem]:
+    if message := flavor_incompatibility(place, flavor):
         yield Problem(message, _remedy(place, *_newest(flavor)))
 
 
@@ -93,11 +97,13 @@ def refuse(problems: list[Problem]) -> None:
         raise InputError(message, f"{fixes}. If the site's profile is wrong, --no-check skips this")
 
 
-def _remedy(place: Place, variant: Variant, torch: Version) -> str:
-    flavors = best_flavors(place) or [name for name in _PREFERRED if not flavor_objection(place, FLAVORS[name])]
+def _remedy(place: Placement, variant: Variant, torch: Version) -> str:
+    flavors = best_flavors(place) or [name for name in _PREFERRED if not flavor_incompatibility(place, FLAVORS[name])]
     fixes = [f"{', '.join(flavors)} would work: torchkiln build --flavor {flavors[0]}"] if flavors else []
     types = [
-        name for name in place.gpus if name and not objection(Place(place.site, place.partition, name), variant, torch)
+        name
+        for name in place.gpus
+        if name and not incompatibility_reason(Placement(place.site, place.partition, name), variant, torch)
     ]
     fixes += [f"ask for --gpu-type {' or '.join(types)}"] * bool(types)
     return ", or ".join(fixes) or "no GPU flavor is known to work there"

@@ -18,15 +18,15 @@ class Cost:
 
 def cost_of(allocation: Allocation) -> Cost | None:
     """None where the profile has no rate."""
-    site, wishes, limits = allocation.site, allocation.wishes, allocation.limits
-    hours = max(wishes.seconds, site.minimum_charge) / 3600
+    site, resources, limits = allocation.site, allocation.resources, allocation.limits
+    hours = max(resources.seconds, site.minimum_charge) / 3600
     gpus = allocation.gpus
     if limits.share:
-        gpus = max(gpus, ceil(allocation.cpus / limits.share.cores), ceil(gigabytes(wishes.mem) / limits.share.gb))
-    if any(name == "--exclusive" for name, _ in wishes.extra):
+        gpus = max(gpus, ceil(allocation.cpus / limits.share.cores), ceil(gigabytes(resources.mem) / limits.share.gb))
+    if any(name == "--exclusive" for name, _ in resources.extra):
         gpus = limits.gpus_per_node or gpus
     count, what, rate = (1, "node", limits.node_rate) if limits.node_rate else (gpus, "GPU", limits.gpu_rate)
-    count *= wishes.nodes
+    count *= resources.nodes
     if not (rate and count):
         return None
     sum_ = f"{count} {what}{'s' * (count > 1)} x {_number(hours)} h x {_number(rate)} per {what}-hour"

@@ -1,4 +1,4 @@
-"""From images and wishes to a checked job."""
+"""From images and resources to a checked job."""
 
 import os
 import re
@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torchkiln.cluster import allocation, slurm
-from torchkiln.cluster.allocation import Allocation, Wishes
-from torchkiln.cluster.compatibility import Place, Problem, format_problems, refuse, torch_problems
+from torchkiln.cluster.allocation import Allocation, ResourceRequest
+from torchkiln.cluster.compatibility import Placement, Problem, format_problems, refuse, torch_problems
 from torchkiln.cluster.script import Container, Work, batch_script
 from torchkiln.cluster.sinfo import draft_profile
 from torchkiln.errors import InputError, KilnError
 from torchkiln.flavors import Variant
-from torchkiln.image.store import Image, lasting_path
+from torchkiln.image.store import Image, resolve_store_path
 from torchkiln.project import Project
 from torchkiln.runtime import apptainer
 from torchkiln.sites import Site
@@ -29,13 +29,20 @@ class JobPlan:
 
 
 def plan_job(
-    project: Project, site: Site, images: Sequence[Image], wishes: Wishes, work: Work, name: str, *, check: bool
+    project: Project,
+    site: Site,
+    images: Sequence[Image],
+    resources: ResourceRequest,
+    work: Work,
+    name: str,
+    *,
+    check: bool,
 ) -> JobPlan:
     spreads = work.kind in ("each", "distributed", "bench")
-    job = plan_allocation(project, site, images, wishes, check=check, fills_node=spreads)
-    if work.kind == "each" and len(work.words) < job.gpus * wishes.nodes:
-        project.reporter.warn(f"{len(work.words)} command(s) leave some of the {job.gpus * wishes.nodes} GPUs idle")
-    if not spreads and wishes.nodes > 1:
+    job = plan_allocation(project, site, images, resources, check=check, fills_node=spreads)
+    if work.kind == "each" and len(work.argv) < job.gpus * resources.nodes:
+        project.reporter.warn(f"{len(work.argv)} command(s) leave some of the {job.gpus * resources.nodes} GPUs idle")
+    if not spreads and resources.nodes > 1:
         project.reporter.warn("the command runs once on each node; --distributed would start torchrun across them")
     if check and all(image.manifest for image in images):
         on_gpu = [job.gpus and apptainer.gpu_vendor(image) != "cpu" for image in images]
@@ -57,10 +64,10 @@ def plan_job(
 
 
 def plan_allocation(
-    project: Project, site: Site, images: Sequence[Image], wishes: Wishes, *, check: bool, **use: bool
+    project: Project, site: Site, images: Sequence[Image], resources: ResourceRequest, *, check: bool, **use: bool
 ) -> Allocation:
     for_gpus = [image for image in images if not image.manifest or apptainer.gpu_vendor(image) != "cpu"]
-    job = allocation.allocate(with_live_partitions(site), wishes, wants_gpu=bool(for_gpus), **use)
+    job = allocation.allocate(with_live_partitions(site), resources, wants_gpu=bool(for_gpus), **use)
     if any(image.tag for image in images):
         raise InputError("a job cannot run a Docker image", "build it with --format sif")
     if check:
@@ -73,7 +80,7 @@ def plan_allocation(
     return job
 
 
-def image_problems(place: Place, image: Image, *, on_gpus: bool = True) -> Iterator[Problem]:
+def image_problems(place: Placement, image: Image, *, on_gpus: bool = True) -> Iterator[Problem]:
     if manifest := image.manifest:
         if on_gpus:
             yield from torch_problems(place, Variant(manifest.variant), manifest.torch.release)
@@ -103,12 +110,12 @@ def container_for(project: Project, job: Allocation, images: Sequence[Image]) ->
     # A module's runtime may exist only on the nodes, so what works here says nothing about it.
     mode, fallback = ((), None) if program == "env" or site.modules else _as_on_this_host(project, images[0], program)
     flags = [apptainer.GPU_FLAGS[vendor] for vendor in sorted(vendors) if site.gpu_flag]
-    account = job.wishes.account
+    account = job.resources.account
     binds = [allocation.expanded(bind, os.environ) for bind in site.binds if account or "{account}" not in bind]
     ours = [project.root, project.settings.logs_dir, project.settings.results_dir]
     outermost = [str(path) for path in ours if not any(other in path.parents for other in ours)]
     return Container(
-        images=tuple(lasting_path(project, image) for image in images),
+        images=tuple(resolve_store_path(project, image) for image in images),
         vendor=min(vendors, default="cpu"),
         modules=site.modules,
         runtime=program,

@@ -19,7 +19,7 @@ from torchkiln.records import Record, parse_record
 
 # A controller serves the whole cluster, so it is asked less and less often.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.3, 15.0
-_MOST_SILENCES = 20
+_MOST_FAILED_QUERIES = 20
 
 
 class Job(Record):
@@ -83,14 +83,14 @@ def unfinished_jobs(project: Project) -> dict[str, str]:
 def follow(project: Project, job: Job, write: Callable[[str], object]) -> Status:
     """Pass on the log as it grows, until the job is over."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-    position, pause, next_question, silences = 0, _FIRST_PAUSE, 0.0, 0
+    position, pause, next_question, failures = 0, _FIRST_PAUSE, 0.0, 0
     now = Status("PENDING")
     while True:
         if time.monotonic() >= next_question:
             try:
-                now, silences = status(project, job, slurm.queued()), 0
+                now, failures = status(project, job, slurm.queued()), 0
             except ToolFailed:  # a busy controller does not end the job
-                if (silences := silences + 1) > _MOST_SILENCES:
+                if (failures := failures + 1) > _MOST_FAILED_QUERIES:
                     raise
             if now.state == "PENDING" and now.reason:
                 project.reporter.note(f"job {job.id} waits: {now.reason}")

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from torchkiln.cluster.allocation import Allocation, Wishes
+from torchkiln.cluster.allocation import Allocation, ResourceRequest
 from torchkiln.cluster.job_plan import container_for
 from torchkiln.cluster.script import kernel_script
 from torchkiln.errors import InputError
@@ -36,7 +36,7 @@ def kernel_folder(project: Project, image: Image, name: str) -> Path:
 
 def register_kernel(project: Project, site: Site, image: Image, folder: Path) -> None:
     # Unlike a queued job, a kernel should follow the image when it is built again.
-    container = replace(container_for(project, Allocation(site, Wishes()), [image]), images=(image.path,))
+    container = replace(container_for(project, Allocation(site, ResourceRequest()), [image]), images=(image.path,))
     description = {
         "argv": ["/bin/bash", *["-l"] * bool(site.modules), str(folder / _LAUNCHER), "{connection_file}"],
         "display_name": f"{folder.name} (torchkiln)",

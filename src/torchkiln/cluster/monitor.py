@@ -16,7 +16,7 @@ def monitoring(project: Project) -> Iterator[None]:
         def call(function: str) -> process.Argv:
             return ["bash", "-c", f'. "$0" && {function}', TEMPLATES / "monitor.bash", work / "samples"]
 
-        with process.alongside(call('sample_gpus >"$1"')):
+        with process.run_in_background(call('sample_gpus >"$1"')):
             yield
         (work / "samples").touch()
         sys.stdout.flush()

@@ -35,7 +35,7 @@ class Container:
 class Work:
     kind: str
     """command, each, distributed or bench."""
-    words: tuple[str, ...]
+    argv: tuple[str, ...]
     """The command; for `each`, the lines; for `bench`, its options."""
     monitor: bool = False
     doctor: tuple[str, ...] = ()

@@ -47,7 +47,7 @@ def available() -> bool:
     return shutil.which("sbatch") is not None
 
 
-def _ask(*argv: str | Path, without: Collection[str] = ()) -> process.Finished:
+def _ask(*argv: str | Path, without: Collection[str] = ()) -> process.ProcessResult:
     if not shutil.which(argv[0]):
         hint = "run this on the cluster's login node; `submit --script-only` needs no Slurm"
         raise Unavailable(f"Slurm's {argv[0]} is not on PATH", hint)

@@ -49,10 +49,10 @@ def install_conda(
     sizes = {package.name: path.stat().st_size for package, path in archives}
 
     present = [_record_of(beside)] if beside else []
-    pretence = record_path(folder, beside) if beside else None
-    if pretence:
-        pretence.parent.mkdir(parents=True, exist_ok=True)
-        rattler.PrefixRecord(present[0], rattler.PrefixPaths()).write_to_path(pretence, False)
+    placeholder = record_path(folder, beside) if beside else None
+    if placeholder:
+        placeholder.parent.mkdir(parents=True, exist_ok=True)
+        rattler.PrefixRecord(present[0], rattler.PrefixPaths()).write_to_path(placeholder, False)
 
     async def install() -> None:
         records = await asyncio.gather(*(rattler.RepoDataRecord.from_package_archive(p) for _, p in archives))
@@ -71,10 +71,10 @@ def install_conda(
     except Exception as error:  # rattler's exceptions share no base class
         hint = "if the disk is full, TORCHKILN_CACHE moves the working space"
         raise ToolFailed("installing the conda packages failed", hint, str(error)) from error
-    if pretence:
-        pretence.unlink()
+    if placeholder:
+        placeholder.unlink()
     for package, _ in archives:
-        _forget_this_machine(folder, package)
+        _normalize_prefix_record(folder, package)
 
 
 def _record_of(package: CondaPackage) -> rattler.RepoDataRecord:
@@ -86,7 +86,7 @@ def record_path(folder: Path, package: CondaPackage) -> Path:
     return folder / "conda-meta" / f"{package.name}-{package.version}-{package.build}.json"
 
 
-def _forget_this_machine(folder: Path, package: CondaPackage) -> None:
+def _normalize_prefix_record(folder: Path, package: CondaPackage) -> None:
     path = record_path(folder, package)
     record = {key: value for key, value in json.loads(path.read_bytes()).items() if key not in _LOCAL_FIELDS}
     record |= {"url": package.url, "channel": package.url.rsplit("/", 2)[0].removeprefix(f"{ALIAS}/")}

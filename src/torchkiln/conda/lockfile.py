@@ -64,7 +64,7 @@ def parse_conda_lock(text: str, label: str) -> tuple[CondaPackage, ...]:
     return packages
 
 
-def needed_by(roots: Iterable[str], packages: Iterable[CondaPackage]) -> tuple[CondaPackage, ...]:
+def dependency_closure(roots: Iterable[str], packages: Iterable[CondaPackage]) -> tuple[CondaPackage, ...]:
     """The named packages and everything that they depend on."""
     by_name = {package.name: package for package in packages}
     seen: set[str] = set()

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchkiln.dockerfile.quoting import comment
 from torchkiln.dockerfile.syntax import Instruction
-from torchkiln.dockerfile.words import BadWord, Late, Value, expand, literal
+from torchkiln.dockerfile.words import DeferredExpansion, ExpansionError, Value, expand, literal
 
 # The shell or the runtime sets these, where Docker leaves them unset.
 _NOT_FROM_A_BASE = {"HOME", "PWD", "OLDPWD", "UID", "EUID", "GID", "PPID", "IFS", "OPTIND", "PS1", "TERM"}
@@ -56,16 +56,18 @@ class Stage:
     def lookup(self, name: str) -> Value | None:
         if name in self.env:
             value = self.env[name]
-            return Value((Late(name, value.text),)) if value.late else value
+            return Value((DeferredExpansion(name, value.text),)) if value.late else value
         if name in self.base_env:
             text = self.base_env[name]
-            return literal(text) if name in _NOT_FROM_A_BASE else Value((Late(name, text),))
+            return literal(text) if name in _NOT_FROM_A_BASE else Value((DeferredExpansion(name, text),))
         if name in self.args:
             return self.args[name]
         unknown = self.config is None and name not in _NOT_FROM_A_BASE and re.match(r"[A-Za-z_]", name)
         if not unknown:
             return None
-        return Value((Late(name, "", unset=True) if name in self.valueless else Late(name, None),))
+        return Value(
+            (DeferredExpansion(name, "", unset=True) if name in self.valueless else DeferredExpansion(name, None),)
+        )
 
     def freeze(self, value: Value, lines: list[str]) -> Value:
         """The value as it is now, whatever becomes of the variables in it. The line that keeps it goes in `lines`."""
@@ -73,12 +75,12 @@ class Stage:
             return literal(value.text)
         self.frozen += 1
         lines.append(f"kiln_value{self.frozen}={value.shell()}")
-        return Value((Late(f"kiln_value{self.frozen}", value.text),))
+        return Value((DeferredExpansion(f"kiln_value{self.frozen}", value.text),))
 
     def value(self, instruction: Instruction, word: str, *, quotes: bool = True) -> Value:
         try:
             return expand(word, self.lookup, self.escape, quotes=quotes)
-        except BadWord as error:
+        except ExpansionError as error:
             raise instruction.refuse(str(error), "correct it, or give the value with ARG or ENV") from error
 
     def text(self, instruction: Instruction, word: str) -> str:

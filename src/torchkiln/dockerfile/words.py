@@ -17,12 +17,12 @@ _OPERATOR = re.compile(r":?[-+?]|##?|%%?|//?")
 _DEEPEST = 30
 
 
-class BadWord(ValueError):
+class ExpansionError(ValueError):
     pass
 
 
 @dataclass(frozen=True)
-class Late:
+class DeferredExpansion:
     """An expansion that the shell does, and its result if that is known already."""
 
     name: str
@@ -34,14 +34,14 @@ class Late:
 
 @dataclass(frozen=True)
 class Value:
-    parts: tuple[str | Late, ...] = ()
+    parts: tuple[str | DeferredExpansion, ...] = ()
 
     def __add__(self, other: "Value") -> "Value":
         return Value(self.parts + other.parts)
 
     @property
-    def late(self) -> list[Late]:
-        return [part for part in self.parts if isinstance(part, Late)]
+    def late(self) -> list[DeferredExpansion]:
+        return [part for part in self.parts if isinstance(part, DeferredExpansion)]
 
     @property
     def text(self) -> str | None:
@@ -53,7 +53,7 @@ class Value:
         for is_text, run in groupby(filter(None, self.parts), lambda part: isinstance(part, str)):
             parts = list(run)
             words += [quoted("".join(map(str, parts)))] * is_text
-            words += [f'"${{{part.name}{part.modifier}}}"' for part in parts if isinstance(part, Late)]
+            words += [f'"${{{part.name}{part.modifier}}}"' for part in parts if isinstance(part, DeferredExpansion)]
         return "".join(words) or quoted("")
 
 
@@ -84,12 +84,12 @@ class _Lexer:
         return found[0] if found else ""
 
     def until(self, stop: str) -> Value:
-        parts: list[str | Late] = []
+        parts: list[str | DeferredExpansion] = []
         # Inside double quotes or a here-document, the escape works on only a few characters.
         escapable = ('"', "$", self.escape) if stop == '"' else None if self.quotes else ("$", self.escape)
         while (character := self.take()) != stop:
             if not character:
-                raise BadWord(f"a closing {stop} is missing")
+                raise ExpansionError(f"a closing {stop} is missing")
             if character == "$":
                 parts += self.variable().parts
             elif character == self.escape and (not escapable or self.text.startswith(escapable, self.position)):
@@ -99,7 +99,7 @@ class _Lexer:
             elif character == "'" and self.quotes and stop != '"':
                 parts.append(self.match(re.compile(r"[^']*")))
                 if not self.take():
-                    raise BadWord("a closing ' is missing")
+                    raise ExpansionError("a closing ' is missing")
             else:
                 parts.append(character)
         return Value(tuple(parts))
@@ -112,7 +112,7 @@ class _Lexer:
         name, operator = self.match(_NAME), self.match(_OPERATOR)
         self.depth += 1
         if not name or not (operator or self.text.startswith("}", self.position)) or self.depth > _DEEPEST:
-            raise BadWord(f"${{{name}... is not a substitution that Docker knows")
+            raise ExpansionError(f"${{{name}... is not a substitution that Docker knows")
         argument, value = self.until("}"), self.lookup(name)
         self.depth -= 1
         return _apply(name, value, operator, argument) if operator else value or Value()
@@ -124,12 +124,12 @@ def _apply(name: str, value: Value | None, operator: str, argument: Value) -> Va
         assert value
         pattern = operator[0] in "#%" and re.fullmatch(r"[\w.*?:/-]*", argument.text or "$")
         if operator[-1] not in "-+?" and not pattern:
-            raise BadWord(f"${{{name}{operator}...}} needs the value that the base image gives {name}")
+            raise ExpansionError(f"${{{name}{operator}...}} needs the value that the base image gives {name}")
         written = pattern[0] if pattern else argument.shell(double_quote)
-        return Value((Late(value.late[0].name, None, operator + written),))
+        return Value((DeferredExpansion(value.late[0].name, None, operator + written),))
     missing = value is None or any(part.unset for part in value.late) or (operator.startswith(":") and not text)
     if operator[-1] == "?" and missing:
-        raise BadWord(f"{name} must be set: {argument.text or 'give it with --build-arg'}")
+        raise ExpansionError(f"{name} must be set: {argument.text or 'give it with --build-arg'}")
     if operator[-1] in "-?":
         return argument if missing or not value else value
     if operator[-1] == "+":

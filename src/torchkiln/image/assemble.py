@@ -1,4 +1,4 @@
-"""Installing a whole lock into one folder: download, install, furnish, compile."""
+"""Installing a whole lock into one folder: download, install, install_runtime_files, compile."""
 
 import os
 from dataclasses import dataclass
@@ -84,12 +84,12 @@ def install(project: Project, plan: BuildPlan, staging: Staging, *, offline: boo
 
 def finish(project: Project, staging: Staging) -> None:
     relocate_scripts(staging)
-    furnish(staging)
+    install_runtime_files(staging)
     with project.reporter.stage("Compiling bytecode"):
         _compile_bytecode(project, staging)
 
 
-def furnish(staging: Staging) -> None:
+def install_runtime_files(staging: Staging) -> None:
     copy_shipped(CONTAINERS / "prefix", staging.folder)
     copy_shipped(BENCH, staging.folder / SHARE / "bench", "*.py")
 

@@ -8,8 +8,8 @@ from torchkiln import __version__
 from torchkiln.files import fingerprint
 from torchkiln.image.base.custom import Base
 from torchkiln.image.manifest import Manifest
-from torchkiln.image.packages.shipped import assembler_digest, furnishings_digest
-from torchkiln.image.store import Image, docker_tag, kept_path, read_manifest
+from torchkiln.image.packages.shipped import assembler_digest, runtime_files_digest
+from torchkiln.image.store import Image, docker_tag, read_manifest, store_path
 from torchkiln.lock.model import Lock
 from torchkiln.project import Project
 
@@ -74,6 +74,6 @@ def plan_build(
     options = (compress if kind == "sif" else None, kind != "env" and not base and compiler)
     # A plain environment works only where it was built.
     place = str(project.settings.out_dir.resolve()) if kind == "env" else None
-    ours = [__version__, assembler_digest(), furnishings_digest()]
+    ours = [__version__, assembler_digest(), runtime_files_digest()]
     build_id = fingerprint([name, lock.texts, kind, options, base and base.identity, place, ours])[:12]
-    return BuildPlan(name, lock, kind, *options, base, build_id, kept_path(project, name, kind, build_id))
+    return BuildPlan(name, lock, kind, *options, base, build_id, store_path(project, name, kind, build_id))

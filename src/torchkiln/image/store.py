@@ -67,15 +67,15 @@ def current_path(project: Project, name: str, kind: str) -> Path:
     return project.settings.out_dir / f"{name}.{kind}"
 
 
-def kept_path(project: Project, name: str, kind: str, build_id: str) -> Path:
+def store_path(project: Project, name: str, kind: str, build_id: str) -> Path:
     return project.settings.out_dir / "builds" / f"{name}-{build_id}.{kind}"
 
 
-def lasting_path(project: Project, image: Image) -> Path:
+def resolve_store_path(project: Project, image: Image) -> Path:
     """The kept build behind a short name, which no later build replaces."""
     if image.manifest:
         for builds in (project.settings.out_dir / "builds", image.path.parent / "builds"):
-            kept = builds / kept_path(project, image.manifest.name, image.manifest.kind, image.manifest.id).name
+            kept = builds / store_path(project, image.manifest.name, image.manifest.kind, image.manifest.id).name
             if kept.exists() and kept.samefile(image.path):
                 return kept
     return image.path

@@ -13,7 +13,7 @@ from torchkiln.conda.install import conda_address
 from torchkiln.conda.lockfile import ALIAS, PLATFORM, CondaPackage
 from torchkiln.errors import Unavailable
 from torchkiln.net.mirrors import MIRROR_HINT
-from torchkiln.net.urls import redact, storable
+from torchkiln.net.urls import redact, strip_credentials
 from torchkiln.project import Project
 from torchkiln.spec.model import Address
 
@@ -26,7 +26,7 @@ class Channels:
         self._addresses = addresses
         self._records: dict[str, list[rattler.RepoDataRecord]] = {}
         written = [a.url if "://" in a.url or a.url.startswith("$") else f"{ALIAS}/{a.url}" for a in addresses]
-        self.stored = [storable(url) for url in written]
+        self.stored = [strip_credentials(url) for url in written]
         """The addresses as a lock holds them."""
         self._written = written
 
@@ -37,7 +37,7 @@ class Channels:
         for url, address in zip(urls, self._addresses, strict=True):
             where = f" ({address.origin})" if address.origin.file else ""
             try:
-                with self._project.http.get(f"{url}/noarch/repodata.json", hasty=True, stream=True) as response:
+                with self._project.http.get(f"{url}/noarch/repodata.json", fail_fast=True, stream=True) as response:
                     problem = "" if response.ok else f"{redact(url)} answers HTTP {response.status_code}"
             except Unavailable as error:
                 problem = error.message
@@ -47,7 +47,7 @@ class Channels:
 
     def address_of(self, name: str) -> str:
         """How the addresses of a channel's packages begin, without credentials."""
-        return storable(self.urls[[address.url for address in self._addresses].index(name)]) + "/"
+        return strip_credentials(self.urls[[address.url for address in self._addresses].index(name)]) + "/"
 
     def records(self, names: Iterable[str]) -> dict[str, list[rattler.RepoDataRecord]]:
         names = list(names)

@@ -11,7 +11,7 @@ from torchkiln.files import fingerprint
 from torchkiln.flavors import MAIN_FLAVORS, Flavor, find_flavor
 from torchkiln.lock import store
 from torchkiln.lock.model import Lock, SpecChoice
-from torchkiln.net.urls import storable
+from torchkiln.net.urls import strip_credentials
 from torchkiln.project import Project
 from torchkiln.spec.discovery import STARTER_SPEC, find_spec, is_starter, starter_place
 from torchkiln.spec.loader import load_spec
@@ -93,7 +93,7 @@ def plan_lock(project: Project, request: LockRequest) -> LockPlan:
     )
     spec = load_spec(path.parent.parent if needs_starter else project.root, path, choice.extras, choice.groups)
     for url in [address.url for address in spec.addresses] + [item.url for item in spec.pip]:
-        if storable(url) != url:  # the lock lacks these credentials, and a build will need them
+        if strip_credentials(url) != url:  # the lock lacks these credentials, and a build will need them
             project.http.authorize(url.removeprefix("git+"))
     kept = None if request.upgrade else same
     as_of = request.as_of or (kept.as_of if kept else None)

@@ -26,11 +26,11 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec) -> Lock:
     selection = select_source(project, spec, flavor, plan.source, channels, plan.as_of)
     for line in advice.overridden(spec, flavor):
         reporter.note(f"{line}; --flavor {flavor.name} overrides it")
-    picks = selection.picks
+    choices = selection.choices
     if previous:
         old = previous.record
         torch, python = old.torch["torch"].partition("+")[0], old.python.rpartition(".")[0]
-        picks.sort(
+        choices.sort(
             key=lambda p: (
                 p.torch.variant.name != old.variant,
                 str(p.torch.release) != torch,
@@ -41,7 +41,7 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec) -> Lock:
         others = OtherIndexes(project, spec.of_kind("index", "links"))
         pip = PipSolver(project, work.resolve(), others, plan.as_of, previous.record.pip if previous else ())
         try:
-            solution = Solver(project, spec, selection.source, channels, pip, previous).solve(picks)
+            solution = Solver(project, spec, selection.source, channels, pip, previous).solve(choices)
         except Unsatisfiable:
             for problem in selection.silent:
                 reporter.warn(f"{problem}; so torch was sought on {TITLES[selection.source]}")
@@ -51,7 +51,7 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec) -> Lock:
     wheels = {package.name: package.version for package in solution.pip}
     record = LockRecord(
         flavor=flavor.name,
-        variant=solution.pick.torch.variant.name,
+        variant=solution.choice.torch.variant.name,
         source=selection.source,
         python=conda["python"],
         torch={name: found for name in CORE if (found := wheels.get(name) or conda.get(CONDA_NAMES[name]))},
@@ -60,12 +60,12 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec) -> Lock:
         glibc=project.settings.glibc,
         inputs=plan.inputs,
         conda_inputs=solution.conda_inputs,
-        requested=tuple(sorted({*solution.sides.requested, *(p.name for p in solution.pip if p.url)})),
+        requested=tuple(sorted({*solution.partition.requested, *(p.name for p in solution.pip if p.url)})),
         bases=previous.record.bases if previous else {},
         pip=solution.pip,
     )
     lock = store.render_lock(record, solution.conda_text, project.label(plan.folder))
-    for line in summarize(solution.sides.notes):
+    for line in summarize(solution.partition.notes):
         reporter.note(line)
     if built := [f"{package.name} {package.version}" for package in solution.pip if package.from_source]:
         reporter.note(f"to be built from source, after torch is installed: {', '.join(built)}")

@@ -28,8 +28,8 @@ class Http:
     def __init__(self, mirrors: Mirrors) -> None:
         self._mirrors = mirrors
         self._logins: dict[str, str] = {}
-        self._patient = self._session(Retry(total=5, connect=2, backoff_factor=0.5, status_forcelist=_BUSY))
-        self._hasty = self._session(
+        self._retrying_session = self._session(Retry(total=5, connect=2, backoff_factor=0.5, status_forcelist=_BUSY))
+        self._fail_fast_session = self._session(
             Retry(total=3, connect=0, read=1, other=0, backoff_factor=0.3, status_forcelist=_BUSY)
         )
 
@@ -45,12 +45,12 @@ class Http:
         return url
 
     def get(
-        self, url: str, *, hasty: bool = False, stream: bool = False, accept: str = "*/*", authorization: str = ""
+        self, url: str, *, fail_fast: bool = False, stream: bool = False, accept: str = "*/*", authorization: str = ""
     ) -> requests.Response:
-        """The response, whatever its status. With `hasty`, a silent host is given up within seconds."""
+        """The response, whatever its status. With `fail_fast`, a silent host is given up within seconds."""
         headers = {"Accept": accept, "Accept-Encoding": "identity" if stream else "gzip"}
         ask = partial(
-            (self._hasty if hasty else self._patient).get,
+            (self._fail_fast_session if fail_fast else self._retrying_session).get,
             self.authorize(url),
             headers=headers | ({"Authorization": authorization} if authorization else {}),
             stream=True,
@@ -60,7 +60,7 @@ class Http:
         )
 
         def whole() -> requests.Response:
-            response = _within_deadline(ask) if hasty else ask()
+            response = _within_deadline(ask) if fail_fast else ask()
             if not stream:
                 _ = response.content
             return response
@@ -78,7 +78,9 @@ class Http:
         """0 if the server does not say; a download will find out why."""
         with suppress(requests.RequestException, ValueError):
             verify = self._mirrors.ca_bundle or True
-            with self._hasty.head(self.authorize(url), allow_redirects=True, timeout=5, verify=verify) as response:
+            with self._fail_fast_session.head(
+                self.authorize(url), allow_redirects=True, timeout=5, verify=verify
+            ) as response:
                 return int(response.headers.get("Content-Length", 0)) if response.ok else 0
         return 0
 

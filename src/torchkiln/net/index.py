@@ -26,10 +26,10 @@ class Link:
     yanked: bool = False
 
 
-def project_links(http: Http, index: str, name: str, *, hasty: bool = False) -> list[Link]:
+def project_links(http: Http, index: str, name: str, *, fail_fast: bool = False) -> list[Link]:
     """A project's files; none if the index lacks the project."""
     url = f"{index.rstrip('/')}/{name}/"
-    response = http.get(url, hasty=hasty, accept=ACCEPT_JSON_PREFERRED)
+    response = http.get(url, fail_fast=fail_fast, accept=ACCEPT_JSON_PREFERRED)
     if response.status_code in _ABSENT:
         return []
     if not response.ok:

@@ -56,13 +56,13 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Described:
+class RemoteImage:
     digest: str
     config: dict[str, Any]
     """Env, WorkingDir, Entrypoint and the rest, for linux/amd64."""
 
 
-def describe(http: Http, reference: Reference) -> Described:
+def describe(http: Http, reference: Reference) -> RemoteImage:
     registry = _Registry(http, reference)
     top = registry.get(f"manifests/{reference.digest or reference.tag or 'latest'}")
     try:
@@ -73,7 +73,7 @@ def describe(http: Http, reference: Reference) -> Described:
         image = registry.get(f"blobs/{manifest['config']['digest']}").json()
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{reference} has no image for linux/amd64", "choose another") from error
-    return Described(f"sha256:{hashlib.sha256(top.content).hexdigest()}", image.get("config") or {})
+    return RemoteImage(f"sha256:{hashlib.sha256(top.content).hexdigest()}", image.get("config") or {})
 
 
 class _Registry:
@@ -99,14 +99,16 @@ class _Registry:
         return response
 
     def _ask(self, path: str) -> requests.Response:
-        return self._http.get(f"{self._base}/{path}", hasty=True, accept=_MANIFESTS, authorization=self._authorization)
+        return self._http.get(
+            f"{self._base}/{path}", fail_fast=True, accept=_MANIFESTS, authorization=self._authorization
+        )
 
     def _log_in(self, challenge: str) -> str:
         basic = self._basic_login()
         fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
         if not challenge.lower().startswith("bearer") or "realm" not in fields:
             return basic
-        answer = self._http.get(f"{fields.pop('realm')}?{urlencode(fields)}", hasty=True, authorization=basic)
+        answer = self._http.get(f"{fields.pop('realm')}?{urlencode(fields)}", fail_fast=True, authorization=basic)
         token = re.search(r'"(?:access_)?token": *"([^"]+)"', answer.text)
         return f"Bearer {token[1]}" if token else basic
 

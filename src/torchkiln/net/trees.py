@@ -58,7 +58,7 @@ def check_out(project: Project, address: GitAddress, folder: Path, *, offline: b
     mirror = project.settings.cache / "git" / fingerprint(redact(address.repository))[:16]
     env = os.environ | project.mirrors.network_variables | {"GIT_TERMINAL_PROMPT": "0"}
 
-    def git(where: Path, *arguments: str | Path) -> process.Finished:
+    def git(where: Path, *arguments: str | Path) -> process.ProcessResult:
         return process.capture(["git", "-C", where, *arguments], env=env)
 
     def commit_of(ref: str) -> str:

@@ -18,7 +18,7 @@ def redact(text: str) -> str:
     return _QUERY.sub(r"\1?***", _CONDA_TOKEN.sub(r"\1/t/***", _USER_INFO.sub(r"\1***@", text)))
 
 
-def storable(url: str) -> str:
+def strip_credentials(url: str) -> str:
     """An address for a lock: `${NAME}` placeholders stay, literal credentials go."""
     url = _USER_INFO.sub(lambda found: found[0] if found[2].endswith("}") else found[1], url)
     return _CONDA_TOKEN.sub(r"\1", url)

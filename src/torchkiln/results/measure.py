@@ -18,7 +18,7 @@ from torchkiln.image.store import Image
 from torchkiln.project import Project
 from torchkiln.records import Record, parse_record
 from torchkiln.results.model import Diagnosis, Fit, Result
-from torchkiln.runtime.apptainer import Launcher, Prefixed, launcher
+from torchkiln.runtime.apptainer import ArgvLauncher, Launcher, launcher
 
 R = TypeVar("R", bound=Record)
 
@@ -26,7 +26,7 @@ _MOUNT_POINT = "/mnt"
 
 
 @dataclass(frozen=True)
-class Subject:
+class BenchTarget:
     """Something that bench/ can be run in."""
 
     project: Project
@@ -69,16 +69,16 @@ def benchmark_in_turns(project: Project, images: Sequence[Image], options: Seque
 @contextmanager
 def in_image(
     project: Project, image: Image, *, binds: Sequence[str] = (), offline: bool = False, with_smi: bool = False
-) -> Iterator[Subject]:
+) -> Iterator[BenchTarget]:
     # Someone else's image has no bench/, so ours is bound in.
     ours = [] if image.manifest else [f"{BENCH}:{_MOUNT_POINT}:ro"]
     with launcher(project, image, [*ours, *binds], offline=offline, with_smi=with_smi) as found:
-        yield Subject(project, found, ("torchkiln-bench",) if image.manifest else ("python3", _MOUNT_POINT))
+        yield BenchTarget(project, found, ("torchkiln-bench",) if image.manifest else ("python3", _MOUNT_POINT))
 
 
 @contextmanager
-def under_python(project: Project, python: str) -> Iterator[Subject]:
+def under_python(project: Project, python: str) -> Iterator[BenchTarget]:
     program = shutil.which(Path(python, "bin/python") if Path(python).is_dir() else python)
     if not program:
         raise InputError(f"{python} is not a Python that can be run", "give the path of an environment's bin/python")
-    yield Subject(project, Prefixed((), dict(os.environ)), (str(program), str(BENCH)))
+    yield BenchTarget(project, ArgvLauncher((), dict(os.environ)), (str(program), str(BENCH)))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from torchkiln import process
-from torchkiln.errors import Unavailable
+from torchkiln.errors import NO_NAMESPACES, Unavailable
 from torchkiln.flavors import Variant
 from torchkiln.image.manifest import PREFIX
 from torchkiln.image.store import Image
@@ -22,7 +22,6 @@ MODELS_MARKER = ".torchkiln"
 
 # Root without every capability, as in many CI containers, needs one of the last two.
 _MODES: tuple[tuple[str, ...], ...] = ((), ("--userns",), ("--no-privs",))
-NO_NAMESPACES = re.compile(r"user namespace|max_user_namespaces|No setuid installation|uid_map")
 _NO_MOUNT = re.compile(r"fuse|squashfs|loop device", re.IGNORECASE)
 
 
@@ -33,26 +32,26 @@ class CannotRun(Unavailable):
 class Launcher(Protocol):
     """Runs commands in one image."""
 
-    def capture(self, command: Sequence[str]) -> process.Finished: ...
+    def capture(self, command: Sequence[str]) -> process.ProcessResult: ...
 
-    def hand_over(self, command: Sequence[str]) -> int: ...
+    def run_attached(self, command: Sequence[str]) -> int: ...
 
     def command_line(self, command: Sequence[str]) -> list[str]:
         """The same as a user would type it."""
 
 
 @dataclass(frozen=True)
-class Prefixed:
+class ArgvLauncher:
     """A launcher that puts some words before the command."""
 
     prefix: tuple[str | Path, ...]
     env: dict[str, str]
 
-    def capture(self, command: Sequence[str]) -> process.Finished:
+    def capture(self, command: Sequence[str]) -> process.ProcessResult:
         return process.capture([*self.prefix, *command], env=self.env)
 
-    def hand_over(self, command: Sequence[str]) -> int:
-        return process.hand_over([*self.prefix, *command], env=self.env)
+    def run_attached(self, command: Sequence[str]) -> int:
+        return process.run_attached([*self.prefix, *command], env=self.env)
 
     def command_line(self, command: Sequence[str]) -> list[str]:
         return [*map(str, self.prefix), *command]
@@ -86,7 +85,7 @@ def launcher(
     home = project.settings.models_dir
     models = {"HF_HUB_CACHE": str(home / "hub")} if (home / MODELS_MARKER).exists() else {}
     if image.is_plain_environment:
-        yield Prefixed((image.path.resolve() / "bin/torchkiln-exec",), dict(os.environ) | models)
+        yield ArgvLauncher((image.path.resolve() / "bin/torchkiln-exec",), dict(os.environ) | models)
         return
     if image.tag:
         from torchkiln.runtime.docker import DockerLauncher
@@ -99,11 +98,11 @@ def launcher(
         if "--unsquash" in mode:
             project.reporter.note("this host cannot mount images, so each run unpacks it first, which is slow")
         # An image that has to be unpacked would fill a small /tmp.
-        env = dict.fromkeys(("APPTAINER_TMPDIR", "SINGULARITY_TMPDIR"), str(work)) | _helped(program) | models
+        env = dict.fromkeys(("APPTAINER_TMPDIR", "SINGULARITY_TMPDIR"), str(work)) | _env_with_helpers(program) | models
         folders = [*_current_folder(), *filter(can_bind, models.values())]
         flags = ["--nv"] if with_smi and _host_vendor() == "nvidia" else []
         options = [*mode, *(f"--bind={bind}" for bind in (*folders, *binds)), *dict.fromkeys(gpu_flags(image) + flags)]
-        yield Prefixed((program, "--quiet", "exec", *options, image.path), env)
+        yield ArgvLauncher((program, "--quiet", "exec", *options, image.path), env)
 
 
 def working_mode(project: Project, image: Image, *, offline: bool = False) -> tuple[Path, tuple[str, ...]]:
@@ -112,7 +111,7 @@ def working_mode(project: Project, image: Image, *, offline: bool = False) -> tu
     for program in _runtimes(project, offline):
         for mode in _MODES if os.geteuid() == 0 else _MODES[:2]:
             argv: process.Argv = [program, "--quiet", "exec", *mode, image.path, "/bin/sh", "-c", ":"]
-            probe = process.capture(argv, env=_helped(program))
+            probe = process.capture(argv, env=_env_with_helpers(program))
             if probe.code == 0:
                 return program, mode
         said = probe.tail
@@ -127,7 +126,7 @@ def working_mode(project: Project, image: Image, *, offline: bool = False) -> tu
     raise CannotRun(f"no container runtime here can start {project.label(image.path)}", "is the file whole?", said)
 
 
-def _helped(program: Path) -> dict[str, str]:
+def _env_with_helpers(program: Path) -> dict[str, str]:
     """Apptainer looks for squashfuse and its other helpers on PATH."""
     return dict(os.environ) | {"PATH": f"{os.environ.get('PATH', os.defpath)}:{program.parent}"}
 

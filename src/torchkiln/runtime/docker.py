@@ -20,7 +20,7 @@ from docker.utils.socket import STDERR, frames_iter
 
 from torchkiln.image.store import Image
 from torchkiln.net.docker_daemon import daemon
-from torchkiln.process import Finished
+from torchkiln.process import ProcessResult
 from torchkiln.reporter import Reporter
 
 _AMD_DEVICES = ("/dev/kfd", "/dev/dri")
@@ -49,12 +49,14 @@ class DockerLauncher:
     """The current folder as a bind, if it can be one."""
     binds: Sequence[str]
 
-    def capture(self, command: Sequence[str]) -> Finished:
+    def capture(self, command: Sequence[str]) -> ProcessResult:
         stdout, stderr = io.BytesIO(), io.BytesIO()
         code = self._run(command, stdout, stderr, interactive=False)
-        return Finished(code, stdout.getvalue().decode(errors="replace"), stderr.getvalue().decode(errors="replace"))
+        return ProcessResult(
+            code, stdout.getvalue().decode(errors="replace"), stderr.getvalue().decode(errors="replace")
+        )
 
-    def hand_over(self, command: Sequence[str]) -> int:
+    def run_attached(self, command: Sequence[str]) -> int:
         return self._run(command, sys.stdout.buffer, sys.stderr.buffer, interactive=True)
 
     def command_line(self, command: Sequence[str]) -> list[str]:

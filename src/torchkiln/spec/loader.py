@@ -1,4 +1,4 @@
-"""Reading a spec file of any kind. Its content tells the kind; its name is only a last resort."""
+"""ReadContext a spec file of any kind. Its content tells the kind; its name is only a last resort."""
 
 import re
 from collections.abc import Sequence
@@ -8,10 +8,10 @@ from packaging.utils import canonicalize_name
 
 from torchkiln.errors import InputError
 from torchkiln.files import fingerprint, sha256_file, tree_digest
-from torchkiln.net.urls import refuse_secret_query, storable
+from torchkiln.net.urls import refuse_secret_query, strip_credentials
 from torchkiln.spec.model import Address, Document, PipItem, Spec
 from torchkiln.spec.readers import conda_list, environment_yml, local_project, requirements_txt
-from torchkiln.spec.readers.context import Reading, Source
+from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.spec.rewrite import rewrite
 
 _TOML = re.compile(r"^[ \t]*\[+ *(project|tool\.|build-system|dependency-groups)", re.MULTILINE)
@@ -19,35 +19,35 @@ _YAML = re.compile(r"^[ \t{\"']*(dependencies|channels|name|package)[\"' ]*:", r
 
 
 def load_spec(root: Path, path: Path, extras: Sequence[str] = (), groups: Sequence[str] = ()) -> Spec:
-    reading = Reading(root)
-    with reading.open(path) as source:
-        _read(reading, source, extras, groups)
-    with_address: list[Address | PipItem] = [*reading.document.addresses, *reading.document.pip]
+    context = ReadContext(root)
+    with context.open(path) as source:
+        _read(context, source, extras, groups)
+    with_address: list[Address | PipItem] = [*context.document.addresses, *context.document.pip]
     for each in with_address:
         refuse_secret_query(each.url, each.origin)
-    spec = rewrite(reading.document)
+    spec = rewrite(context.document)
     spec.label = source.label
-    spec.digest = _digest(root, reading.document)
+    spec.digest = _digest(root, context.document)
     return spec
 
 
-def _read(reading: Reading, source: Source, extras: Sequence[str], groups: Sequence[str]) -> None:
+def _read(context: ReadContext, source: Source, extras: Sequence[str], groups: Sequence[str]) -> None:
     text = source.text
     if not text.strip():  # as a failed export leaves it
         raise InputError(f"{source.label} is empty", "list your packages in it, or name another file with --spec")
     if _TOML.search(text):
         item = PipItem("", "", source.at(), tuple(map(canonicalize_name, extras)))
-        local_project.read_project(reading, source, item, groups, requirements_txt.read)
+        local_project.read_project(context, source, item, groups, requirements_txt.read)
         return
     if extras or groups:
         message = f"--extra and --group need a pyproject.toml, and {source.label} is not one"
         raise InputError(message, "add --spec pyproject.toml")
     if _YAML.search(text) or (source.path.suffix in (".yml", ".yaml") and re.search(r"(?m):( |$)|^ *- ", text)):
-        environment_yml.read(reading, source)
+        environment_yml.read(context, source)
     elif conda_list.recognizes(text):
-        conda_list.read(reading, source)
+        conda_list.read(context, source)
     else:
-        requirements_txt.read(reading, source)
+        requirements_txt.read(context, source)
 
 
 def _digest(root: Path, document: Document) -> str:
@@ -55,11 +55,11 @@ def _digest(root: Path, document: Document) -> str:
     local = [root / item.url for item in document.pip if item.url.startswith(".")]
     return fingerprint(
         {
-            "addresses": [[each.kind, storable(each.url), each.only] for each in document.addresses],
+            "addresses": [[each.kind, strip_credentials(each.url), each.only] for each in document.addresses],
             "conda": sorted(
-                [item.channel and storable(item.channel), str(item), item.build] for item in document.conda
+                [item.channel and strip_credentials(item.channel), str(item), item.build] for item in document.conda
             ),
-            "pip": sorted(storable(str(item)) for item in document.pip),
+            "pip": sorted(strip_credentials(str(item)) for item in document.pip),
             "constraints": sorted(map(str, document.constraints)),
             "python": sorted(pin.ranges for pin in document.python),
             "local": sorted(tree_digest(path) if path.is_dir() else sha256_file(path) for path in local),

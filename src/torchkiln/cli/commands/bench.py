@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from torchkiln.cli.command import as_flags, command
-from torchkiln.cli.commands.submit import JOB_HELP, hand_in
+from torchkiln.cli.commands.submit import JOB_HELP, submit_job
 from torchkiln.errors import DeviceError, InputError, UsageError
 
 if TYPE_CHECKING:
-    from torchkiln.cluster.allocation import Wishes
+    from torchkiln.cluster.allocation import ResourceRequest
     from torchkiln.cluster.job_plan import JobPlan
     from torchkiln.image.store import Image
     from torchkiln.project import Project
@@ -112,11 +112,11 @@ def bench(
     options += ["--quick"] * quick
     needs = {"gpus": gpus, "gpu_type": gpu_type, "time": time, "mem": mem, "cpus": cpus, "account": account}
     if site:
-        from torchkiln.cli.resources import read_wishes
+        from torchkiln.cli.resources import parse_resources
 
-        wishes = read_wishes(**needs, partition=partition, sbatch=sbatch, after=())
-        plan = _plan_job(project, site, images, wishes, options, output, check=not no_check, dry_run=dry_run)
-        return hand_in(project, plan, script_only=script_only, wait=wait, json=json, dry_run=dry_run)
+        resources = parse_resources(**needs, partition=partition, sbatch=sbatch, after=())
+        plan = _plan_job(project, site, images, resources, options, output, check=not no_check, dry_run=dry_run)
+        return submit_job(project, plan, script_only=script_only, wait=wait, json=json, dry_run=dry_run)
     if any((*needs.values(), partition, sbatch, script_only, wait)):
         raise UsageError("those options are for a job", "add --site, as in --site generic")
     if dry_run:
@@ -143,7 +143,7 @@ def _plan_job(
     project: Project,
     site: str,
     images: Sequence[Image],
-    wishes: Wishes,
+    resources: ResourceRequest,
     options: Sequence[str],
     output: str,
     *,
@@ -162,8 +162,8 @@ def _plan_job(
     folder = output_folder(project, output) or (project.root / output).parent
     outside = (folder,) if output and not folder.is_relative_to(project.root) else ()
     work = Work("bench", (*options, f"--output={output or f'{project.settings.results_dir}/'}"), folders=outside)
-    wishes = replace(wishes, seconds=wishes.seconds or _SECONDS_PER_IMAGE * len(images))
-    plan = plan_job(project, find_site(project, site), images, wishes, work, "bench", check=check)
+    resources = replace(resources, seconds=resources.seconds or _SECONDS_PER_IMAGE * len(images))
+    plan = plan_job(project, find_site(project, site), images, resources, work, "bench", check=check)
     _refuse_before_queueing(options, plan.allocation.gpus)
     if not (dry_run or output):
         mark_results_folder(project)
@@ -186,12 +186,12 @@ def _refuse_before_queueing(options: Sequence[str], gpus: int) -> None:
 
 def _at_site(project: Project, site: str, image: Image | None, diagnosis: Diagnosis) -> Diagnosis:
     """With what stands against this torch on the site's nodes, which this host cannot show."""
-    from torchkiln.cli.site_checks import find_place
+    from torchkiln.cli.site_checks import find_placement
     from torchkiln.cluster.compatibility import torch_problems
     from torchkiln.cluster.job_plan import image_problems
     from torchkiln.results.model import Finding
 
-    place, torch = find_place(project, site, ""), diagnosis.facts.torch
+    place, torch = find_placement(project, site, ""), diagnosis.facts.torch
     if image and image.manifest:
         problems = list(image_problems(place, image))
     else:

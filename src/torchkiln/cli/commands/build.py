@@ -51,7 +51,7 @@ def build(
     dry_run: bool = False,
 ) -> None:
     """Lock if needed, build out/F.sif, then check and time it."""
-    from torchkiln.cli.site_checks import SiteCheck, find_place
+    from torchkiln.cli.site_checks import SiteCheck, find_placement
     from torchkiln.cli.terminal import show, show_json
     from torchkiln.image import store
     from torchkiln.image.base.custom import find_base
@@ -70,7 +70,9 @@ def build(
 
         connect()
     lock_plans = plan_locks(project, flavor, spec, extra, group, name, source, upgrade, as_of, site, gpu_type)
-    at_site = SiteCheck(project, find_place(project, site, gpu_type), bool(site or project.settings.site), not no_check)
+    at_site = SiteCheck(
+        project, find_placement(project, site, gpu_type), bool(site or project.settings.site), not no_check
+    )
     for lock_plan in lock_plans:
         at_site.before_locking(lock_plan.flavor, kind, compress)
         if lock_plan.existing and not lock_plan.reason:

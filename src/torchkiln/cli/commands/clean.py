@@ -20,7 +20,7 @@ def verify(project: Project, image: str, offline: bool = False, json: bool = Fal
     """Build a SIF again from the locks inside it, and compare the bytes. Signatures are ignored."""
     from torchkiln.cli.terminal import show, show_json
     from torchkiln.image import verify
-    from torchkiln.image.store import find_image, lasting_path
+    from torchkiln.image.store import find_image, resolve_store_path
 
     found = find_image(project, image)
     verdict = verify.verify(project, found, offline=offline)
@@ -32,7 +32,7 @@ def verify(project: Project, image: str, offline: bool = False, json: bool = Fal
         more = len(verdict.differences) - _MOST_SHOWN
         show("\n".join([*verdict.differences[:_MOST_SHOWN], *[f"and {more} more; --json lists all"] * (more > 0)]))
     if not verdict.same:
-        remedy = f"delete {project.label(lasting_path(project, found))}, and build again"
+        remedy = f"delete {project.label(resolve_store_path(project, found))}, and build again"
         hint = "; ".join(verdict.cautions) or f"it was changed or damaged after it was built; {remedy}"
         raise Mismatch(f"{verdict.path} differs from what its locks give", hint)
 

@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from torchkiln.assets import CONTAINERS
-from torchkiln.cli.command import command, trailing_words
+from torchkiln.cli.command import command, passthrough_args
 
 if TYPE_CHECKING:
     from torchkiln.project import Project
@@ -20,7 +20,7 @@ def test(project: Project, fast: bool = False, thorough: bool = False) -> int:
     """Run the tests. Words after -- go to pytest."""
     chosen = "not slow" if fast else "" if thorough else "not thorough"
     # One more than two cores can serve, since many tests wait for Slurm or for a download.
-    return _python("pytest", "--numprocesses=3", "--dist=loadfile", "-m", chosen, *trailing_words())
+    return _python("pytest", "--numprocesses=3", "--dist=loadfile", "-m", chosen, *passthrough_args())
 
 
 @command()
@@ -47,4 +47,4 @@ def speed(project: Project, flavor: str = "cu121") -> int:
 def _python(*arguments: str) -> int:
     from torchkiln import process
 
-    return process.hand_over([sys.executable, "-m", *arguments], cwd=CONTAINERS.parent)
+    return process.run_attached([sys.executable, "-m", *arguments], cwd=CONTAINERS.parent)

@@ -29,18 +29,18 @@ LOCK_HELP = {
 @command(all="Include the old CUDA flavors and each ROCm variant.")
 def flavors(project: Project, all: bool = False, site: str = "", gpu_type: str = "", json: bool = False) -> None:
     """List the flavors, with their torch releases, drivers and GPUs."""
-    from torchkiln.cli.site_checks import find_place
+    from torchkiln.cli.site_checks import find_placement
     from torchkiln.cli.terminal import show_json
     from torchkiln.cli.views import listings
-    from torchkiln.cluster.compatibility import best_flavors, flavor_objection
+    from torchkiln.cluster.compatibility import best_flavors, flavor_incompatibility
     from torchkiln.flavors import FLAVORS, MAIN_FLAVORS
 
     rows = [listings.flavor_facts(project, FLAVORS[name]) for name in (FLAVORS if all else MAIN_FLAVORS)]
-    place = find_place(project, site, gpu_type)
+    place = find_placement(project, site, gpu_type)
     best = best_flavors(place)
     if place.gpus or place.site.driver:
         for row in rows:
-            objection = flavor_objection(place, FLAVORS[row["name"]])
+            objection = flavor_incompatibility(place, FLAVORS[row["name"]])
             row |= {"fits": not objection, "objection": objection or None}
     if json:
         show_json({"flavors": rows, "site": place.site.name, "best": best[0] if best else None})
@@ -117,10 +117,10 @@ def plan_locks(
 
 
 def _site_flavors(project: Project, site: str, gpu_type: str) -> tuple[str, ...]:
-    from torchkiln.cli.site_checks import find_place
+    from torchkiln.cli.site_checks import find_placement
     from torchkiln.cluster.compatibility import best_flavors
 
-    return tuple(best_flavors(find_place(project, site, gpu_type)))
+    return tuple(best_flavors(find_placement(project, site, gpu_type)))
 
 
 def _day(text: str) -> date | None:

@@ -6,7 +6,7 @@ import shlex
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from torchkiln.cli.command import as_flags, command, trailing_words
+from torchkiln.cli.command import as_flags, command, passthrough_args
 from torchkiln.errors import InputError, UsageError
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def run(project: Project, image: str = "", monitor: bool = False, dry_run: bool 
     from torchkiln.cli.terminal import show
     from torchkiln.runtime.apptainer import launcher
 
-    words = trailing_words()
+    words = passthrough_args()
     if image and not words:
         raise UsageError("there is no command to run", "put it after two dashes: run --image cpu -- python train.py")
     with launcher(project, named_image(project, image)) as found, ExitStack() as stack:
@@ -52,7 +52,7 @@ def run(project: Project, image: str = "", monitor: bool = False, dry_run: bool 
             from torchkiln.cluster.monitor import monitoring
 
             stack.enter_context(monitoring(project))
-        return found.hand_over(words)
+        return found.run_attached(words)
 
 
 @command(

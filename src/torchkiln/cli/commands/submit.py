@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from torchkiln.cli.command import command, trailing_words
+from torchkiln.cli.command import command, passthrough_args
 from torchkiln.errors import InputError, Unavailable, UsageError
 
 if TYPE_CHECKING:
@@ -64,16 +64,16 @@ def submit(
 ) -> int:
     """Run a command in an image as a Slurm job: submit --image X -- CMD..."""
     from torchkiln.cli.commands.run import named_image
-    from torchkiln.cli.resources import checked, read_wishes
+    from torchkiln.cli.resources import checked, parse_resources
     from torchkiln.cluster.job_plan import plan_job
     from torchkiln.cluster.script import Work
     from torchkiln.sites import find_site
 
-    words = trailing_words()
+    words = passthrough_args()
     if bool(words) == bool(each) or (each and distributed):
         hint = "as in: submit --image cu121 -- python train.py, or: submit --image cu121 --each commands.txt"
         raise UsageError("give either a command after two dashes, or --each FILE by itself", hint)
-    wishes = read_wishes(
+    resources = parse_resources(
         gpus=gpus,
         gpu_type=gpu_type,
         nodes=nodes,
@@ -89,11 +89,11 @@ def submit(
     kind = "each" if each else "distributed" if distributed else "command"
     work = Work(kind, tuple(words or _commands(project, each)), monitor)
     images = [named_image(project, image)]
-    plan = plan_job(project, find_site(project, site), images, wishes, work, job_name, check=not no_check)
-    return hand_in(project, plan, script_only=script_only, wait=wait, json=json, dry_run=dry_run)
+    plan = plan_job(project, find_site(project, site), images, resources, work, job_name, check=not no_check)
+    return submit_job(project, plan, script_only=script_only, wait=wait, json=json, dry_run=dry_run)
 
 
-def hand_in(project: Project, plan: JobPlan, *, script_only: bool, wait: bool, json: bool, dry_run: bool) -> int:
+def submit_job(project: Project, plan: JobPlan, *, script_only: bool, wait: bool, json: bool, dry_run: bool) -> int:
     from torchkiln.cli.terminal import show, show_json
     from torchkiln.cluster import jobs
     from torchkiln.cluster.cost import cost_of
@@ -193,42 +193,42 @@ def shell(
     """Ask Slurm for a GPU and open a shell in the image there. Words after -- are run instead."""
     from torchkiln import process
     from torchkiln.cli.commands.run import named_image
-    from torchkiln.cli.resources import read_wishes
+    from torchkiln.cli.resources import parse_resources
     from torchkiln.cluster import slurm
     from torchkiln.cluster.allocation import Allocation, as_arguments
     from torchkiln.cluster.cost import cost_of
     from torchkiln.cluster.job_plan import container_for, plan_allocation
     from torchkiln.cluster.script import shell_script
-    from torchkiln.image.store import lasting_path
+    from torchkiln.image.store import resolve_store_path
     from torchkiln.sites import find_site
 
-    wishes = read_wishes(
+    resources = parse_resources(
         gpus=gpus, gpu_type=gpu_type, time=time, mem=mem, cpus=cpus, account=account, partition=partition, sbatch=sbatch
     )
     images, profile = [named_image(project, image)], find_site(project, site)
     srun: list[str] = []
     if "SLURM_JOB_ID" in os.environ and "SLURMD_NODENAME" in os.environ:
         project.reporter.note(f"this is job {os.environ['SLURM_JOB_ID']} already, so the shell opens here")
-        job = Allocation(profile, wishes)
+        job = Allocation(profile, resources)
     elif not (slurm.available() or site or dry_run):
         project.reporter.note("there is no Slurm here, so the shell opens on this machine")
-        job = Allocation(profile, wishes)
+        job = Allocation(profile, resources)
     else:
-        job = plan_allocation(project, profile, images, wishes, check=not no_check, interactive=True)
+        job = plan_allocation(project, profile, images, resources, check=not no_check, interactive=True)
         if cost := cost_of(job):
             project.reporter.note(f"cost: up to {cost}")
         if profile.interactive_command:
-            ask = shlex.join([*profile.interactive_command.split(), "-p", job.wishes.partition])
+            ask = shlex.join([*profile.interactive_command.split(), "-p", job.resources.partition])
             message = f"{profile.title} gives interactive jobs only through {profile.interactive_command}"
             raise Unavailable(message, f"run `{ask}`, and on the node: torchkiln shell --image {shlex.quote(image)}")
         # The comment tells `clean` which build is in use.
-        options = [("--job-name", "shell"), ("--comment", lasting_path(project, images[0]).name), *job.options]
+        options = [("--job-name", "shell"), ("--comment", resolve_store_path(project, images[0]).name), *job.options]
         srun = ["srun", *as_arguments(options), *["--pty"] * sys.stdin.isatty()]
     # The host's .bashrc would put its own conda and modules before the image's.
-    words = trailing_words() or (["bash", "--norc"] if images[0].manifest and not images[0].manifest.base else ["sh"])
+    words = passthrough_args() or (["bash", "--norc"] if images[0].manifest and not images[0].manifest.base else ["sh"])
     script = shell_script(container_for(project, job, images), words)
     argv = [*srun, "bash", *["-l"] * bool(profile.modules), "-c", script]
     if dry_run:
         print(shlex.join(argv))
         return 0
-    return process.hand_over(argv)
+    return process.run_attached(argv)

@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from torchkiln.assets import CONTAINERS
-from torchkiln.conda.lockfile import CondaPackage, needed_by, read_conda_lock
+from torchkiln.conda.lockfile import CondaPackage, dependency_closure, read_conda_lock
 from torchkiln.files import remove_tree
 from torchkiln.image.packages.shipped import copy_shipped
 
@@ -37,7 +37,7 @@ def base_packages(*, compiler: bool) -> tuple[CondaPackage, ...]:
     folder = CONTAINERS / "base"
     listed = yaml.safe_load((folder / "environment.yml").read_bytes())["dependencies"]
     roots = {entry.partition("=")[0] for entry in listed} - (set() if compiler else _COMPILER)
-    return needed_by(roots, read_conda_lock(folder / "conda-lock.yml"))
+    return dependency_closure(roots, read_conda_lock(folder / "conda-lock.yml"))
 
 
 def arrange_system(root: Path, *, compiler: bool) -> None:

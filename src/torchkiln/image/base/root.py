@@ -11,7 +11,7 @@ from packaging.version import Version
 from torchkiln import process
 from torchkiln.assets import CONTAINERS
 from torchkiln.conda.toolchain import tool
-from torchkiln.errors import InputError, Unavailable
+from torchkiln.errors import NO_NAMESPACES, InputError, Unavailable
 from torchkiln.files import fingerprint, overwrite
 from torchkiln.image.base import as_mapped_root
 from torchkiln.image.base.custom import Base
@@ -19,7 +19,6 @@ from torchkiln.image.formats import sif
 from torchkiln.image.manifest import PREFIX
 from torchkiln.lock.model import Lock
 from torchkiln.project import Project
-from torchkiln.runtime.apptainer import NO_NAMESPACES
 
 _LIBRARY_FOLDERS = ("lib/x86_64-linux-gnu", "lib64", "usr/lib/x86_64-linux-gnu", "usr/lib64", "usr/lib")
 _OWN_TORCH = ("usr/lib*/python3*", "usr/local/lib*/python3*", "opt/*/lib/python3*", "opt/*/envs/*/lib/python3*")
@@ -69,7 +68,7 @@ def _apptainer_build(project: Project, base: Base, work: Path, offline: bool) ->
     start: process.Argv = [sys.executable, "-I", as_mapped_root.__file__] if _root_lacks_capabilities() else []
     quick = f"-comp zstd -Xcompression-level 1 -processors {project.jobs} -mem 512M"
 
-    def attempt(*options: str) -> process.Finished:
+    def attempt(*options: str) -> process.ProcessResult:
         argv = [*start, apptainer, "build", "--mksquashfs-args", quick, *options, work / "base.sif"]
         return process.capture([*argv, base.source or work / "base.def"], env=env, cwd=base.context or work)
 

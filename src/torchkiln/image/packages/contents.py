@@ -1,4 +1,4 @@
-"""Reading an installed environment without running it."""
+"""ReadContext an installed environment without running it."""
 
 import json
 import re

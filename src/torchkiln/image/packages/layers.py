@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torchkiln import process
 from torchkiln.conda.install import conda_artifact, install_conda
-from torchkiln.conda.lockfile import CondaPackage, needed_by
+from torchkiln.conda.lockfile import CondaPackage, dependency_closure
 from torchkiln.files import fingerprint, remove_tree, replacing, sha256_file
 from torchkiln.image import assemble, space
 from torchkiln.image.base import builtin
@@ -18,7 +18,7 @@ from torchkiln.image.formats.squashfs.codec import Codec
 from torchkiln.image.formats.squashfs.layer import Layer, read_layer, write_layer
 from torchkiln.image.manifest import PREFIX, SHARE
 from torchkiln.image.packages import bytecode, contents
-from torchkiln.image.packages.shipped import assembler_digest, furnishings_digest
+from torchkiln.image.packages.shipped import assembler_digest, runtime_files_digest
 from torchkiln.image.packages.staging import Staging
 from torchkiln.image.packages.wheels import install_wheels, pip_artifact, relocate_scripts
 from torchkiln.image.plan import BuildPlan
@@ -126,7 +126,9 @@ class LayerMaker:
             artifacts = [] if built else [pip_artifact(project, lock, wheel)]
             inputs = [built[0].name, sha256_file(built[0])] if built else [wheel.filename, wheel.sha256]
             yield _Recipe(f"pip:{wheel.name}", inputs, artifacts, partial(self._fill_wheel, built), True)
-        yield _Recipe("(torchkiln)", furnishings_digest(), (), lambda staging, _: assemble.furnish(staging), True)
+        yield _Recipe(
+            "(torchkiln)", runtime_files_digest(), (), lambda staging, _: assemble.install_runtime_files(staging), True
+        )
 
     def _fill_base(self, packages: Sequence[CondaPackage], staging: Staging, archives: list[Path]) -> None:
         pairs = list(zip(packages, archives, strict=True))
@@ -147,7 +149,7 @@ class LayerMaker:
 
     @property
     def _python_packages(self) -> tuple[CondaPackage, ...]:
-        return needed_by(["python"], self.plan.lock.conda)
+        return dependency_closure(["python"], self.plan.lock.conda)
 
     def _interpreter(self, downloader: Downloader) -> Path:
         """The locked Python by itself, for installing wheels and compiling."""

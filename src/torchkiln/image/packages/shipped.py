@@ -24,7 +24,7 @@ def assembler_digest() -> str:
 
 
 @cache
-def furnishings_digest() -> str:
+def runtime_files_digest() -> str:
     """Of what is added to every environment."""
     return fingerprint(list(map(sha256_file, [*_files(BENCH, "*.py"), *_files(CONTAINERS / "prefix", "*")])))
 

@@ -10,12 +10,12 @@ from pathlib import Path
 import yaml
 
 from torchkiln import process
-from torchkiln.conda.lockfile import PLATFORM, needed_by, parse_conda_lock
+from torchkiln.conda.lockfile import PLATFORM, dependency_closure, parse_conda_lock
 from torchkiln.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
 from torchkiln.lock.channels import Channels
 from torchkiln.lock.model import CONDA_FILE
 from torchkiln.net.mirrors import MIRROR_HINT
-from torchkiln.net.urls import storable
+from torchkiln.net.urls import strip_credentials
 from torchkiln.project import Project
 
 
@@ -68,7 +68,7 @@ def solve_conda(
             raise _failure(done)
         text = (work / CONDA_FILE).read_text(encoding="utf-8")
     for (name, url), stored in zip(variables.items(), channels.stored, strict=True):
-        text = text.replace(f"${{{name}}}", stored).replace(f"{storable(url)}/", f"{stored}/")
+        text = text.replace(f"${{{name}}}", stored).replace(f"{strip_credentials(url)}/", f"{stored}/")
     return _without_implied_pip(text, specs)
 
 
@@ -77,7 +77,7 @@ def _without_implied_pip(text: str, specs: Sequence[str]) -> str:
     header, *blocks = re.split(r"(?m)^(?=- name: )", text)
     blocks = [block.replace("    pip: ''\n", "") if block.startswith("- name: python\n") else block for block in blocks]
     packages = parse_conda_lock(header + "".join(blocks), CONDA_FILE)
-    needed = needed_by((spec.split()[0] for spec in specs), packages)
+    needed = dependency_closure((spec.split()[0] for spec in specs), packages)
     return header + "".join(block for block, package in zip(blocks, packages, strict=True) if package in needed)
 
 
@@ -87,7 +87,7 @@ def _python_variables() -> dict[str, str]:
     return {name: value for name, value in inherited.items() if name.startswith("PYTHON")}
 
 
-def _failure(done: process.Finished) -> KilnError:
+def _failure(done: process.ProcessResult) -> KilnError:
     output = done.stdout + done.stderr
     # conda-lock shows the solver's JSON log, and then a traceback of its own.
     logged = [json.loads(message) for message in re.findall(r'"message": (".*"),?$', output, re.MULTILINE)]

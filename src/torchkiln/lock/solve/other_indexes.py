@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 
 from torchkiln.errors import Unavailable
 from torchkiln.net.index import Link, page_links, project_links
-from torchkiln.net.urls import expand, redact, storable
+from torchkiln.net.urls import expand, redact, strip_credentials
 from torchkiln.project import Project
 from torchkiln.spec.model import Address, PipItem
 from torchkiln.spec.pip_syntax import wheel_identity
@@ -66,27 +66,27 @@ class OtherIndexes:
         """The fields that tell a lock where this file is."""
         for page, links in self._loose.items():
             if any(link.filename == filename for link in links):
-                return {"links": storable(page.url)}
+                return {"links": strip_credentials(page.url)}
         for index in self._indexes:
             if name in (index.only or [name]) and any(f.filename == filename for f in self._links(index, name)):
-                return {"index": storable(index.url)}
+                return {"index": strip_credentials(index.url)}
         return {"index": "pypi"}
 
     @cached_property
     def _loose(self) -> dict[Address, list[Link]]:
         loose = {}
         for page in self._pages:
-            with _blaming(page):
+            with _naming_in_errors(page):
                 loose[page] = page_links(self._project.http, real_address(self._project, page.url))
         return loose
 
     def _links(self, index: Address, name: str) -> list[Link]:
-        with _blaming(index):
+        with _naming_in_errors(index):
             return project_links(self._project.http, real_address(self._project, index.url), name)
 
 
 @contextmanager
-def _blaming(address: Address) -> Iterator[None]:
+def _naming_in_errors(address: Address) -> Iterator[None]:
     try:
         yield
     except Unavailable as error:

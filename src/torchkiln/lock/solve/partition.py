@@ -9,14 +9,14 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from torchkiln.conda.lockfile import CondaPackage, needed_by
+from torchkiln.conda.lockfile import CondaPackage, dependency_closure
 from torchkiln.errors import InputError, Unsatisfiable
 from torchkiln.flavors import CONDA_NAMES, CORE
 from torchkiln.lock.channels import Channels, is_python_package, runs_on
 from torchkiln.lock.model import PipPackage
 from torchkiln.lock.solve.provided import Provided
-from torchkiln.lock.torch.candidates import Pick, wanted
-from torchkiln.net.urls import storable
+from torchkiln.lock.torch.candidates import CandidateSet, wanted
+from torchkiln.net.urls import strip_credentials
 from torchkiln.spec.conda_syntax import conda_range, pip_ranges
 from torchkiln.spec.model import Action, CondaItem, Note, PipItem, Spec, applies
 from torchkiln.spec.pip_syntax import parse_requirement
@@ -32,24 +32,24 @@ _NOT_ON_CONDA = "to the pip side at the same version, which the channels lack fo
 _CONFLICT = "to the pip side at the same versions, since conda cannot install them together"
 
 
-class Sides:
+class PackagePartition:
     """Each method that returns a boolean says whether it changed anything, which calls for solving again."""
 
-    def __init__(self, spec: Spec, pick: Pick, channels: Channels) -> None:
-        self._spec, self._pick, self._channels = spec, pick, channels
+    def __init__(self, spec: Spec, choice: CandidateSet, channels: Channels) -> None:
+        self._spec, self._choice, self._channels = spec, choice, channels
         self._rearranged = spec.exported
         self.notes: list[Note] = []
-        self.conda_owns_torch = bool(pick.torch.build)
-        self.family = wanted(spec, pick.python)
+        self.conda_owns_torch = bool(choice.torch.build)
+        self.family = wanted(spec, choice.python)
         self.conda = list(spec.conda)
-        self.pip = [item for item in spec.pip if applies(item.marker, pick.python)]
-        self.limits = [item for item in spec.constraints if applies(item.marker, pick.python) and not item.url]
+        self.pip = [item for item in spec.pip if applies(item.marker, choice.python)]
+        self.constraints = [item for item in spec.constraints if applies(item.marker, choice.python) and not item.url]
         self._caps: dict[str, list[str]] = {}
         self._libraries: list[str] = []
         self._records = channels.records(["python", *(item.name for item in self.conda)])
         self.python, self._python_spec = self._choose_python()
         self._place_conda_items()
-        self.add_limits({"torch": str(pick.torch.release)})
+        self.add_known_constraints({"torch": str(choice.torch.release)})
         self.add_libraries({item.name: "" for item in self.pip})
 
     @property
@@ -66,11 +66,11 @@ class Sides:
             ranges.setdefault(name, []).extend(caps)
         if self.conda_owns_torch:
             ranges = {"pip": [], "setuptools": []} | ranges
-            for offer in self._pick.offers:
-                if offer.name in self.family:
-                    ranges[CONDA_NAMES[offer.name]] = [f"=={offer.version}"]
-                    builds[CONDA_NAMES[offer.name]] = offer.build
-            if cuda := self._pick.torch.variant.cuda:
+            for candidate in self._choice.candidates:
+                if candidate.name in self.family:
+                    ranges[CONDA_NAMES[candidate.name]] = [f"=={candidate.version}"]
+                    builds[CONDA_NAMES[candidate.name]] = candidate.build
+            if cuda := self._choice.torch.variant.cuda:
                 ranges["cuda-version"] = [f"{cuda}.*"]
         specs = (f"{name} {_all_of(each)} {builds.get(name, '')}" for name, each in sorted(ranges.items()))
         return [self._python_spec, *(spec.strip().removesuffix(" *") for spec in specs)]
@@ -84,9 +84,9 @@ class Sides:
         origins = {pin.name: pin.origin for pin in self._spec.torch if pin.requested}
         return [PipItem(name, "", origins.get(name, OURS)) for name in added] + self.pip
 
-    def expel_second_torch(self, locked: Sequence[CondaPackage]) -> bool:
+    def move_torch_dependents_to_pip(self, locked: Sequence[CondaPackage]) -> bool:
         def brings_torch(name: str) -> bool:
-            return any(package.name in ("pytorch", "libtorch") for package in needed_by([name], locked))
+            return any(package.name in ("pytorch", "libtorch") for package in dependency_closure([name], locked))
 
         if self.conda_owns_torch:
             return False
@@ -98,11 +98,11 @@ class Sides:
             self._move(item, _SECOND_TORCH)
         return bool(culprits)
 
-    def obey_limits(self, locked: Sequence[CondaPackage], provided: dict[str, Provided]) -> bool:
+    def apply_constraints(self, locked: Sequence[CondaPackage], provided: dict[str, Provided]) -> bool:
         """Hold what conda brought in to the pip side's pins and to the limits."""
         versions = {package.name: package.version for package in locked}
         changed = False
-        for item in (*self.pip, *self.limits):
+        for item in (*self.pip, *self.constraints):
             found = provided.get(item.name)
             if found and item.url:
                 message = f"{item.name} is asked for by address, but a conda package needs it too ({item.origin})"
@@ -111,12 +111,12 @@ class Sides:
             name, version = (found.by.name, found.stub.version) if found else (item.name, versions.get(item.name))
             if version and (found or item.origin == OURS) and not _within(version, conda_range(item.specifier)):
                 changed |= self._cap(name, conda_range(item.specifier))
-        if (cuda := self._pick.torch.variant.cuda) and "cuda-version" in versions:
+        if (cuda := self._choice.torch.variant.cuda) and "cuda-version" in versions:
             major = f"{cuda.partition('.')[0]}.*"
             changed |= not _within(versions["cuda-version"], major) and self._cap("cuda-version", major)
         return changed
 
-    def follow_pip(self, unhindered: Sequence[PipPackage], provided: dict[str, Provided]) -> bool:
+    def cap_conda_at_pip_versions(self, unhindered: Sequence[PipPackage], provided: dict[str, Provided]) -> bool:
         """Hold conda back to the versions that pip would take by itself."""
         changed = False
         for package in unhindered:
@@ -125,7 +125,7 @@ class Sides:
                 changed |= self._cap(found.by.name, f"<={package.version}")
         return changed
 
-    def adopt_companions(self, names: Iterable[str]) -> bool:
+    def move_companions_to_conda(self, names: Iterable[str]) -> bool:
         """With conda's torch, a companion that a pip package needs has to be conda's too."""
         needed = (set(names) & set(CORE)) - self.family if self.conda_owns_torch else set()
         self.family |= needed
@@ -155,37 +155,37 @@ class Sides:
                 self._note("added", ", ".join(new), rule.why)
         return len(self._libraries) > before
 
-    def add_limits(self, versions: Mapping[str, str]) -> bool:
+    def add_known_constraints(self, versions: Mapping[str, str]) -> bool:
         """Add the limits that packages at these versions need but do not declare."""
-        pinned = {item.name for item in self.pip + self.limits if item.specifier}
+        pinned = {item.name for item in self.pip + self.constraints if item.specifier}
         pinned |= {item.name for item in self.conda if item.version}
-        before = len(self.limits)
+        before = len(self.constraints)
         for rule in LIMITS:
             limit, package = parse_requirement(rule.limit, OURS), Requirement(rule.beside)
             relevant = package.name in versions and versions[package.name] in package.specifier
-            if not relevant or limit in self.limits or (rule.conda and not self.conda_owns_torch):
+            if not relevant or limit in self.constraints or (rule.conda and not self.conda_owns_torch):
                 continue
             if not (rule.soft and limit.name in pinned):
                 self._refuse_pins_beyond(limit, rule.why)
-                self.limits.append(limit)
+                self.constraints.append(limit)
                 pinned.add(limit.name)
                 self._note("added", rule.limit, rule.why)
                 if any(item.name == limit.name for item in self.conda):
                     self._caps[limit.name] = [conda_range(limit.specifier)]
-        return len(self.limits) > before
+        return len(self.constraints) > before
 
-    def yield_to_torch(self, explanation: str) -> bool:
+    def drop_pins_against_torch(self, explanation: str) -> bool:
         """A conda export's pins suited conda's torch, and the wheel may insist on others."""
         demanded = set(re.findall(r"\btorch(?:==\S+)? depends? on ([\w.-]+)", explanation))
         exported = {item.origin for item in self._spec.conda if self._spec.exported}
         clashing = [item for item in self.pip if item.name in demanded and item.origin in exported]
         for item in clashing:
             self.pip.remove(item)
-            why = f"the wheel of torch {self._pick.torch.release} needs another version than conda's torch did"
+            why = f"the wheel of torch {self._choice.torch.release} needs another version than conda's torch did"
             self._note("dropped", f"the pin {item}", why, item.origin)
         return bool(clashing)
 
-    def give_way(self, pip_has: Callable[[PipItem], bool]) -> bool:
+    def relax_conda_pins(self, pip_has: Callable[[PipItem], bool]) -> bool:
         """After a conflict that is not the user's own, leave less to conda. What pip has keeps its version."""
         movable = [item for item in self.conda if self._rearranged and self._is_python(item) and pip_has(_as_pip(item))]
         for item in movable:
@@ -201,7 +201,7 @@ class Sides:
 
     def _choose_python(self) -> tuple[str, str]:
         """The release that conda will probably take, and the spec for it."""
-        series = self._pick.python
+        series = self._choice.python
         texts = {str(record.version) for record in self._records["python"]}
         listed = sorted(Version(text) for text in texts if text.removeprefix(f"{series}.").isdigit())
         if not listed:
@@ -219,7 +219,7 @@ class Sides:
         if not item.channel:
             return item
         listed, prefix = self._usable(item), self._channels.address_of(item.channel)
-        own = [record for record in listed if storable(record.url).startswith(prefix)]
+        own = [record for record in listed if strip_credentials(record.url).startswith(prefix)]
         if len(own) in (0, len(listed)):
             return item
         best = max(own, key=lambda record: (record.version, record.build_number))
@@ -227,7 +227,7 @@ class Sides:
 
     def _usable(self, item: CondaItem) -> list[rattler.RepoDataRecord]:
         in_range = (record for record in self._records[item.name] if _within(str(record.version), item.version))
-        return [record for record in in_range if runs_on(record, self._pick.python)]
+        return [record for record in in_range if runs_on(record, self._choice.python)]
 
     def _place_conda_items(self) -> None:
         pinned_for_pip = {item.name for item in self.pip if item.specifier or item.url}
@@ -253,7 +253,7 @@ class Sides:
         for item in (item for item in self.pip + on_conda if item.name == limit.name):
             floors = [c.version.removesuffix(".*") for c in SpecifierSet(item.specifier) if c.operator[0] in "=>~"]
             if any(floor not in SpecifierSet(limit.specifier) for floor in floors):
-                message = f"{item} ({item.origin}) cannot go with torch {self._pick.torch.release}: {why}"
+                message = f"{item} ({item.origin}) cannot go with torch {self._choice.torch.release}: {why}"
                 raise Unsatisfiable(message, f"pin {limit}, or take a newer torch")
 
     def _is_python(self, item: CondaItem) -> bool:

@@ -19,13 +19,13 @@ from torchkiln.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
 from torchkiln.lock.model import PipPackage
 from torchkiln.lock.solve.local_index import Stub, write_page, write_stub
 from torchkiln.lock.solve.other_indexes import OtherIndexes
-from torchkiln.lock.solve.source_packages import Direct, obtain, static_metadata, with_static_metadata
+from torchkiln.lock.solve.source_packages import DirectRequirement, obtain, static_metadata, with_static_metadata
 from torchkiln.net import trees
 from torchkiln.net.downloads import Artifact, fetch
 from torchkiln.net.index import Link
 from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.net.urls import file_name
-from torchkiln.process import Finished
+from torchkiln.process import ProcessResult
 from torchkiln.project import Project
 from torchkiln.spec.model import PipItem, applies
 from torchkiln.target import Target
@@ -56,7 +56,7 @@ class PipSolver:
     others: OtherIndexes
     as_of: date | None
     previous: tuple[PipPackage, ...]
-    _direct: dict[PipItem, Direct] = field(default_factory=dict)
+    _direct: dict[PipItem, DirectRequirement] = field(default_factory=dict)
     _unbuildable: list[Stub] = field(default_factory=list)
 
     def solve(self, problem: PipProblem) -> tuple[PipPackage, ...]:
@@ -76,7 +76,7 @@ class PipSolver:
                 break
         raise _failure(done, items)
 
-    def _compile(self, problem: PipProblem, items: Sequence[PipItem], folder: Path) -> Finished:
+    def _compile(self, problem: PipProblem, items: Sequence[PipItem], folder: Path) -> ProcessResult:
         direct = [self._direct[item] for item in items if item.url]
         pages = self.others.routed_pages | problem.pages
         for stub in (*problem.stubs, *(each.stub for each in direct if each.stub)):
@@ -173,7 +173,7 @@ def _preferences(previous: Sequence[PipPackage]) -> str:
     return tomli_w.dumps({"lock-version": "1.0", "created-by": "torchkiln", "packages": packages})
 
 
-def _failure(done: Finished, items: Sequence[PipItem]) -> KilnError:
+def _failure(done: ProcessResult, items: Sequence[PipItem]) -> KilnError:
     text = re.sub(r"(?m)^\s*(error|cause): ", "", done.stderr).strip()
     words = set(re.findall(r"[a-z0-9][\w.-]*\w", text))
     named = [

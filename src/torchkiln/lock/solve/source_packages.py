@@ -17,7 +17,7 @@ from torchkiln.lock.model import PipPackage
 from torchkiln.lock.solve.local_index import Stub
 from torchkiln.net import trees
 from torchkiln.net.downloads import Artifact, fetch
-from torchkiln.net.urls import expand, file_name, redact, storable
+from torchkiln.net.urls import expand, file_name, redact, strip_credentials
 from torchkiln.project import Project
 from torchkiln.spec.model import PipItem
 from torchkiln.spec.readers.setup_files import declared_by_setup
@@ -25,7 +25,7 @@ from torchkiln.text import parse_toml, read_text
 
 
 @dataclass(frozen=True)
-class Direct:
+class DirectRequirement:
     """A requirement that has been fetched to `path`."""
 
     item: PipItem
@@ -42,7 +42,7 @@ class Direct:
         return str(replace(self.item, url=self.path.as_uri()))
 
 
-def obtain(project: Project, item: PipItem, work: Path, previous: tuple[PipPackage, ...]) -> Direct:
+def obtain(project: Project, item: PipItem, work: Path, previous: tuple[PipPackage, ...]) -> DirectRequirement:
     """Fetch the item. A git requirement stays at its previous commit for as long as it is written the same."""
     folder = Path(mkdtemp(dir=work)) / "tree"
     try:
@@ -51,18 +51,18 @@ def obtain(project: Project, item: PipItem, work: Path, previous: tuple[PipPacka
     except KilnError as error:
         raise type(error)(f"{error.message} ({item.origin})", error.hint, error.detail) from error
     if path.is_dir() and trees.builds_against_torch(path):
-        return with_static_metadata(project, Direct(item, path, package))
-    return Direct(item, path, package)
+        return with_static_metadata(project, DirectRequirement(item, path, package))
+    return DirectRequirement(item, path, package)
 
 
 def _fetch(project: Project, item: PipItem, folder: Path, previous: tuple[PipPackage, ...]) -> tuple[Path, PipPackage]:
-    url = storable(item.url)
+    url = strip_credentials(item.url)
     package = PipPackage(name=item.name, version="", url=url)
     if trees.is_git(url):
         asked = trees.GitAddress.parse(item.url)
         kept = next((trees.GitAddress.parse(old.url).ref for old in previous if old.asked == url), asked.ref)
         commit = trees.check_out(project, replace(asked, ref=kept), folder)
-        pinned = storable(str(replace(asked, ref=commit)))
+        pinned = strip_credentials(str(replace(asked, ref=commit)))
         return folder / asked.subdirectory, package.model_copy(update={"url": pinned, "asked": url})
     if url.startswith("."):
         file = project.root / url
@@ -79,7 +79,7 @@ def _fetch(project: Project, item: PipItem, folder: Path, previous: tuple[PipPac
     return file if file.suffix == ".whl" else trees.unpack(file, folder) / trees.subdirectory_of(url), package
 
 
-def with_static_metadata(project: Project, direct: Direct) -> Direct:
+def with_static_metadata(project: Project, direct: DirectRequirement) -> DirectRequirement:
     stub, complete = static_metadata(direct.path)
     stub = replace(stub, name=stub.name or direct.item.name)
     if not stub.name:

@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from torchkiln.errors import InputError, Unsatisfiable
 from torchkiln.flavors import CORE, FLAVORS, Flavor, Variant, series_of
-from torchkiln.lock.torch.candidates import Offer, allows_python, known_offers, picks
+from torchkiln.lock.torch.candidates import Candidate, allows_python, candidate_sets, known_candidates
 from torchkiln.spec.model import Pin, Spec
 from torchkiln.spec.rules import matches
 
@@ -28,7 +28,7 @@ def blockers(spec: Spec, flavor: Flavor) -> list[str]:
 
 
 def fits(spec: Spec, flavor: Flavor) -> bool:
-    return not blockers(spec, flavor) and bool(picks(known_offers(flavor), spec))
+    return not blockers(spec, flavor) and bool(candidate_sets(known_candidates(flavor), spec))
 
 
 def fitting_flavors(spec: Spec) -> list[str]:
@@ -38,10 +38,12 @@ def fitting_flavors(spec: Spec) -> list[str]:
     return [name for name in names if fits(spec, FLAVORS[name])]
 
 
-def misfit(spec: Spec, flavor: Flavor, detail: str = "") -> Unsatisfiable:
+def conflict_error(spec: Spec, flavor: Flavor, detail: str = "") -> Unsatisfiable:
     """Every cause at once."""
-    offers = known_offers(flavor)
-    causes = blockers(spec, flavor) + ([] if picks(offers, spec) else list(shortfalls(spec, offers, flavor.name)))
+    candidates = known_candidates(flavor)
+    causes = blockers(spec, flavor) + (
+        [] if candidate_sets(candidates, spec) else list(shortfalls(spec, candidates, flavor.name))
+    )
     causes += overridden(spec, flavor)
     others = fitting_flavors(spec)
     gpu_first = sorted(others, key=lambda name: name == "cpu")
@@ -53,17 +55,17 @@ def misfit(spec: Spec, flavor: Flavor, detail: str = "") -> Unsatisfiable:
     return Unsatisfiable("\n".join(causes), hint, detail)
 
 
-def shortfalls(spec: Spec, offers: Sequence[Offer], who: str) -> Iterator[str]:
-    """Each pin that no offer meets; failing that, the pins that do not go together."""
+def shortfalls(spec: Spec, candidates: Sequence[Candidate], who: str) -> Iterator[str]:
+    """Each pin that no candidate meets; failing that, the pins that do not go together."""
     alone = True
-    matched = {offer for pick in picks(offers, Spec()) for offer in pick.offers}
+    matched = {candidate for choice in candidate_sets(candidates, Spec()) for candidate in choice.candidates}
     for pin in spec.torch:
-        releases = sorted({offer.release for offer in offers if offer.name == pin.name})
-        usable = sorted({offer.release for offer in matched if offer.name == pin.name})
+        releases = sorted({candidate.release for candidate in candidates if candidate.name == pin.name})
+        usable = sorted({candidate.release for candidate in matched if candidate.name == pin.name})
         if (pin.requested or pin.name == "torch") and not any(map(pin.allows, releases)):
             alone = False
             yield f"{who} has no {pin}" + (f"; {_choices(pin, usable)}" if usable else "")
-    pythons = sorted({Version(offer.python) for offer in offers if offer.name == "torch"})
+    pythons = sorted({Version(candidate.python) for candidate in candidates if candidate.name == "torch"})
     for pin in spec.python:
         if not any(allows_python(pin, str(python)) for python in pythons):
             alone = False
@@ -71,10 +73,10 @@ def shortfalls(spec: Spec, offers: Sequence[Offer], who: str) -> Iterator[str]:
     if alone:
         yield f"{who} has no one release that meets {' and '.join(map(str, spec.python + spec.torch))}"
         for pin in (pin for pin in spec.torch if pin.name == "torch"):
-            newest = picks(offers, Spec(torch=[pin]))[:1]
+            newest = candidate_sets(candidates, Spec(torch=[pin]))[:1]
             if newest and any(pin.ranges):
-                family = ", ".join(f"{offer.name} {offer.release}" for offer in newest[0].offers)
-                served = sorted({Version(o.python) for o in offers if o.version == newest[0].torch.version})
+                family = ", ".join(f"{candidate.name} {candidate.release}" for candidate in newest[0].candidates)
+                served = sorted({Version(o.python) for o in candidates if o.version == newest[0].torch.version})
                 yield f"{family} go together, on Python {served[0]} to {served[-1]}"
 
 
@@ -123,11 +125,11 @@ def _intended_flavor(spec: Spec) -> tuple[Flavor, str]:
         if choices := [name for name in fitting if Variant(name).runs(hint.variant)] or near:
             return FLAVORS[choices[0]], f"{hint.what} ({hint.origin})"
     # A capped torch with no other sign was installed from PyPI, whose wheel is of one variant.
-    newest = picks(known_offers(FLAVORS["cpu"]), spec)[:1]
+    newest = candidate_sets(known_candidates(FLAVORS["cpu"]), spec)[:1]
     pins = [pin for pin in spec.torch if pin.name in CORE and not pin.allows(Version("999"))]
     series = series_of(newest[0].torch.release) if newest and pins else None
     if series and series.pypi.name in fitting:
         return FLAVORS[series.pypi.name], f"PyPI's build of {pins[0]}"
     if not fitting:
-        raise misfit(spec, FLAVORS["cpu"])
+        raise conflict_error(spec, FLAVORS["cpu"])
     raise InputError(f"{spec.label} gives no sign of a flavor", f"choose one with --flavor: {', '.join(fitting)}")

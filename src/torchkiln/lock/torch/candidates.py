@@ -1,4 +1,4 @@
-"""Which of the offered torch builds meet the user's pins, best first."""
+"""Which of the listed torch builds meet the user's pins, best first."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +13,7 @@ from torchkiln.target import PYTHONS
 
 
 @dataclass(frozen=True)
-class Offer:
+class Candidate:
     """One build of torch or a companion, for one Python."""
 
     name: str
@@ -30,46 +30,48 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Pick:
+class CandidateSet:
     """A torch with the companions that match it, wanted or not: another package may need one."""
 
-    torch: Offer
-    companions: tuple[Offer, ...]
+    torch: Candidate
+    companions: tuple[Candidate, ...]
 
     @property
     def python(self) -> str:
         return self.torch.python
 
     @property
-    def offers(self) -> tuple[Offer, ...]:
+    def candidates(self) -> tuple[Candidate, ...]:
         return (self.torch, *self.companions)
 
 
-def picks(offers: Sequence[Offer], spec: Spec) -> list[Pick]:
-    """In the order of the offers' variants, then by newest torch, then by newest Python."""
-    variants = list(dict.fromkeys(offer.variant for offer in offers))
-    shelves: dict[tuple[str, Variant, str], list[Offer]] = {}
+def candidate_sets(candidates: Sequence[Candidate], spec: Spec) -> list[CandidateSet]:
+    """In the order of the candidates' variants, then by newest torch, then by newest Python."""
+    variants = list(dict.fromkeys(candidate.variant for candidate in candidates))
+    shelves: dict[tuple[str, Variant, str], list[Candidate]] = {}
     pythons = [python for python in PYTHONS if all(allows_python(pin, python) for pin in spec.python)]
-    for offer in sorted(offers, key=lambda offer: offer.version, reverse=True):
-        if offer.python in pythons and _allowed(offer, pins_on(spec, offer.name, offer.python)):
-            shelves.setdefault((offer.name, offer.variant, offer.python), []).append(offer)
+    for candidate in sorted(candidates, key=lambda candidate: candidate.version, reverse=True):
+        if candidate.python in pythons and _allowed(candidate, pins_on(spec, candidate.name, candidate.python)):
+            shelves.setdefault((candidate.name, candidate.variant, candidate.python), []).append(candidate)
     found = []
-    for torch in (offer for shelf in shelves.values() for offer in shelf if offer.name == "torch"):
+    for torch in (candidate for shelf in shelves.values() for candidate in shelf if candidate.name == "torch"):
         companions = []
         for name in COMPANIONS:
             matching = companion_range(name, torch.release, any_patch=bool(torch.build))
             shelf = shelves.get((name, torch.variant, torch.python), [])
-            companions += [offer for offer in shelf if offer.release in matching][:1]
-        if wanted(spec, torch.python) <= {"torch", *(offer.name for offer in companions)}:
-            found.append(Pick(torch, tuple(companions)))
-    found.sort(key=lambda pick: (pick.torch.version, Version(pick.python)), reverse=True)
-    return sorted(found, key=lambda pick: variants.index(pick.torch.variant))
+            companions += [candidate for candidate in shelf if candidate.release in matching][:1]
+        if wanted(spec, torch.python) <= {"torch", *(candidate.name for candidate in companions)}:
+            found.append(CandidateSet(torch, tuple(companions)))
+    found.sort(key=lambda choice: (choice.torch.version, Version(choice.python)), reverse=True)
+    return sorted(found, key=lambda choice: variants.index(choice.torch.variant))
 
 
-def _allowed(offer: Offer, pins: Sequence[Pin]) -> bool:
+def _allowed(candidate: Candidate, pins: Sequence[Pin]) -> bool:
     # As with pip, a withdrawn release is taken only when it is asked for exactly.
-    withdrawn = offer.link and offer.link.yanked and not any(f"=={offer.release}" in pin.ranges for pin in pins)
-    return not withdrawn and all(pin.allows(offer.release) for pin in pins)
+    withdrawn = (
+        candidate.link and candidate.link.yanked and not any(f"=={candidate.release}" in pin.ranges for pin in pins)
+    )
+    return not withdrawn and all(pin.allows(candidate.release) for pin in pins)
 
 
 def pins_on(spec: Spec, name: str, python: str) -> list[Pin]:
@@ -84,10 +86,10 @@ def allows_python(pin: Pin, python: str) -> bool:
     return any(pin.allows(Version(f"{python}.{patch}")) for patch in range(30))
 
 
-def known_offers(flavor: Flavor) -> list[Offer]:
+def known_candidates(flavor: Flavor) -> list[Candidate]:
     """The flavor's builds according to flavors.toml, for advice that needs no network."""
     return [
-        Offer(name, version, variant, python)
+        Candidate(name, version, variant, python)
         for variant in flavor.variants
         for series in flavor.series
         if variant in series.variants

@@ -7,8 +7,8 @@ from torchkiln.errors import KilnError, Unavailable, Unsatisfiable
 from torchkiln.flavors import Flavor, unknown_flavor
 from torchkiln.lock.channels import Channels
 from torchkiln.lock.torch import advice
-from torchkiln.lock.torch.candidates import Pick, picks
-from torchkiln.lock.torch.sources import TITLES, list_offers
+from torchkiln.lock.torch.candidates import CandidateSet, candidate_sets
+from torchkiln.lock.torch.sources import TITLES, list_candidates
 from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.net.urls import redact
 from torchkiln.project import Project
@@ -18,7 +18,7 @@ from torchkiln.spec.model import Spec
 @dataclass(frozen=True)
 class Selection:
     source: str
-    picks: list[Pick]
+    choices: list[CandidateSet]
     silent: list[str]
     """What went wrong with each better source that did not answer."""
 
@@ -28,37 +28,39 @@ def select_source(
 ) -> Selection:
     """The first source that answers and has a build within the pins."""
     if advice.blockers(spec, flavor):
-        raise advice.misfit(spec, flavor)
+        raise advice.conflict_error(spec, flavor)
     bound = {hint.variant for hint in spec.hints if hint.binding}
     outcomes: list[str] = []
     silent: list[str] = []
-    offered = False
+    listed_any = False
     for name in TITLES if source == "auto" else [source]:
         try:
             with project.reporter.stage(f"Asking {TITLES[name]} for {flavor.name} builds"):
-                offers = list_offers(project, name, flavor, channels, as_of)
+                candidates = list_candidates(project, name, flavor, channels, as_of)
         except Unavailable as error:
             silent.append(f"{TITLES[name]}: {error.message}")
             outcomes.append(silent[-1])
             continue
-        offered |= bool(offers)
-        if name == "pytorch" and flavor.listed and not (offers or as_of):
+        listed_any |= bool(candidates)
+        if name == "pytorch" and flavor.listed and not (candidates or as_of):
             # A proxy's refusal looks just like the 403 with which this index says "not here".
             silent.append(f"{TITLES[name]}: {redact(project.settings.torch_index)} lists no {flavor.name} torch")
             outcomes.append(silent[-1])
             continue
-        if found := picks([offer for offer in offers if all(map(offer.variant.runs, bound))], spec):
+        if found := candidate_sets(
+            [candidate for candidate in candidates if all(map(candidate.variant.runs, bound))], spec
+        ):
             return Selection(name, found, silent)
         nothing = [f"{TITLES[name]} has no {flavor.name} build" + (f" as of {as_of}" if as_of else "")]
-        outcomes += advice.shortfalls(spec, offers, f"{flavor.name} on {TITLES[name]}") if offers else nothing
-    if not flavor.listed and not offered:
+        outcomes += advice.shortfalls(spec, candidates, f"{flavor.name} on {TITLES[name]}") if candidates else nothing
+    if not flavor.listed and not listed_any:
         raise unknown_flavor(flavor.name, "\n".join(outcomes))
     raise _failure(spec, flavor, source, outcomes, silent)
 
 
 def _failure(spec: Spec, flavor: Flavor, source: str, outcomes: list[str], silent: list[str]) -> KilnError:
     if flavor.listed and not advice.fits(spec, flavor):
-        return advice.misfit(spec, flavor, "\n".join(silent))
+        return advice.conflict_error(spec, flavor, "\n".join(silent))
     if silent:
         return Unavailable("\n".join([f"no source gave a {flavor.name} torch; tried:", *outcomes]), MIRROR_HINT)
     hint = (

@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 from torchkiln.errors import Unavailable
 from torchkiln.flavors import CONDA_NAMES, CORE, EXTENSIONS, TRITONS, Flavor, Variant
 from torchkiln.lock.channels import Channels, runs_on
-from torchkiln.lock.torch.candidates import Offer
+from torchkiln.lock.torch.candidates import Candidate
 from torchkiln.lock.validation import conda_variant, wheel_fits
 from torchkiln.net.index import Link, project_links
 from torchkiln.project import Project
@@ -24,19 +24,21 @@ def index_address(project: Project, source: str, variant: Variant) -> str:
     return f"{project.settings.torch_index}/{variant.name}" if source == "pytorch" else project.mirrors.pip_index
 
 
-def list_offers(project: Project, source: str, flavor: Flavor, channels: Channels, as_of: date | None) -> list[Offer]:
+def list_candidates(
+    project: Project, source: str, flavor: Flavor, channels: Channels, as_of: date | None
+) -> list[Candidate]:
     if source == "conda-forge":
-        offers = list(_conda_offers(channels, flavor)) if flavor.vendor != "amd" else []
+        candidates = list(_conda_candidates(channels, flavor)) if flavor.vendor != "amd" else []
     elif source == "pypi":
         known = any(series.pypi in flavor.variants for series in flavor.series)
-        offers = _wheel_offers(project, source, flavor.variants[0]) if known else []
+        candidates = _wheel_candidates(project, source, flavor.variants[0]) if known else []
     else:
         # One variant goes first, so that a silent index costs one time-out.
-        offers = _wheel_offers(project, source, flavor.variants[0])
+        candidates = _wheel_candidates(project, source, flavor.variants[0])
         with ThreadPoolExecutor(8) as pool:
-            for more in pool.map(lambda variant: _wheel_offers(project, source, variant), flavor.variants[1:]):
-                offers += more
-    return _released_by(project, offers, as_of) if as_of else offers
+            for more in pool.map(lambda variant: _wheel_candidates(project, source, variant), flavor.variants[1:]):
+                candidates += more
+    return _released_by(project, candidates, as_of) if as_of else candidates
 
 
 def family_links(project: Project, variant: Variant) -> dict[str, list[Link]]:
@@ -47,24 +49,24 @@ def family_links(project: Project, variant: Variant) -> dict[str, list[Link]]:
         return {name: links for name, links in zip(names, pages, strict=True) if links}
 
 
-def _wheel_offers(project: Project, source: str, variant: Variant) -> list[Offer]:
-    offers: list[Offer] = []
+def _wheel_candidates(project: Project, source: str, variant: Variant) -> list[Candidate]:
+    candidates: list[Candidate] = []
     for name in CORE:
         by_version: dict[Version, dict[str, Link]] = {}
-        for link in project_links(project.http, index_address(project, source, variant), name, hasty=True):
+        for link in project_links(project.http, index_address(project, source, variant), name, fail_fast=True):
             if wheel := wheel_identity(link.url):
                 by_version.setdefault(Version(wheel[1]), {})[link.filename] = link
         for version, links in by_version.items():
             if not version.is_prerelease and wheel_fits(name, version, variant, source):
                 for python in PYTHONS:
                     if best := Target(python, project.settings.glibc).best_wheel(links):
-                        offers.append(Offer(name, version, variant, python, links[best]))
-        if not offers:
+                        candidates.append(Candidate(name, version, variant, python, links[best]))
+        if not candidates:
             break
-    return offers
+    return candidates
 
 
-def _conda_offers(channels: Channels, flavor: Flavor) -> Iterator[Offer]:
+def _conda_candidates(channels: Channels, flavor: Flavor) -> Iterator[Candidate]:
     variant = flavor.variants[0]
     listed = channels.records(CONDA_NAMES.values())
     for name, conda_name in CONDA_NAMES.items():
@@ -82,16 +84,16 @@ def _conda_offers(channels: Channels, flavor: Flavor) -> Iterator[Offer]:
                     # The solver may choose among the builds, unless the name lumps in another variant's.
                     stem = best.partition("py")[0].partition("_mkl")[0].partition("_generic")[0].rstrip("_")
                     mixed = any(str(r.build).startswith(stem) for r in built if r not in right)
-                    yield Offer(name, version, variant, python, build=best if mixed else f"{stem}*")
+                    yield Candidate(name, version, variant, python, build=best if mixed else f"{stem}*")
 
 
-def _released_by(project: Project, offers: Sequence[Offer], day: date) -> list[Offer]:
+def _released_by(project: Project, candidates: Sequence[Candidate], day: date) -> list[Candidate]:
     """Only PyPI dates its files, and a release reaches every source within days."""
     released = set()
-    for name in {offer.name for offer in offers}:
+    for name in {candidate.name for candidate in candidates}:
         links = project_links(project.http, project.mirrors.pip_index, name)
         if links and not any(link.uploaded for link in links):
             message = "--as-of needs upload dates, and your PyPI mirror gives none"
             raise Unavailable(message, "lock on a machine that reaches PyPI itself")
         released |= {wheel_identity(link.url) for link in links if link.uploaded and link.uploaded <= day}
-    return [offer for offer in offers if (offer.name, str(offer.release)) in released]
+    return [candidate for candidate in candidates if (candidate.name, str(candidate.release)) in released]

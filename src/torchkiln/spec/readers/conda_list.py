@@ -5,7 +5,7 @@ import re
 from torchkiln.spec.conda_syntax import parse_conda
 from torchkiln.spec.model import Note
 from torchkiln.spec.pip_syntax import parse_requirement
-from torchkiln.spec.readers.context import Reading, Source
+from torchkiln.spec.readers.context import ReadContext, Source
 
 _SIGNS = re.compile(
     r"^@EXPLICIT|^# Name +Version +Build|^ *[\w.-]+=[\w.+!*]+=[\w.*]+ *(#|$)",
@@ -22,15 +22,15 @@ def recognizes(text: str) -> bool:
     return bool(pins) and set(pins) == {"="} and not re.search(r"^ *-|://", text, re.MULTILINE)
 
 
-def read(reading: Reading, source: Source) -> None:
-    document = reading.document
+def read(context: ReadContext, source: Source) -> None:
+    document = context.document
     doubt = "" if _SIGNS.search(source.text) else ", going by its pins' single `=`; for pip, write `==`"
     document.notes.append(Note("read", source.label, f"it is a conda package list{doubt}"))
     for number, line in enumerate(source.text.split("\n"), 1):
         line, origin = re.sub(r"(^|\s)#.*", "", line).strip(), source.at(number)
         if not line or line.startswith("@"):
             continue
-        reading.check_size(origin)
+        context.check_size(origin)
         if row := _TABLE_ROW.fullmatch(line):
             line = f"{row[4] + '::' if row[4] else ''}{row[1]}={row[2]}={row[3]}"
         if from_pip := re.fullmatch(r"(?:pypi::)?([\w.-]+)=([^=]+)=(?:pypi_0|<pip>)", line, re.IGNORECASE):

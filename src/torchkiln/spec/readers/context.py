@@ -28,7 +28,7 @@ class Source:
 
 
 @dataclass
-class Reading:
+class ReadContext:
     root: Path
     document: Document = field(default_factory=Document)
     _open: list[Source] = field(default_factory=list)

@@ -10,7 +10,7 @@ from torchkiln.errors import InputError
 from torchkiln.spec.conda_syntax import parse_conda
 from torchkiln.spec.model import Address, Note
 from torchkiln.spec.readers import requirements_txt
-from torchkiln.spec.readers.context import Reading, Source
+from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.spec.readers.yaml_nodes import compose, entries, is_empty, origin_of, pairs, text_of
 from torchkiln.text import line_of
 
@@ -21,19 +21,19 @@ _PLATFORMS = _THIS_PLATFORM | {"win", "win64", "osx", "arm64", "aarch64", "ppc64
 _OTHER_PLATFORM = "for another platform"
 
 
-def read(reading: Reading, source: Source) -> None:
+def read(context: ReadContext, source: Source) -> None:
     sections = [pair for top in compose(source) for pair in pairs(source, top)]
     keys = [key for key, _ in sections]
     if "package" in keys and "dependencies" not in keys:
-        _read_conda_lock(reading, source, dict(sections)["package"])
+        _read_conda_lock(context, source, dict(sections)["package"])
         return
-    document = reading.document
+    document = context.document
     for key, node in sections:
         origin = source.at(line_of(source.text, rf"(?i)^[ \"']*{re.escape(key)}\b"))
         if key == "dependencies":
-            _read_dependencies(reading, source, node)
+            _read_dependencies(context, source, node)
         elif key == "pip":
-            _read_pip(reading, source, node)
+            _read_pip(context, source, node)
         elif key == "channels":
             for entry in [node] if isinstance(node, yaml.ScalarNode) else entries(source, node):
                 if not is_empty(entry):
@@ -48,24 +48,24 @@ def read(reading: Reading, source: Source) -> None:
         raise InputError(f"{source.label} has no `dependencies:`", "list the packages under that key")
 
 
-def _read_dependencies(reading: Reading, source: Source, node: yaml.Node) -> None:
+def _read_dependencies(context: ReadContext, source: Source, node: yaml.Node) -> None:
     lines = source.text.split("\n")
     for entry in entries(source, node):
         origin = origin_of(source, entry)
-        reading.check_size(origin)
+        context.check_size(origin)
         if not isinstance(entry, yaml.MappingNode):
             selector = _SELECTOR.search(lines[min(origin.line, len(lines)) - 1])
             wanted = not selector or _selects(selector[2], negated=bool(selector[1]))
-            _add_conda(reading, source, entry, text_of(source, entry), wanted)
+            _add_conda(context, source, entry, text_of(source, entry), wanted)
             continue
         for key, value in pairs(source, entry):
             if key == "pip" or (key.startswith("pip=") and isinstance(value, yaml.SequenceNode)):
-                _read_pip(reading, source, value)
+                _read_pip(context, source, value)
             elif platform := re.fullmatch(r"sel\((\w+)\)", key):
-                _add_conda(reading, source, value, text_of(source, value), _selects(platform[1]))
+                _add_conda(context, source, value, text_of(source, value), _selects(platform[1]))
             else:  # "- python: 3.10"
                 version = text_of(source, value)
-                _add_conda(reading, source, value, f"{key}{'=' * version[:1].isdigit()}{version}", True)
+                _add_conda(context, source, value, f"{key}{'=' * version[:1].isdigit()}{version}", True)
 
 
 def _selects(expression: str, *, negated: bool = False) -> bool:
@@ -74,21 +74,21 @@ def _selects(expression: str, *, negated: bool = False) -> bool:
     return not words <= _PLATFORMS or bool(words & _THIS_PLATFORM) != negated
 
 
-def _add_conda(reading: Reading, source: Source, node: yaml.Node, text: str, wanted: bool) -> None:
+def _add_conda(context: ReadContext, source: Source, node: yaml.Node, text: str, wanted: bool) -> None:
     item = parse_conda(text, origin_of(source, node))
     if wanted:
-        reading.document.conda.append(item)
+        context.document.conda.append(item)
     else:
-        reading.document.notes.append(Note("dropped", item.name, _OTHER_PLATFORM, item.origin))
+        context.document.notes.append(Note("dropped", item.name, _OTHER_PLATFORM, item.origin))
 
 
-def _read_pip(reading: Reading, source: Source, node: yaml.Node) -> None:
+def _read_pip(context: ReadContext, source: Source, node: yaml.Node) -> None:
     for entry in entries(source, node):
-        requirements_txt.read_line(reading, text_of(source, entry), source.path.parent, origin_of(source, entry))
+        requirements_txt.read_line(context, text_of(source, entry), source.path.parent, origin_of(source, entry))
 
 
-def _read_conda_lock(reading: Reading, source: Source, node: yaml.Node) -> None:
-    document = reading.document
+def _read_conda_lock(context: ReadContext, source: Source, node: yaml.Node) -> None:
+    document = context.document
     rows = []
     for entry in entries(source, node):
         fields = {k: v.value for k, v in pairs(source, entry) if isinstance(v, yaml.ScalarNode)}
@@ -107,7 +107,7 @@ def _read_conda_lock(reading: Reading, source: Source, node: yaml.Node) -> None:
             continue
         if fields.get("manager") == "pip":
             line = f"{fields['name']} @ {url}" if url.startswith("git+") else pin
-            requirements_txt.read_line(reading, line, source.path.parent, origin)
+            requirements_txt.read_line(context, line, source.path.parent, origin)
         else:
             item = parse_conda(pin, origin)
             if found := re.fullmatch(r"(.+)/[^/]+/[^/]+-([^-/]+)\.(?:conda|tar\.bz2)", url):

@@ -11,11 +11,11 @@ from torchkiln.errors import InputError
 from torchkiln.spec.model import Note, PipItem
 from torchkiln.spec.pip_syntax import parse_requirement, wheel_identity
 from torchkiln.spec.readers import pyproject_toml
-from torchkiln.spec.readers.context import Reading, Source
+from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.spec.readers.setup_files import compiles, declared_by_setup
 from torchkiln.text import Origin
 
-ReadRequirements = Callable[[Reading, Source], None]
+ReadRequirements = Callable[[ReadContext, Source], None]
 
 _EDITABLE = (
     "an image is read-only, so only its dependencies are installed; "
@@ -30,32 +30,32 @@ def path_of(address: str, folder: Path) -> Path:
     return Path(os.path.normpath(folder / os.path.expanduser(address.replace("\\", "/"))))  # noqa: PTH111
 
 
-def stored_path(reading: Reading, path: Path) -> str:
-    label = reading.label(path)
+def stored_path(context: ReadContext, path: Path) -> str:
+    label = context.label(path)
     return label if label.startswith("../") else f"./{label}"
 
 
-def add(reading: Reading, item: PipItem, folder: Path, read_requirements: ReadRequirements) -> None:
+def add(context: ReadContext, item: PipItem, folder: Path, read_requirements: ReadRequirements) -> None:
     """Add a requirement to the document, first working out what a path in it stands for."""
-    document = reading.document
+    document = context.document
     if not item.url or re.match(r"(?!file:)[a-z][a-z0-9+]*://|git\+|\$\{", item.url, re.IGNORECASE):
         document.pip.append(item)
         return
     # pip starts at the current folder, and conda at that of the file.
-    places = [path_of(item.url.partition("#")[0], start) for start in (folder, reading.root)]
+    places = [path_of(item.url.partition("#")[0], start) for start in (folder, context.root)]
     path = next(filter(_is_package, places), places[0])
     exists = os.path.exists(path)  # noqa: PTH110 (Path.exists raises on a name that is too long)
-    holds_the_spec = reading.root.is_relative_to(path) or path == folder
+    holds_the_spec = context.root.is_relative_to(path) or path == folder
     if not exists and item.editable and item.url.startswith(("/", "file:")):
         document.notes.append(Note("dropped", item.url, "a working copy on another machine", item.origin))
     elif not exists:
-        document.pip.append(_from_a_freeze(reading, item))
+        document.pip.append(_from_a_freeze(context, item))
     elif holds_the_spec or (path.is_dir() and item.editable and not compiles(path)):
-        _add_dependencies(reading, item, path, read_requirements)
+        _add_dependencies(context, item, path, read_requirements)
         why = _EDITABLE + _COMPILED * compiles(path)
         document.notes.append(Note("dropped", f"the install of {item.url}", why, item.origin))
     else:
-        document.pip.append(replace(item, url=stored_path(reading, path)))
+        document.pip.append(replace(item, url=stored_path(context, path)))
 
 
 def _is_package(path: Path) -> bool:
@@ -63,7 +63,7 @@ def _is_package(path: Path) -> bool:
     return any(map(os.path.isfile, files))
 
 
-def _from_a_freeze(reading: Reading, item: PipItem) -> PipItem:
+def _from_a_freeze(context: ReadContext, item: PipItem) -> PipItem:
     """`pip freeze` in a conda environment names the folders that the packages were once built in."""
     if not (item.name and item.url.startswith(("file:", "/"))):
         hint = "correct the path; for a git submodule, run `git submodule update --init`"
@@ -71,37 +71,37 @@ def _from_a_freeze(reading: Reading, item: PipItem) -> PipItem:
     wheel = wheel_identity(item.url)
     plain = replace(item, url="", editable=False, specifier=f"=={wheel[1]}" if wheel else "")
     why = "it is from another machine; a version is kept where it named a wheel"
-    reading.document.notes.append(Note("dropped", f"the path of {plain}", why, item.origin))
-    reading.document.exported = True
+    context.document.notes.append(Note("dropped", f"the path of {plain}", why, item.origin))
+    context.document.exported = True
     return plain
 
 
-def _add_dependencies(reading: Reading, item: PipItem, path: Path, read_requirements: ReadRequirements) -> None:
+def _add_dependencies(context: ReadContext, item: PipItem, path: Path, read_requirements: ReadRequirements) -> None:
     pyproject = path / "pyproject.toml"
     if not pyproject.is_file():
-        _add_from_setup(reading, item, path)
-    elif not reading.is_open(pyproject):
-        with reading.open(pyproject, item.origin) as source:
-            read_project(reading, source, item, (), read_requirements)
+        _add_from_setup(context, item, path)
+    elif not context.is_open(pyproject):
+        with context.open(pyproject, item.origin) as source:
+            read_project(context, source, item, (), read_requirements)
 
 
 def read_project(
-    reading: Reading, source: Source, item: PipItem, groups: Sequence[str], read_requirements: ReadRequirements
+    context: ReadContext, source: Source, item: PipItem, groups: Sequence[str], read_requirements: ReadRequirements
 ) -> None:
     """A pyproject.toml with the item's extras, and the setup files beside it if it leaves the dependencies to them."""
     declares = pyproject_toml.declares_dependencies(source)
-    pyproject_toml.read(reading, source, item.extras if declares else (), groups, read_requirements, add)
+    pyproject_toml.read(context, source, item.extras if declares else (), groups, read_requirements, add)
     if not declares:
-        _add_from_setup(reading, item, source.path.parent)
+        _add_from_setup(context, item, source.path.parent)
 
 
-def _add_from_setup(reading: Reading, item: PipItem, folder: Path) -> None:
+def _add_from_setup(context: ReadContext, item: PipItem, folder: Path) -> None:
     declared = declared_by_setup(folder)
     if declared is None:
         message = f"no pyproject.toml, setup.py or setup.cfg declares dependencies there ({item.origin})"
         raise InputError(message, "list them in a requirements.txt, or under [project] in pyproject.toml")
-    origin = Origin(reading.label(declared.file))
-    reading.document.pip += [parse_requirement(line, origin) for line in declared.requires(item.extras)]
+    origin = Origin(context.label(declared.file))
+    context.document.pip += [parse_requirement(line, origin) for line in declared.requires(item.extras)]
     if not (declared.complete and set(item.extras) <= declared.extras_require.keys()):
         why = "it computes its dependencies and is not run; list any that are missing yourself"
-        reading.document.notes.append(Note("read", f"only part of {origin}", why, item.origin))
+        context.document.notes.append(Note("read", f"only part of {origin}", why, item.origin))

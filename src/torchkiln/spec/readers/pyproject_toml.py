@@ -13,12 +13,12 @@ from torchkiln.errors import InputError, suggest
 from torchkiln.spec.model import Address, Note, Pin, PipItem, applies, python_pin
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.readers import poetry
-from torchkiln.spec.readers.context import Reading, Source
+from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.spec.readers.setup_files import declared_by_setup
 from torchkiln.text import Origin, line_of, parse_toml
 
-ReadRequirements = Callable[[Reading, Source], None]
-AddItem = Callable[[Reading, PipItem, Path, ReadRequirements], None]
+ReadRequirements = Callable[[ReadContext, Source], None]
+AddItem = Callable[[ReadContext, PipItem, Path, ReadRequirements], None]
 
 
 def declares_dependencies(source: Source) -> bool:
@@ -33,7 +33,7 @@ def declares_dependencies(source: Source) -> bool:
 
 
 def read(
-    reading: Reading,
+    context: ReadContext,
     source: Source,
     extras: Sequence[str],
     groups: Sequence[str],
@@ -42,22 +42,22 @@ def read(
 ) -> None:
     file = _File(source, extras, groups)
     try:
-        reading.document.python += file.python()
+        context.document.python += file.python()
         for key in ("constraint-dependencies", "override-dependencies"):
-            reading.document.constraints += map(file.item, file.uv.get(key, ()))
-        reading.document.notes += file.notes()
+            context.document.constraints += map(file.item, file.uv.get(key, ()))
+        context.document.notes += file.notes()
         items = [file.with_its_source(item) for item in file.requirements()]
-        reading.document.addresses += file.indexes(items)
+        context.document.addresses += file.indexes(items)
         listings = list(file.listings())
     except (AttributeError, KeyError, TypeError) as error:
         hint = 'dependencies are a list of strings, as in dependencies = ["numpy>=1.26"]'
         raise InputError(f"{source.label} has a table of the wrong shape", hint, repr(error)) from error
     for item in items:
-        reading.check_size(item.origin)
-        add(reading, item, source.path.parent, read_requirements)
+        context.check_size(item.origin)
+        add(context, item, source.path.parent, read_requirements)
     for name in listings:
-        with reading.open(source.path.parent / name, file.origin(name)) as included:
-            read_requirements(reading, included)
+        with context.open(source.path.parent / name, file.origin(name)) as included:
+            read_requirements(context, included)
 
 
 class _File:

@@ -8,7 +8,7 @@ from torchkiln.errors import InputError, suggest
 from torchkiln.spec.model import Address, Note
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.readers import local_project
-from torchkiln.spec.readers.context import Reading, Source
+from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.text import Origin
 
 _SHORT = {
@@ -35,25 +35,25 @@ _PIP_LIST_HEADER = re.compile(r"\s*Package +Version.*\n-+ +-+.*")
 _PIP_LIST_ROW = re.compile(r"^(\S+) +(\d\S*).*", re.MULTILINE)
 
 
-def read(reading: Reading, source: Source, *, constraints: bool = False) -> None:
+def read(context: ReadContext, source: Source, *, constraints: bool = False) -> None:
     text = source.text
     if header := _PIP_LIST_HEADER.match(text):
-        reading.document.notes.append(Note("read", source.label, "it is the output of `pip list`"))
+        context.document.notes.append(Note("read", source.label, "it is the output of `pip list`"))
         text = "\n" * header[0].count("\n") + _PIP_LIST_ROW.sub(r"\1==\2", text[header.end() :])
     for number, line in _logical_lines(text):
-        read_line(reading, line, source.path.parent, source.at(number), constraints=constraints)
+        read_line(context, line, source.path.parent, source.at(number), constraints=constraints)
 
 
-def read_line(reading: Reading, line: str, folder: Path, origin: Origin, *, constraints: bool = False) -> None:
+def read_line(context: ReadContext, line: str, folder: Path, origin: Origin, *, constraints: bool = False) -> None:
     """Read a requirement, options, or both. Relative paths start at `folder`."""
-    reading.check_size(origin)
+    context.check_size(origin)
     requirement, *options = _OPTION_START.split(_COMMENT.sub("", line).strip())
     if requirement.strip():
         item = parse_requirement(requirement, origin)
         if constraints:
-            reading.document.constraints.append(item)
+            context.document.constraints.append(item)
         else:
-            local_project.add(reading, item, folder, read)
+            local_project.add(context, item, folder, read)
     for option in options:
         found = _OPTION.match(option)
         assert found
@@ -62,24 +62,24 @@ def read_line(reading: Reading, line: str, folder: Path, origin: Origin, *, cons
             raise InputError(f"unknown pip option {found[1]} ({origin})", suggest(name, _SHORT.values()))
         if name in _WITH_VALUE and not value:
             raise InputError(f"{found[1]} needs a value ({origin})", "write it on the same line")
-        _apply(reading, name, value, folder, origin, constraints)
+        _apply(context, name, value, folder, origin, constraints)
         if name in _SWITCHES and value:  # as in "--pre torch"
-            read_line(reading, value, folder, origin, constraints=constraints)
+            read_line(context, value, folder, origin, constraints=constraints)
 
 
-def _apply(reading: Reading, name: str, value: str, folder: Path, origin: Origin, constraints: bool) -> None:
-    document = reading.document
+def _apply(context: ReadContext, name: str, value: str, folder: Path, origin: Origin, constraints: bool) -> None:
+    document = context.document
     if name in ("--requirement", "--constraint"):
         if re.match(r"https?://", value):
             message = f"an include must be a file, since an address can change under the lock ({origin})"
             raise InputError(message, "download it and include the copy")
-        with reading.open(local_project.path_of(value, folder), origin) as included:
-            read(reading, included, constraints=constraints or name == "--constraint")
+        with context.open(local_project.path_of(value, folder), origin) as included:
+            read(context, included, constraints=constraints or name == "--constraint")
     elif name == "--editable":
-        local_project.add(reading, parse_requirement(value, origin, editable=True), folder, read)
+        local_project.add(context, parse_requirement(value, origin, editable=True), folder, read)
     elif name in ("--index-url", "--extra-index-url", "--find-links"):
         if not re.match(r"https?://|\$\{", value):
-            value = local_project.stored_path(reading, local_project.path_of(value, folder))
+            value = local_project.stored_path(context, local_project.path_of(value, folder))
         document.addresses.append(Address("links" if name == "--find-links" else "index", value, origin))
     elif name == "--hash":
         document.notes.append(Note("dropped", name, "the lock has its own hashes", Origin(origin.file)))

@@ -17,7 +17,7 @@ from torchkiln.text import read_text
 
 
 @dataclass
-class Declared:
+class SetupMetadata:
     file: Path
     name: str = ""
     version: str = ""
@@ -30,11 +30,11 @@ class Declared:
         return self.install_requires + [line for extra in extras for line in self.extras_require.get(extra, [])]
 
 
-def declared_by_setup(folder: Path) -> Declared | None:
+def declared_by_setup(folder: Path) -> SetupMetadata | None:
     script, config = folder / "setup.py", folder / "setup.cfg"
     if not (script.is_file() or config.is_file()):
         return None
-    declared = Declared(script if script.is_file() else config)
+    declared = SetupMetadata(script if script.is_file() else config)
     if config.is_file():
         _read_config(declared, read_text(config, str(config)))
     if script.is_file():
@@ -47,7 +47,7 @@ def compiles(folder: Path) -> bool:
     return script.is_file() and "ext_modules" in read_text(script, str(script))
 
 
-def _read_config(declared: Declared, text: str) -> None:
+def _read_config(declared: SetupMetadata, text: str) -> None:
     parser = configparser.RawConfigParser(strict=False)
     with suppress(configparser.Error):
         parser.read_string(text)
@@ -60,7 +60,7 @@ def _read_config(declared: Declared, text: str) -> None:
         declared.extras_require = {_extra(name): _lines(text) for name, text in parser.items("options.extras_require")}
 
 
-def _read_script(declared: Declared, text: str) -> None:
+def _read_script(declared: SetupMetadata, text: str) -> None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
