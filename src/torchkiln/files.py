@@ -1,5 +1,6 @@
 """Writing, hashing and locking files so that an interruption loses nothing."""
 
+import fcntl
 import hashlib
 import json
 import os
@@ -8,8 +9,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 CHUNK = 1 << 20
 BY_PRODUCTS = shutil.ignore_patterns(".git", ".venv", ".*_cache", "__pycache__", "*.egg-info", "build")
@@ -77,14 +76,26 @@ def remove_tree(folder: Path) -> None:
 
 
 @contextmanager
+def flock(path: Path, operation: int) -> Iterator[bool]:
+    """Lock a file, and yield whether that succeeded. Only an operation that does not wait can fail."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+") as file:
+        try:
+            fcntl.flock(file, operation)
+            held = True
+        except BlockingIOError:
+            held = False
+        yield held
+
+
+@contextmanager
 def scratch(parent: Path) -> Iterator[Path]:
     """A private folder that is removed afterwards; those that killed runs left behind go first."""
-    parent.mkdir(parents=True, exist_ok=True)
     for leftover in abandoned_scratch(parent):
         if leftover.suffix:
             _release(leftover)
     claim = parent / f"{secrets.token_hex(6)}.claim"
-    with FileLock(claim):
+    with flock(claim, fcntl.LOCK_EX):
         try:
             claim.with_suffix("").mkdir(mode=0o700)
             yield claim.with_suffix("")
@@ -96,9 +107,9 @@ def abandoned_scratch(parent: Path) -> Iterator[Path]:
     """What killed runs left: each folder, and then its claim."""
     for claim in parent.glob(f"{'[0-9a-f]' * 12}.claim"):
         # A claim that can be locked has no living owner.
-        with suppress(Timeout, OSError):
-            if claim.with_suffix("").is_dir():
-                with FileLock(claim, timeout=0):
+        if claim.with_suffix("").is_dir():
+            with suppress(OSError), flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB) as held:
+                if held:
                     yield from (claim.with_suffix(""), claim)
 
 

@@ -7,6 +7,8 @@ from functools import cache
 from packaging import tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
+from torchkiln.platforms import Platform
+
 PYTHONS = tuple(f"3.{minor}" for minor in range(19, 5, -1))
 """Every Python that a wheel may be for, newest first."""
 
@@ -15,12 +17,13 @@ _OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 @dataclass(frozen=True)
 class Target:
+    platform: Platform
     python: str
     glibc: str
 
     @property
     def uv_platform(self) -> str:
-        return f"x86_64-manylinux_{self.glibc.replace('.', '_')}"
+        return f"{self.platform.machine}-manylinux_{self.glibc.replace('.', '_')}"
 
     def best_wheel(self, filenames: Iterable[str]) -> str | None:
         """The file that pip would prefer on this target."""
@@ -39,12 +42,12 @@ def _tags(filename: str) -> frozenset[tags.Tag]:
 
 @cache
 def _ranks(target: Target) -> dict[tags.Tag, int]:
-    platforms = []
+    platforms, machine = [], target.platform.machine
     for minor in range(int(target.glibc.partition(".")[2]), 4, -1):
-        platforms.append(f"manylinux_2_{minor}_x86_64")
+        platforms.append(f"manylinux_2_{minor}_{machine}")
         if minor in _OLD_NAMES:
-            platforms.append(f"{_OLD_NAMES[minor]}_x86_64")
-    platforms.append("linux_x86_64")  # PyTorch's index has this tag up to torch 2.6
+            platforms.append(f"{_OLD_NAMES[minor]}_{machine}")
+    platforms.append(f"linux_{machine}")  # PyTorch's index has this tag up to torch 2.6
     version = (3, int(target.python.partition(".")[2]))
     interpreter = f"cp3{version[1]}"
     abi = interpreter + ("m" if version < (3, 8) else "")

@@ -1,6 +1,6 @@
 """ReadContext the text files that people write, however their editor saved them."""
 
-import codecs
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,15 +12,8 @@ from torchkiln.errors import InputError
 
 MAX_BYTES = 4 << 20
 
-# UTF-32's marks begin with UTF-16's, so they come first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # No-break spaces, zero-width spaces and stray marks come with text pasted from a web page.
-_INVISIBLE = str.maketrans({"\u00a0": " ", "\u200b": None, "\ufeff": None, "\x1a": None})
+_INVISIBLE = str.maketrans({"\u00a0": " ", "\udca0": " ", "\u200b": None, "\ufeff": None, "\x1a": None})
 
 
 @dataclass(frozen=True)
@@ -35,7 +28,7 @@ class Origin:
 
 
 def read_text(path: Path, label: str, *, verbatim: bool = False) -> str:
-    """The file's text with plain line ends, and unless `verbatim` plain spaces; `label` names it in errors."""
+    """Return a file's text with plain line ends and, unless `verbatim`, plain spaces. `label` names it in errors."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -43,25 +36,19 @@ def read_text(path: Path, label: str, *, verbatim: bool = False) -> str:
         raise InputError(f"cannot read {label}: {error.strerror}", "check the path") from error
     if len(data) > MAX_BYTES:
         raise InputError(f"{label} is over the limit of {MAX_BYTES >> 20} MiB", "is it the right file?")
-    text = _decode(data)
+    not_text = InputError(f"{label} is not a text file", "save it as UTF-8 text")
+    try:
+        text = data.decode(json.detect_encoding(data), "surrogateescape")
+    except UnicodeError as error:
+        raise not_text from error
     if "\0" in text:
-        raise InputError(f"{label} is not a text file", "save it as UTF-8 text")
+        raise not_text
     text = re.sub(r"\r+\n?", "\n", text.removeprefix("\ufeff"))
     if text.startswith("```"):
         raise InputError(f"a Markdown fence was copied with the text ({Origin(label, 1)})", "remove the ``` lines")
-    return text if verbatim else text.translate(_INVISIBLE)
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, errors="replace")
-    if len(data) > 1 and data[:2].count(0) == 1:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    if verbatim and (line := line_of(text, "^(?![ \t]*#).*[\udc80-\udcff]")):
+        raise InputError(f"a character is not in UTF-8 ({Origin(label, line)})", "save the file as UTF-8")
+    return re.sub("[\udc80-\udcff]", "\ufffd", text if verbatim else text.translate(_INVISIBLE))
 
 
 def parse_toml(text: str, label: str) -> dict[str, Any]:

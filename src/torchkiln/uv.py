@@ -7,6 +7,7 @@ import tomli_w
 from uv import find_uv_bin
 
 from torchkiln import process
+from torchkiln.cache import Bucket
 from torchkiln.project import Project
 
 # Many older setup.py files import pkg_resources, which setuptools 81 and later lack.
@@ -33,7 +34,7 @@ def run_uv(
     config.write_text(tomli_w.dumps({"index": entries, "dependency-metadata": list(metadata)}), encoding="utf-8")
     environment = project.mirrors.tool_environment() | {
         "TMPDIR": str(work),
-        "UV_CACHE_DIR": str(project.tool_caches / "uv"),
+        "UV_CACHE_DIR": str(project.cache.path(Bucket.TOOL_CACHES) / "uv"),
         "UV_CONCURRENT_INSTALLS": str(project.jobs),
         "UV_CONFIG_FILE": str(config),
         "UV_HTTP_TIMEOUT": "180",

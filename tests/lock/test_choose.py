@@ -5,6 +5,7 @@ from torchkiln.errors import InputError
 from torchkiln.flavors import FLAVORS, Variant, companion_range, find_flavor, fits_pypi_variant
 from torchkiln.lock.torch.advice import automatic_flavor, fitting_flavors
 from torchkiln.lock.torch.candidates import candidate_sets, known_candidates
+from torchkiln.platforms import DEFAULT_PLATFORM
 from torchkiln.spec.loader import load_spec
 from torchkiln.target import Target
 
@@ -100,6 +101,6 @@ def test_refused_flavors(name, hint):
 def test_the_target_and_not_the_host_decides_which_wheel_fits():
     tags = ["cp310-cp310-manylinux_2_34_x86_64", "cp310-cp310-linux_x86_64", "cp311-cp311-manylinux1_x86_64"]
     wheels = [f"a-1-{tag}.whl" for tag in tags]
-    assert Target("3.10", "2.28").best_wheel(wheels) == wheels[1]
-    assert Target("3.10", "2.34").best_wheel(wheels) == wheels[0]
-    assert Target("3.12", "2.28").best_wheel(wheels) is None
+    assert Target(DEFAULT_PLATFORM, "3.10", "2.28").best_wheel(wheels) == wheels[1]
+    assert Target(DEFAULT_PLATFORM, "3.10", "2.34").best_wheel(wheels) == wheels[0]
+    assert Target(DEFAULT_PLATFORM, "3.12", "2.28").best_wheel(wheels) is None

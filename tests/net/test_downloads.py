@@ -21,7 +21,7 @@ def artifact(server):
 @pytest.mark.parametrize("faults", [[429], [503, 503], ["cut"], ["altered"]])
 def test_a_passing_fault_is_retried(project, server, artifact, faults):
     server.faults["/a.whl"] = faults
-    assert fetch(project, [artifact], "")[0].read_bytes() == CONTENT
+    assert fetch(project.http, project.cache, [artifact], "")[0].read_bytes() == CONTENT
 
 
 def test_a_page_that_is_cut_is_asked_for_again(project, server):
@@ -35,18 +35,18 @@ def test_a_page_that_is_cut_is_asked_for_again(project, server):
 def test_wrong_bytes_never_reach_the_cache(project, server, artifact):
     server.files["/a.whl"] = b"something else"
     with pytest.raises(InputError, match=r"a.whl does not have the sha256 that is locked for it \(lock:3\)"):
-        fetch(project, [artifact], "")
+        fetch(project.http, project.cache, [artifact], "")
     assert not list(project.settings.cache.rglob("*.whl"))
 
 
 def test_the_cache_is_used_and_checked(project, server, artifact):
-    [path] = fetch(project, [artifact], "")
-    assert fetch(project, [artifact], "", offline=True) == [path]
+    [path] = fetch(project.http, project.cache, [artifact], "")
+    assert fetch(project.http, project.cache, [artifact], "", offline=True) == [path]
     assert len(server.requests) == 1
     path.write_bytes(b"damaged")
     with pytest.raises(Unavailable, match=r"the cache lacks 1 of the files: a\.whl"):
-        fetch(project, [artifact], "", offline=True)
-    assert fetch(project, [artifact], "")[0].read_bytes() == CONTENT
+        fetch(project.http, project.cache, [artifact], "", offline=True)
+    assert fetch(project.http, project.cache, [artifact], "")[0].read_bytes() == CONTENT
 
 
 def test_a_host_that_never_answers_is_given_up(project, monkeypatch):

@@ -33,7 +33,7 @@ class Job(Record):
 
 
 def submit(project: Project, name: str, site: str, images: tuple[Path, ...], script: str) -> Job:
-    with project.scratch() as work:
+    with project.cache.scratch() as work:
         write_atomic(work / "job.sh", script)
         number = slurm.submit(work / "job.sh")
     stem = project.settings.logs_dir / f"{name}-{number}"

@@ -11,7 +11,7 @@ from torchkiln.project import Project
 
 @contextmanager
 def monitoring(project: Project) -> Iterator[None]:
-    with project.scratch() as work:
+    with project.cache.scratch() as work:
 
         def call(function: str) -> process.Argv:
             return ["bash", "-c", f'. "$0" && {function}', TEMPLATES / "monitor.bash", work / "samples"]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import rattler
 
-from torchkiln.conda.lockfile import ALIAS, PLATFORM, CondaPackage
+from torchkiln.conda.lockfile import ALIAS, CondaPackage
 from torchkiln.errors import ToolFailed
 from torchkiln.net.downloads import Artifact
 from torchkiln.net.urls import expand
@@ -78,7 +78,8 @@ def install_conda(
 
 
 def _record_of(package: CondaPackage) -> rattler.RepoDataRecord:
-    record = rattler.PackageRecord(package.name, package.version, rattler.BuildString(package.build), 0, PLATFORM)
+    subdir = package.url.split("/")[-2]
+    record = rattler.PackageRecord(package.name, package.version, rattler.BuildString(package.build), 0, subdir)
     return rattler.RepoDataRecord(record, package.filename, f"file:///{package.filename}", "file:///")
 
 

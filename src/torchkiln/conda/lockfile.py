@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Final
 
 import yaml
 
@@ -12,7 +11,6 @@ from torchkiln.errors import InputError
 from torchkiln.net.urls import file_name
 from torchkiln.text import Origin, read_text
 
-PLATFORM: Final = "linux-64"
 ALIAS_VARIABLE = "CONDA_CHANNEL_ALIAS"
 ALIAS = f"${{{ALIAS_VARIABLE}}}"
 """Stands for the channels' host in a lock, so that one lock serves every mirror."""

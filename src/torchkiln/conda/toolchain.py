@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from torchkiln.assets import CONTAINERS
+from torchkiln.cache import Bucket
 from torchkiln.conda.install import conda_artifact, install_conda, limit_threads
 from torchkiln.conda.lockfile import read_conda_lock
 from torchkiln.files import fingerprint, remove_tree, sha256_file
 from torchkiln.net.downloads import fetch
-from torchkiln.project import Project, require_supported_host
+from torchkiln.platforms import host_platform
+from torchkiln.project import Project
 
 LOCK = CONTAINERS / "toolchain" / "conda-lock.yml"
 
@@ -18,12 +20,12 @@ def tool(project: Project, name: str, *, offline: bool = False) -> Path:
 
 def toolchain(project: Project, needed: str = "lib/libdeflate.so.0", *, offline: bool = False) -> Path:
     """Its prefix, which is installed afresh if it lacks the file that is `needed`."""
-    require_supported_host()
+    host_platform()
     limit_threads(project.jobs)
     prefix = toolchain_prefix(project)
     done = prefix / ".complete"
     if not (done.exists() and (prefix / needed).exists()):
-        with project.exclusive(prefix):
+        with project.cache.lock_path(prefix):
             if not (done.exists() and (prefix / needed).exists()):
                 _install(project, prefix, offline)
                 done.touch()
@@ -31,7 +33,7 @@ def toolchain(project: Project, needed: str = "lib/libdeflate.so.0", *, offline:
 
 
 def toolchain_prefix(project: Project) -> Path:
-    home = project.settings.cache / "toolchain"
+    home = project.cache.path(Bucket.TOOLCHAIN)
     # The programs have their own path written into them, so a moved cache gets a new copy.
     return home / fingerprint([sha256_file(LOCK), str(home.resolve())])[:12]
 
@@ -39,8 +41,8 @@ def toolchain_prefix(project: Project) -> Path:
 def _install(project: Project, prefix: Path, offline: bool) -> None:
     packages = read_conda_lock(LOCK)
     artifacts = [conda_artifact(project, package) for package in packages]
-    paths = fetch(project, artifacts, "Downloading the toolchain", offline=offline)
+    paths = fetch(project.http, project.cache, artifacts, "Downloading the toolchain", offline=offline)
     remove_tree(prefix)
     total = sum(path.stat().st_size for path in paths)
-    with project.scratch() as work, project.reporter.stage("Installing the toolchain", total) as bar:
+    with project.cache.scratch() as work, project.reporter.stage("Installing the toolchain", total) as bar:
         install_conda(list(zip(packages, paths, strict=True)), prefix, prefix, work, bar)

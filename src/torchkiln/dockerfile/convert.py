@@ -71,7 +71,7 @@ def look_up(project: Project, reference: Reference) -> tuple[Reference, dict[str
         return reference, None
     try:
         with project.reporter.stage(f"Looking up {reference}"):
-            return reference, describe(project.http, reference).config
+            return reference, describe(project.http, reference, project.platform).config
     except Unavailable as error:
         project.reporter.note(error.message)
         return reference, None

@@ -14,14 +14,16 @@ from torchkiln.dockerfile.syntax import Dockerfile, Instruction, parse_dockerfil
 from torchkiln.dockerfile.words import literal
 from torchkiln.errors import InputError, suggest
 from torchkiln.net.registry import Reference
+from torchkiln.platforms import DEFAULT_PLATFORM
 
 Resolve = Callable[[Reference], tuple[Reference, dict[str, Any] | None]]
 """Gives the name to build from, and the image's configuration if that can be had."""
 
+_ARCH = DEFAULT_PLATFORM.oci_architecture
 _PLATFORM = {
     f"{role}{name}": value
     for role in ("TARGET", "BUILD")
-    for name, value in {"PLATFORM": "linux/amd64", "OS": "linux", "ARCH": "amd64", "VARIANT": ""}.items()
+    for name, value in {"PLATFORM": f"linux/{_ARCH}", "OS": "linux", "ARCH": _ARCH, "VARIANT": ""}.items()
 }
 _PROXIES = re.compile(r"(https?|ftp|all|no)_proxy", re.IGNORECASE)
 _WITHOUT_EFFECT = {
@@ -105,8 +107,10 @@ class Translation:
     def _begin(self, number: int, start: Instruction) -> Stage:
         for flag, value in start.flags:
             platform = self._outer.text(start, value)
-            if flag != "platform" or not re.fullmatch(r"(linux/)?(amd64|x86_64)(/.*)?|linux|", platform):
-                raise start.refuse(f"FROM --{flag}={platform} cannot be built here", "only linux/amd64 can")
+            if flag != "platform" or not re.fullmatch(
+                rf"(linux/)?({_ARCH}|{DEFAULT_PLATFORM.machine})(/.*)?|linux|", platform
+            ):
+                raise start.refuse(f"FROM --{flag}={platform} cannot be built here", f"only linux/{_ARCH} can")
         image = self._outer.text(start, self._header(start)[0])
         if image and image.lower() in self._names[:number]:
             # A stage cannot start from another, so it repeats that one's steps.

@@ -44,7 +44,7 @@ def _download(project: Project, plan: BuildPlan, *, offline: bool) -> _Downloads
     files = [package for package in lock.record.pip if package.filename]
     artifacts = [pip_artifact(project, lock, package) for package in files]
     artifacts += [conda_artifact(project, package) for package in (*lock.conda, *base)]
-    with downloading(project, artifacts, "Downloading", offline=offline) as downloader:
+    with downloading(project.http, project.cache, artifacts, "Downloading", offline=offline) as downloader:
         target = plan.path if plan.kind == "env" else project.settings.cache
         space.require_for_folder(project, target, downloader.missing_bytes, sum(map(downloader.size, artifacts)))
         paths = iter(downloader.get_all(artifacts))

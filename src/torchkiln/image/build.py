@@ -5,6 +5,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from torchkiln.cache import Bucket
 from torchkiln.conda.install import limit_threads
 from torchkiln.errors import InputError
 from torchkiln.files import overwrite, remove_tree, scratch, write_atomic
@@ -19,14 +20,15 @@ from torchkiln.image.packages.source_builds import require_gpu_compiler
 from torchkiln.image.packages.staging import Staging
 from torchkiln.image.plan import BuildPlan
 from torchkiln.image.store import Image
-from torchkiln.project import Project, require_supported_host
+from torchkiln.platforms import host_platform
+from torchkiln.project import Project
 
 
 def build_image(project: Project, plan: BuildPlan, *, offline: bool) -> Image:
-    require_supported_host()
+    host_platform()
     require_gpu_compiler(plan.lock)
     limit_threads(project.jobs)
-    with project.exclusive(plan.path), project.scratch() as work:
+    with project.cache.lock_path(plan.path), project.cache.scratch() as work:
         if built := plan.finished():  # by the process that we waited for
             return built
         make = {"sif": _build_sif, "docker": _build_for_docker, "env": _build_environment}[plan.kind]
@@ -35,7 +37,7 @@ def build_image(project: Project, plan: BuildPlan, *, offline: bool) -> Image:
 
 def _build_sif(project: Project, plan: BuildPlan, work: Path, offline: bool) -> Manifest:
     with scratch(plan.path.parent) as beside:
-        manifest = build_sif(project, plan, work, project.settings.cache / "layers", beside / "draft", offline=offline)
+        manifest = build_sif(project, plan, work, project.cache.path(Bucket.LAYERS), beside / "draft", offline=offline)
         (beside / "draft").chmod(0o555)
         (beside / "draft").replace(plan.path)
     return manifest

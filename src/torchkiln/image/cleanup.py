@@ -7,21 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchkiln.cache import Bucket
 from torchkiln.conda.toolchain import toolchain_prefix
 from torchkiln.errors import KilnError
 from torchkiln.files import abandoned_scratch, remove_tree
 from torchkiln.image.store import KINDS, current_path, docker_tag, read_manifest
 from torchkiln.project import Project
 
-# The cache may be a folder that the user keeps other things in, so its entries are known by their names.
-_CACHES = {
-    "downloads": ("downloads", r"[0-9a-f]{64}"),
-    "packed packages": ("layers", r"\.?[0-9a-f]{64}\.layer.*"),
-    "base images": ("bases", r"[0-9a-f]{24}\.sif|[0-9a-f]{64}\.json"),
-    "git checkouts": ("git", r"[0-9a-f]{16}"),
-    "package listings": ("provides", r"[0-9a-f]{64}\.json"),
-    "the tools' caches": (".", "tool-caches"),
-}
 _KEPT_BUILD = re.compile(rf"(.+)-[0-9a-f]{{12}}\.({'|'.join(KINDS)})")
 
 
@@ -38,14 +30,17 @@ class Usage:
 
 
 def cache_usage(project: Project, named_by_jobs: dict[str, str]) -> Iterator[Usage]:
-    cache = project.settings.cache
-    for what, (folder, pattern) in _CACHES.items():
-        yield Usage(what, _entries(cache / folder, pattern))
-    yield Usage("interrupted work", tuple(abandoned_scratch(cache / "work")))
-    for path in _entries(cache / "toolchain", r"[0-9a-f]{12}"):
-        spared = "in use" if path == toolchain_prefix(project) else _job_naming(path, named_by_jobs)
-        yield Usage("toolchain", (path,), spared)
-    if (models := project.settings.models_dir).is_relative_to(cache) and models.exists():
+    cache = project.cache
+    for bucket in Bucket:
+        entries = _entries(cache.path(bucket), bucket.pattern)
+        if bucket is not Bucket.TOOLCHAIN:
+            yield Usage(bucket.title, entries)
+            continue
+        for path in entries:
+            in_use = path == toolchain_prefix(project)
+            yield Usage(bucket.title, (path,), "in use" if in_use else _job_naming(path, named_by_jobs))
+    yield Usage("interrupted work", tuple(abandoned_scratch(cache.work)))
+    if (models := project.settings.models_dir).is_relative_to(cache.root) and models.exists():
         yield Usage("models", (models,), "offline jobs need them")
 
 

@@ -39,7 +39,7 @@ def verify(project: Project, image: Image, *, offline: bool) -> Verdict:
     unsquashfs = tool(project, "unsquashfs", offline=offline)
     lock = _lock_inside(unsquashfs, image.path, label)
     plan = plan_build(project, manifest.name, lock, "sif", manifest.compress, compiler=manifest.compiler)
-    with project.using_cache(), project.scratch() as scratch:
+    with project.cache.shared_lock(), project.cache.scratch() as scratch:
         work = scratch.resolve()
         # No cached layer is trusted: every package is unpacked from an archive that matches its sha256.
         build_sif(
@@ -81,7 +81,7 @@ def _differing_files(project: Project, unsquashfs: Path, image: Path, work: Path
 def _contents(project: Project, unsquashfs: Path, image: Path) -> dict[str, tuple[int, str]]:
     """Each path's mode and content. A block that is damaged leaves its file short, which is then a difference."""
     found = {}
-    with project.scratch() as folder:
+    with project.cache.scratch() as folder:
         options = ["-no-xattrs", "-no-progress", "-ignore-errors", "-processors", str(project.jobs)]
         offset = str(sif.file_system_start(image))
         done = process.capture([unsquashfs, *options, "-offset", offset, "-dest", folder / "root", image])

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 import rattler
 from rattler.exceptions import GatewayError, SolverError
 
+from torchkiln.cache import Bucket
 from torchkiln.conda.install import conda_address
-from torchkiln.conda.lockfile import ALIAS, PLATFORM, CondaPackage
+from torchkiln.conda.lockfile import ALIAS, CondaPackage
 from torchkiln.errors import Unavailable
 from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.net.urls import redact, strip_credentials
@@ -24,6 +25,7 @@ class Channels:
     def __init__(self, project: Project, addresses: Sequence[Address]) -> None:
         self._project = project
         self._addresses = addresses
+        self._subdirs = [rattler.Subdir(name) for name in (project.platform.conda_subdir, "noarch")]
         self._records: dict[str, list[rattler.RepoDataRecord]] = {}
         written = [a.url if "://" in a.url or a.url.startswith("$") else f"{ALIAS}/{a.url}" for a in addresses]
         self.stored = [strip_credentials(url) for url in written]
@@ -52,7 +54,7 @@ class Channels:
     def records(self, names: Iterable[str]) -> dict[str, list[rattler.RepoDataRecord]]:
         names = list(names)
         if new := [name for name in names if name not in self._records]:
-            found = self._ask(lambda gateway: gateway.query(self.urls, [PLATFORM, "noarch"], new, recursive=False))
+            found = self._ask(lambda gateway: gateway.query(self.urls, self._subdirs, new, recursive=False))
             self._records |= {name: [] for name in new}
             for record in (record for group in found for record in group):
                 self._records[record.name.normalized].append(record)
@@ -77,7 +79,7 @@ class Channels:
                     self.urls,
                     specs,
                     gateway,
-                    [PLATFORM, "noarch"],
+                    self._subdirs,
                     locked_packages=[record for record in preferred if record],
                     virtual_packages=host,
                     channel_priority=rattler.ChannelPriority.Disabled,
@@ -98,7 +100,7 @@ class Channels:
 
     @cached_property
     def _gateway(self) -> rattler.Gateway:
-        return rattler.Gateway(cache_dir=self._project.tool_caches / "repodata")
+        return rattler.Gateway(cache_dir=self._project.cache.path(Bucket.TOOL_CACHES) / "repodata")
 
 
 def is_python_package(record: rattler.RepoDataRecord) -> bool:

@@ -12,8 +12,9 @@ from torchkiln.limits import usable_memory
 from torchkiln.lock import store
 from torchkiln.lock.model import CONDA_FILE, Lock, changes
 from torchkiln.lock.plan import LockPlan
+from torchkiln.platforms import host_platform
 from torchkiln.process import in_parallel
-from torchkiln.project import Project, require_supported_host
+from torchkiln.project import Project
 from torchkiln.spec.discovery import STARTER_SPEC, starter_place
 from torchkiln.text import brief
 
@@ -43,9 +44,9 @@ def _ensure_lock(project: Project, plan: LockPlan) -> Lock:
     from torchkiln.lock.refresh import new_lock  # slow to import, and seldom needed
 
     assert plan.spec
-    require_supported_host()
+    host_platform()
     project.reporter.note(f"locking {plan.name}: {plan.reason}")
-    with project.using_cache():
+    with project.cache.shared_lock():
         lock = new_lock(project, plan, plan.spec)
     _write(project, plan, lock)
     if plan.existing:
@@ -63,7 +64,7 @@ def amend_lock(project: Project, plan: LockPlan, lock: Lock, **fields: object) -
 
 
 def _write(project: Project, plan: LockPlan, lock: Lock) -> None:
-    with project.exclusive(plan.folder):
+    with project.cache.lock_path(plan.folder):
         store.write_lock(plan.folder, lock)
 
 
@@ -71,7 +72,7 @@ def copy_starter(project: Project) -> None:
     envs = project.settings.envs_dir
     for folder in sorted(filter(store.has_lock, STARTER.iterdir())):
         if not (envs / folder.name).exists():
-            with project.exclusive(envs / folder.name):
+            with project.cache.lock_path(envs / folder.name):
                 store.write_lock(envs / folder.name, store.read_lock(folder, folder.name))
     write_atomic(starter_place(project), STARTER_SPEC.read_bytes())
     project.reporter.note(

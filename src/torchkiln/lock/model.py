@@ -7,6 +7,7 @@ from pydantic import Field
 
 from torchkiln.conda.lockfile import CondaPackage
 from torchkiln.flavors import Variant
+from torchkiln.platforms import DEFAULT_PLATFORM, Platform
 from torchkiln.records import Model, Record
 
 RECORD_FILE = "lock.json"
@@ -80,6 +81,15 @@ class Lock:
     @property
     def variant(self) -> Variant:
         return Variant(self.record.variant)
+
+    @property
+    def platform(self) -> Platform:
+        """Format 1 names no platform."""
+        return DEFAULT_PLATFORM
+
+    @property
+    def python_series(self) -> str:
+        return ".".join(self.record.python.split(".")[:2])
 
     @property
     def versions(self) -> dict[str, str]:

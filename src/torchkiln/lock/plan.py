@@ -91,7 +91,9 @@ def plan_lock(project: Project, request: LockRequest) -> LockPlan:
         extras=_chosen(request.extras, same.spec.extras if same and recorded == path else ()),
         groups=_chosen(request.groups, same.spec.groups if same and recorded == path else ()),
     )
-    spec = load_spec(path.parent.parent if needs_starter else project.root, path, choice.extras, choice.groups)
+    spec = load_spec(
+        path.parent.parent if needs_starter else project.root, path, choice.extras, choice.groups, project.platform
+    )
     for url in [address.url for address in spec.addresses] + [item.url for item in spec.pip]:
         if strip_credentials(url) != url:  # the lock lacks these credentials, and a build will need them
             project.http.authorize(url.removeprefix("git+"))
@@ -139,7 +141,7 @@ def _flavor(project: Project, request: LockRequest) -> Flavor:
     from torchkiln.lock.torch.advice import automatic_flavor  # slow to import, and seldom needed
 
     path = project.root / request.spec if request.spec else find_spec(project, None)
-    spec = load_spec(project.root, path or STARTER_SPEC, request.extras, request.groups)
+    spec = load_spec(project.root, path or STARTER_SPEC, request.extras, request.groups, project.platform)
     flavor, evidence = automatic_flavor(spec, request.site_flavors)
     project.reporter.note(f"flavor: {flavor.name}, going by {evidence}")
     return flavor

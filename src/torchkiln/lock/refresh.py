@@ -37,7 +37,7 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec) -> Lock:
                 p.python != python,
             )
         )
-    with project.scratch() as work:
+    with project.cache.scratch() as work:
         others = OtherIndexes(project, spec.of_kind("index", "links"))
         pip = PipSolver(project, work.resolve(), others, plan.as_of, previous.record.pip if previous else ())
         try:

@@ -18,5 +18,6 @@ def refresh_pins(project: Project, micromamba: Path) -> None:
     for name, glibc in _GLIBC.items():
         spec = load_spec(CONTAINERS, CONTAINERS / name / "environment.yml")
         channels = Channels(project, spec.of_kind("channel"))
-        text = solve_conda(project, micromamba, channels, list(map(str, spec.conda)), virtual_packages(glibc, None))
+        virtual = virtual_packages(project.platform, glibc, None)
+        text = solve_conda(project, micromamba, channels, list(map(str, spec.conda)), virtual)
         write_atomic(CONTAINERS / name / CONDA_FILE, text)

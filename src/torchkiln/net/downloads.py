@@ -5,18 +5,18 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 import requests
 
+from torchkiln.cache import Bucket, Cache
 from torchkiln.errors import InputError, Unavailable
 from torchkiln.files import CHUNK, sha256_file
-from torchkiln.net.http import explain, no_answer
+from torchkiln.net.http import Http, explain, no_answer
 from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.net.urls import redact
 from torchkiln.process import in_parallel, stop_if_asked
-from torchkiln.project import Project
 from torchkiln.reporter import Bar
 
 CONNECTIONS = 6
@@ -33,52 +33,50 @@ class Artifact:
     locked_in: str = field(compare=False)
 
 
-def fetch(project: Project, artifacts: Sequence[Artifact], label: str, *, offline: bool = False) -> list[Path]:
-    """The verified local file of each artifact, in order. Its folder is named after its sha256."""
-    if not artifacts:
-        return []
-    with downloading(project, artifacts, label, offline=offline) as downloader:
+def fetch(http: Http, cache: Cache, artifacts: Sequence[Artifact], label: str, *, offline: bool = False) -> list[Path]:
+    """Return the verified local file of each artifact, in order. Its folder is named after its sha256."""
+    with downloading(http, cache, artifacts, label, offline=offline) as downloader:
         return downloader.get_all(artifacts)
 
 
 @contextmanager
 def downloading(
-    project: Project, artifacts: Sequence[Artifact], label: str, *, offline: bool
+    http: Http, cache: Cache, artifacts: Sequence[Artifact], label: str, *, offline: bool
 ) -> Iterator["Downloader"]:
-    """Hands out these artifacts as they are asked for."""
-    with project.scratch() as work, ExitStack() as stage:
-        yield Downloader(project, artifacts, work, label, stage, offline)
+    """Yield a downloader that fetches these artifacts as they are asked for."""
+    with cache.scratch() as work, ExitStack() as stage:
+        downloader = Downloader(http, cache.path(Bucket.DOWNLOADS), artifacts, work, offline)
+        if downloader.missing:
+            downloader.bar = stage.enter_context(cache.reporter.stage(label, in_bytes=True))
+            downloader.when_done = stage.close  # the bar ends with the last download, though the block may go on
+        yield downloader
 
 
 class Downloader:
     """Its methods may be called from any thread."""
 
-    def __init__(
-        self, project: Project, artifacts: Sequence[Artifact], work: Path, label: str, stage: ExitStack, offline: bool
-    ) -> None:
-        self.project, self.work, self.offline = project, work, offline
-        self._store = project.settings.cache / "downloads"
+    def __init__(self, http: Http, store: Path, artifacts: Sequence[Artifact], work: Path, offline: bool) -> None:
+        self._http, self._store, self.work, self.offline = http, store, work, offline
+        self.bar = Bar()
+        self.when_done: Callable[[], None] = lambda: None
         self._guards = {artifact: threading.Lock() for artifact in artifacts}
         self._connections = threading.Semaphore(CONNECTIONS)
-        self._address = cache(lambda artifact: artifact.locate())
+        self._address = lru_cache(None)(lambda artifact: artifact.locate())
         self._verified: dict[Artifact, Path] = {}
         self._counted: set[Artifact] = set()
         """Those that the bar's total holds already."""
-        self._missing = [artifact for artifact in self._guards if not self._cached(artifact).is_file()]
-        if offline and self._missing:
-            raise _not_cached(self._missing)
-        # The bar ends with the last download, though the block may go on.
-        self._stage = stage
-        self.bar = stage.enter_context(project.reporter.stage(label, in_bytes=True)) if self._missing else Bar()
+        self.missing = [artifact for artifact in self._guards if not self._cached(artifact).is_file()]
+        if offline and self.missing:
+            raise _not_cached(self.missing)
 
     @cached_property
     def _announced(self) -> dict[Artifact, int]:
         """The size of each missing file, or 0 if its server does not say."""
-        asked = [partial(self._ask_size, artifact) for artifact in self._missing]
+        asked = [partial(self._ask_size, artifact) for artifact in self.missing]
         sizes = in_parallel(asked, 2 * CONNECTIONS)
         self.bar.extend(sum(sizes))
-        self._counted = {artifact for artifact, size in zip(self._missing, sizes, strict=True) if size}
-        return dict(zip(self._missing, sizes, strict=True))
+        self._counted = {artifact for artifact, size in zip(self.missing, sizes, strict=True) if size}
+        return dict(zip(self.missing, sizes, strict=True))
 
     @property
     def missing_bytes(self) -> int:
@@ -100,12 +98,12 @@ class Downloader:
                     with self._connections:
                         path = self._download(artifact)
                 self._verified[artifact] = path
-                if all(each in self._verified for each in self._missing):
-                    self._stage.close()
+                if all(each in self._verified for each in self.missing):
+                    self.when_done()
             return self._verified[artifact]
 
     def _ask_size(self, artifact: Artifact) -> int:
-        return self.project.http.size(self._address(artifact))
+        return self._http.size(self._address(artifact))
 
     def _cached(self, artifact: Artifact) -> Path:
         return self._store / artifact.sha256 / artifact.filename
@@ -133,7 +131,7 @@ class Downloader:
     def _save(self, artifact: Artifact, url: str, draft: Path) -> str:
         stop_if_asked()
         digest = hashlib.sha256()
-        with self.project.http.get(url, stream=True) as response:
+        with self._http.get(url, stream=True) as response:
             if not response.ok:
                 raise Unavailable(f"cannot download {redact(url)}: HTTP {response.status_code}", MIRROR_HINT)
             if artifact in self._counted:

@@ -26,7 +26,7 @@ _RETRIES_OF_A_CUT_PAGE = 3
 
 class Http:
     def __init__(self, mirrors: Mirrors) -> None:
-        self._mirrors = mirrors
+        self.mirrors = mirrors
         self._logins: dict[str, str] = {}
         self._retrying_session = self._session(Retry(total=5, connect=2, backoff_factor=0.5, status_forcelist=_BUSY))
         self._fail_fast_session = self._session(
@@ -56,7 +56,7 @@ class Http:
             stream=True,
             timeout=(12, 180),
             # Passed here because requests lets the environment overrule a session's own.
-            verify=self._mirrors.ca_bundle or True,
+            verify=self.mirrors.ca_bundle or True,
         )
 
         def whole() -> requests.Response:
@@ -77,7 +77,7 @@ class Http:
     def size(self, url: str) -> int:
         """0 if the server does not say; a download will find out why."""
         with suppress(requests.RequestException, ValueError):
-            verify = self._mirrors.ca_bundle or True
+            verify = self.mirrors.ca_bundle or True
             with self._fail_fast_session.head(
                 self.authorize(url), allow_redirects=True, timeout=5, verify=verify
             ) as response:
@@ -87,8 +87,8 @@ class Http:
     def _session(self, retry: Retry) -> requests.Session:
         session = requests.Session()
         session.headers["User-Agent"] = f"torchkiln/{__version__}"
-        if self._mirrors.proxy:
-            session.proxies = dict.fromkeys(("http", "https"), self._mirrors.proxy)
+        if self.mirrors.proxy:
+            session.proxies = dict.fromkeys(("http", "https"), self.mirrors.proxy)
         for scheme in ("http://", "https://"):
             session.mount(scheme, HTTPAdapter(max_retries=retry, pool_maxsize=16))
         session.mount("file://", _FolderAdapter())

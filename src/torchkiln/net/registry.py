@@ -12,6 +12,7 @@ import requests
 
 from torchkiln.errors import InputError, Unavailable
 from torchkiln.net.http import Http
+from torchkiln.platforms import Platform
 
 _REFERENCE = re.compile(
     r"(?:(?P<host>localhost(?::\d+)?|[\w-]+(?:\.[\w-]+)+(?::\d+)?|[\w-]+:\d+)/)?"
@@ -59,20 +60,20 @@ class Reference:
 class RemoteImage:
     digest: str
     config: dict[str, Any]
-    """Env, WorkingDir, Entrypoint and the rest, for linux/amd64."""
+    """Env, WorkingDir, Entrypoint and the rest."""
 
 
-def describe(http: Http, reference: Reference) -> RemoteImage:
+def describe(http: Http, reference: Reference, platform: Platform) -> RemoteImage:
     registry = _Registry(http, reference)
     top = registry.get(f"manifests/{reference.digest or reference.tag or 'latest'}")
     try:
         manifest = top.json()
         if "manifests" in manifest:
             platforms = {(m["platform"]["os"], m["platform"]["architecture"]): m for m in manifest["manifests"]}
-            manifest = registry.get(f"manifests/{platforms['linux', 'amd64']['digest']}").json()
+            manifest = registry.get(f"manifests/{platforms['linux', platform.oci_architecture]['digest']}").json()
         image = registry.get(f"blobs/{manifest['config']['digest']}").json()
     except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{reference} has no image for linux/amd64", "choose another") from error
+        raise InputError(f"{reference} has no image for linux/{platform.oci_architecture}", "choose another") from error
     return RemoteImage(f"sha256:{hashlib.sha256(top.content).hexdigest()}", image.get("config") or {})
 
 

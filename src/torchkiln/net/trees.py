@@ -10,10 +10,11 @@ from pathlib import Path
 from urllib.parse import parse_qs
 
 from torchkiln import process
+from torchkiln.cache import Bucket, Cache
 from torchkiln.errors import InputError, Unavailable
 from torchkiln.files import BY_PRODUCTS, fingerprint
+from torchkiln.net.http import Http
 from torchkiln.net.urls import expand, redact
-from torchkiln.project import Project
 from torchkiln.text import read_text
 
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -50,13 +51,13 @@ def subdirectory_of(url: str) -> str:
     return parse_qs(url.partition("#")[2]).get("subdirectory", [""])[0]
 
 
-def check_out(project: Project, address: GitAddress, folder: Path, *, offline: bool = False) -> str:
+def check_out(http: Http, cache: Cache, address: GitAddress, folder: Path, *, offline: bool = False) -> str:
     """Put the ref's files into `folder`, and return its commit."""
     if not shutil.which("git"):
         raise Unavailable(f"git is needed for {redact(address.repository)}", "install it, or `module load git`")
-    remote = project.http.authorize(expand(address.repository))
-    mirror = project.settings.cache / "git" / fingerprint(redact(address.repository))[:16]
-    env = os.environ | project.mirrors.network_variables | {"GIT_TERMINAL_PROMPT": "0"}
+    remote = http.authorize(expand(address.repository))
+    mirror = cache.path(Bucket.GIT) / fingerprint(redact(address.repository))[:16]
+    env = os.environ | http.mirrors.network_variables | {"GIT_TERMINAL_PROMPT": "0"}
 
     def git(where: Path, *arguments: str | Path) -> process.ProcessResult:
         return process.capture(["git", "-C", where, *arguments], env=env)
@@ -64,7 +65,7 @@ def check_out(project: Project, address: GitAddress, folder: Path, *, offline: b
     def commit_of(ref: str) -> str:
         return git(mirror, "rev-parse", "--verify", "--quiet", f"{ref}^{{commit}}").stdout.strip()
 
-    with project.exclusive(mirror):
+    with cache.lock_path(mirror):
         mirror.mkdir(parents=True, exist_ok=True)
         git(mirror, "init", "--quiet", "--bare").require("git init")
         commit = commit_of(address.ref) if _COMMIT.fullmatch(address.ref) else ""

@@ -93,7 +93,7 @@ def launcher(
         folders = [f"{folder}:{folder}" for folder in _current_folder()]
         yield DockerLauncher(project.reporter, image, gpu_vendor(image), folders, binds)
         return
-    with project.scratch() as work:
+    with project.cache.scratch() as work:
         program, mode = working_mode(project, image, offline=offline)
         if "--unsquash" in mode:
             project.reporter.note("this host cannot mount images, so each run unpacks it first, which is slow")

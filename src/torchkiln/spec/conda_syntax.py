@@ -31,7 +31,7 @@ def parse_conda(text: str, origin: Origin) -> CondaItem:
         hint = "that is pip's syntax: put it under `- pip:`" if for_pip else "write it as in numpy=1.26"
         raise InputError(f"{text.strip()[:100]!r} is not a conda package ({origin})", hint)
     version = "" if match.version in (None, "*") else str(match.version)
-    return CondaItem(name[0], version, origin, match.build or "", channel.strip().removesuffix("/linux-64"))
+    return CondaItem(name[0], version, origin, match.build or "", re.sub(r"/linux-\w+$", "", channel.strip()))
 
 
 def pip_ranges(item: CondaItem) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from packaging.utils import canonicalize_name
 from torchkiln.errors import InputError
 from torchkiln.files import fingerprint, sha256_file, tree_digest
 from torchkiln.net.urls import refuse_secret_query, strip_credentials
+from torchkiln.platforms import DEFAULT_PLATFORM, Platform
 from torchkiln.spec.model import Address, Document, PipItem, Spec
 from torchkiln.spec.readers import conda_list, environment_yml, local_project, requirements_txt
 from torchkiln.spec.readers.context import ReadContext, Source
@@ -18,8 +19,14 @@ _TOML = re.compile(r"^[ \t]*\[+ *(project|tool\.|build-system|dependency-groups)
 _YAML = re.compile(r"^[ \t{\"']*(dependencies|channels|name|package)[\"' ]*:", re.MULTILINE | re.IGNORECASE)
 
 
-def load_spec(root: Path, path: Path, extras: Sequence[str] = (), groups: Sequence[str] = ()) -> Spec:
-    context = ReadContext(root)
+def load_spec(
+    root: Path,
+    path: Path,
+    extras: Sequence[str] = (),
+    groups: Sequence[str] = (),
+    platform: Platform = DEFAULT_PLATFORM,
+) -> Spec:
+    context = ReadContext(root, Document(platform))
     with context.open(path) as source:
         _read(context, source, extras, groups)
     with_address: list[Address | PipItem] = [*context.document.addresses, *context.document.pip]

@@ -10,6 +10,7 @@ from packaging.markers import Marker, UndefinedComparison, UndefinedEnvironmentN
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from torchkiln.platforms import DEFAULT_PLATFORM, Platform
 from torchkiln.text import Origin, brief
 
 Action = Literal["read", "dropped", "rewrote", "moved", "added"]
@@ -102,6 +103,7 @@ class Note:
 class Document:
     """A file and its includes as written, in one shape for all formats."""
 
+    platform: Platform = DEFAULT_PLATFORM
     addresses: list[Address] = field(default_factory=list)
     conda: list[CondaItem] = field(default_factory=list)
     pip: list[PipItem] = field(default_factory=list)
@@ -131,14 +133,14 @@ def python_pin(ranges: Iterable[str], origin: Origin) -> Pin:
     return Pin("python", tuple(re.sub(r"^==(3\.\d+)$", r"==\1.*", each) for each in ranges), origin)
 
 
-def applies(marker: str, python: str) -> bool:
+def applies(marker: str, python: str, platform: Platform) -> bool:
     """Whether an environment marker holds in an image with this Python, whatever the host is."""
     version = python if python.count(".") > 1 else f"{python}.99"
     image = {
         "implementation_name": "cpython",
         "implementation_version": version,
         "os_name": "posix",
-        "platform_machine": "x86_64",
+        "platform_machine": platform.machine,
         "platform_python_implementation": "CPython",
         "platform_release": "0",
         "platform_system": "Linux",

@@ -46,6 +46,7 @@ def rewrite(document: Document) -> Spec:
     with_build = sum(bool(item.build) and "*" not in item.build for item in document.conda)
     internals = sum(matches("conda.plumbing", item.name) and bool(item.version) for item in document.conda)
     spec = Spec(
+        platform=document.platform,
         python=list(document.python),
         notes=list(document.notes),
         exported=document.exported or with_build >= 3 or internals >= 5,
@@ -154,7 +155,7 @@ def _pip(spec: Spec, item: PipItem, *, requested: bool) -> list[PipItem]:
     def note(action: Action, what: str, why: str) -> None:
         spec.notes.append(Note(action, what, why, item.origin))
 
-    if not any(applies(item.marker, python) for python in _PYTHONS):
+    if not any(applies(item.marker, python, spec.platform) for python in _PYTHONS):
         note("dropped", item.name or redact(item.url), "its marker does not hold in the image")
         return []
     if item.name in RENAMED and not item.url:
@@ -186,7 +187,7 @@ def _pip(spec: Spec, item: PipItem, *, requested: bool) -> list[PipItem]:
         _hint(spec, tag, str(item), item.origin)
         note("rewrote", f"{item} without +{tag}", "that tag names one site's or one variant's build")
         item = replace(item, specifier=_without_tag(item.specifier))
-    elif tag and requested and all(applies(item.marker, python) for python in _PYTHONS):
+    elif tag and requested and all(applies(item.marker, python, spec.platform) for python in _PYTHONS):
         _bind(spec, tag, item.name + (f" {wheel[1]}" if wheel else item.specifier), item.origin)
     return [replace(item, editable=False)]
 

@@ -98,7 +98,7 @@ def build(
             found = find_base(project, base, lock.record.bases, parse_build_args(build_arg), frozen=locked or offline)
             lock = amend_lock(project, lock_plan, lock, bases=lock.record.bases | found.digests)
         plan = plan_build(project, lock_plan.name, lock, kind, compress, found)
-        with project.using_cache():  # until it is current, `clean` would take the new build for an old one
+        with project.cache.shared_lock():  # until it is current, `clean` would take the new build for an old one
             summary = _carry_out(project, plan, start, offline=offline, check=not no_check)
         start = time.monotonic()
         reports.append(summary.facts())

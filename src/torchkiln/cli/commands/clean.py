@@ -52,7 +52,7 @@ def clean(
     jobs = unfinished_jobs(project)
     rows = []
     with ExitStack() as stack:
-        idle = dry_run or stack.enter_context(project.cache_to_ourselves())
+        idle = dry_run or stack.enter_context(project.cache.exclusive_lock())
         found = [*cleanup.build_usage(project, jobs)] if builds or not caches else []
         found += cleanup.cache_usage(project, jobs) if caches or not builds else []
         for usage in (each if idle else replace(each, spared=each.spared or "a build is running") for each in found):

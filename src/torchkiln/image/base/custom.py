@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torchkiln.cache import Bucket
 from torchkiln.errors import InputError, StaleLock
 from torchkiln.files import fingerprint, sha256_file, tree_digest, write_atomic
 from torchkiln.image.formats import sif
@@ -94,10 +95,10 @@ class _Pins:
         digest = reference.digest or self.locked.get(name, "")
         if not digest and self.frozen:
             raise StaleLock(f"the lock has no digest for {name}", "build once without --locked and --offline")
-        configs = self.project.settings.cache / "bases"
+        configs = self.project.cache.path(Bucket.BASES)
         if not (digest and (configs / f"{digest[7:]}.json").exists()):
             with self.project.reporter.stage(f"Looking up {name}"):
-                described = describe(self.project.http, reference.pinned(digest))
+                described = describe(self.project.http, reference.pinned(digest), self.project.platform)
             digest = digest or described.digest
             write_atomic(configs / f"{digest[7:]}.json", json.dumps(described.config))
         self.used[name] = digest

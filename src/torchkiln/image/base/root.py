@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from torchkiln import process
 from torchkiln.assets import CONTAINERS
+from torchkiln.cache import Bucket
 from torchkiln.conda.toolchain import tool
 from torchkiln.errors import NO_NAMESPACES, InputError, Unavailable
 from torchkiln.files import fingerprint, overwrite
@@ -41,8 +42,8 @@ def unpack_base(project: Project, base: Base, root: Path, *, offline: bool) -> N
 
 def _as_sif(project: Project, base: Base, offline: bool) -> Path:
     """Cached, so that changing a package does not run the Dockerfile again."""
-    kept = project.settings.cache / "bases" / f"{fingerprint(base.identity)[:24]}.sif"
-    with project.exclusive(kept), project.scratch() as work:
+    kept = project.cache.path(Bucket.BASES) / f"{fingerprint(base.identity)[:24]}.sif"
+    with project.cache.lock_path(kept), project.cache.scratch() as work:
         if not kept.exists():
             if offline and base.digests:
                 raise Unavailable(f"--offline, but the cache lacks the base {base.label}", "build once with a network")
@@ -61,7 +62,7 @@ def _apptainer_build(project: Project, base: Base, work: Path, offline: bool) ->
         name: value for name, value in os.environ.items() if not re.match("(APPTAINER|SINGULARITY)_(BIND|MOUNT)", name)
     }
     env |= project.mirrors.network_variables | {
-        "APPTAINER_CACHEDIR": str(project.tool_caches / "apptainer"),
+        "APPTAINER_CACHEDIR": str(project.cache.path(Bucket.TOOL_CACHES) / "apptainer"),
         "APPTAINER_TMPDIR": str(work),
         "PATH": f"{apptainer.parent}:{env.get('PATH', os.defpath)}",
     }

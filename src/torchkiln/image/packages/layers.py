@@ -76,7 +76,7 @@ class LayerMaker:
         wanted = [artifact for recipe in recipes for artifact in recipe.artifacts]
         if any(recipe.needs_python for recipe in recipes):
             wanted += [conda_artifact(project, package) for package in self._python_packages]
-        with downloading(project, wanted, "Downloading", offline=self.offline) as downloader:
+        with downloading(project.http, project.cache, wanted, "Downloading", offline=self.offline) as downloader:
             sizes = {recipe.name: sum(map(downloader.size, recipe.artifacts)) for recipe in recipes}
             space.require_for_sif(project, self.plan.path, downloader.missing_bytes, list(sizes.values()), packed)
             # Most others wait for Python, and the largest take longest. Further threads download meanwhile.

@@ -103,7 +103,7 @@ def _source_tree(project: Project, package: PipPackage, archive: Path | None, fo
         return trees.unpack(archive, folder) / trees.subdirectory_of(package.url)
     if trees.is_git(package.url):
         address = trees.GitAddress.parse(package.url)
-        trees.check_out(project, address, folder, offline=offline)
+        trees.check_out(project.http, project.cache, address, folder, offline=offline)
         return folder / address.subdirectory
     if not (project.root / package.url).is_dir():
         raise InputError(f"{package.url}, the source of {package.name}, is gone", "restore it, or lock again")

@@ -59,7 +59,7 @@ def install_wheels(project: Project, staging: Staging, lock: Lock, wheels: Seque
     names = ["==".join(wheel.name.split("-")[:2]) for wheel in wheels]
     arguments: list[str | Path] = [
         *("pip", "install", "--python", staging.python, "--no-deps", "--no-index", "--no-cache", "--quiet"),
-        *("--python-platform", Target(staging.series, lock.record.glibc).uv_platform, *names),
+        *("--python-platform", Target(lock.platform, staging.series, lock.record.glibc).uv_platform, *names),
     ]
     if staging.interpreter:
         arguments += ["--prefix", staging.folder]

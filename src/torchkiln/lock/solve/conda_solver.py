@@ -10,18 +10,20 @@ from pathlib import Path
 import yaml
 
 from torchkiln import process
-from torchkiln.conda.lockfile import PLATFORM, dependency_closure, parse_conda_lock
+from torchkiln.cache import Bucket
+from torchkiln.conda.lockfile import dependency_closure, parse_conda_lock
 from torchkiln.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
 from torchkiln.lock.channels import Channels
 from torchkiln.lock.model import CONDA_FILE
 from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.net.urls import strip_credentials
+from torchkiln.platforms import Platform
 from torchkiln.project import Project
 
 
-def virtual_packages(glibc: str, cuda: str | None) -> dict[str, str]:
+def virtual_packages(platform: Platform, glibc: str, cuda: str | None) -> dict[str, str]:
     """The machine that the solver is to assume. Left alone, conda-lock assumes CUDA 11.4."""
-    machine = {"__unix": "0", "__linux": "4.18", "__glibc": glibc, "__archspec": "1 x86_64"}
+    machine = {"__unix": "0", "__linux": "4.18", "__glibc": glibc, "__archspec": f"1 {platform.machine}"}
     return machine | ({"__cuda": cuda} if cuda else {})
 
 
@@ -33,12 +35,12 @@ def solve_conda(
     inputs = {
         "environment.yml": {
             "channels": [f"${{{name}}}" for name in variables],
-            "platforms": [PLATFORM],
+            "platforms": [project.platform.conda_subdir],
             "dependencies": list(specs),
         },
-        "virtual.yml": {"subdirs": {PLATFORM: {"packages": virtual}}},
+        "virtual.yml": {"subdirs": {project.platform.conda_subdir: {"packages": virtual}}},
     }
-    with project.scratch() as work, project.reporter.stage("Solving the conda packages"):
+    with project.cache.scratch() as work, project.reporter.stage("Solving the conda packages"):
         for name, content in inputs.items():
             (work / name).write_text(yaml.safe_dump(content), encoding="utf-8")
         # Given no table of names, conda-lock downloads one; it is only used for pip packages.
@@ -50,7 +52,7 @@ def solve_conda(
             "CONDA_OVERRIDE_CUDA": virtual.get("__cuda", ""),
             "CONDA_OVERRIDE_GLIBC": virtual["__glibc"],
             "TMPDIR": str(work),
-            "XDG_CACHE_HOME": str(project.tool_caches),
+            "XDG_CACHE_HOME": str(project.cache.path(Bucket.TOOL_CACHES)),
         }
         if project.mirrors.ca_bundle:
             env["MAMBA_SSL_VERIFY"] = project.mirrors.ca_bundle

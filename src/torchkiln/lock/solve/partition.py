@@ -42,8 +42,10 @@ class PackagePartition:
         self.conda_owns_torch = bool(choice.torch.build)
         self.family = wanted(spec, choice.python)
         self.conda = list(spec.conda)
-        self.pip = [item for item in spec.pip if applies(item.marker, choice.python)]
-        self.constraints = [item for item in spec.constraints if applies(item.marker, choice.python) and not item.url]
+        self.pip = [item for item in spec.pip if applies(item.marker, choice.python, spec.platform)]
+        self.constraints = [
+            item for item in spec.constraints if applies(item.marker, choice.python, spec.platform) and not item.url
+        ]
         self._caps: dict[str, list[str]] = {}
         self._libraries: list[str] = []
         self._records = channels.records(["python", *(item.name for item in self.conda)])

@@ -60,7 +60,7 @@ class PipSolver:
     _unbuildable: list[Stub] = field(default_factory=list)
 
     def solve(self, problem: PipProblem) -> tuple[PipPackage, ...]:
-        items = [item for item in problem.items if applies(item.marker, problem.python)]
+        items = [item for item in problem.items if applies(item.marker, problem.python, problem.target.platform)]
         for item in items:
             if item.url and item not in self._direct:
                 self._direct[item] = obtain(self.project, item, self.work, self.previous)
@@ -69,6 +69,7 @@ class PipSolver:
             with self.project.reporter.stage("Solving the pip packages"):
                 done = self._compile(problem, items, folder)
             if done.code == 0:
+                # packaging.pylock would refuse the whole solution for one old sdist, such as a .tar.bz2.
                 entries = tomli.loads((folder / "pylock.toml").read_text(encoding="utf-8")).get("packages", [])
                 on_conda = {stub.name for stub in problem.stubs}
                 return tuple(self._package(problem, items, e) for e in entries if e["name"] not in on_conda)
@@ -127,7 +128,7 @@ class PipSolver:
         if not link or any((stub.name, stub.version) == (name, version) for stub in self._unbuildable):
             return False
         artifact = Artifact(link.filename, link.sha256, lambda: link.url, "its index")
-        [path] = fetch(self.project, [artifact], f"Downloading {link.filename}")
+        [path] = fetch(self.project.http, self.project.cache, [artifact], f"Downloading {link.filename}")
         stub, _ = static_metadata(trees.unpack(path, Path(mkdtemp(dir=self.work))))
         self._unbuildable.append(Stub(name, version, stub.requires))
         return True

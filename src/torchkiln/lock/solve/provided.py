@@ -15,6 +15,7 @@ from conda_package_streaming.package_streaming import CondaComponent, stream_con
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from torchkiln.cache import Bucket
 from torchkiln.conda.install import conda_artifact
 from torchkiln.conda.lockfile import CondaPackage
 from torchkiln.files import write_atomic
@@ -33,9 +34,11 @@ class Provided:
 
 def provided_by(project: Project, packages: Sequence[CondaPackage]) -> dict[str, Provided]:
     candidates = [package for package in packages if "python" in package.depends]
-    notes = {p.name: project.settings.cache / "provides" / f"{p.sha256}.json" for p in candidates}
+    notes = {p.name: project.cache.path(Bucket.PROVIDES) / f"{p.sha256}.json" for p in candidates}
     unread = [package for package in candidates if not notes[package.name].exists()]
-    archives = fetch(project, [conda_artifact(project, p) for p in unread], "Downloading conda's Python packages")
+    archives = fetch(
+        project.http, project.cache, [conda_artifact(project, p) for p in unread], "Downloading conda's Python packages"
+    )
     for package, archive in zip(unread, archives, strict=True):
         write_atomic(notes[package.name], json.dumps(_distributions(archive)))
     provided = {}

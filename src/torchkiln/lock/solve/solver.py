@@ -153,7 +153,7 @@ class Solver:
         self, choice: CandidateSet, partition: PackagePartition
     ) -> tuple[str, str, tuple[CondaPackage, ...]]:
         specs = partition.conda_specs()
-        virtual = virtual_packages(self.project.settings.glibc, choice.torch.variant.cuda)
+        virtual = virtual_packages(self.project.platform, self.project.settings.glibc, choice.torch.variant.cuda)
         inputs = fingerprint([specs, virtual, self.channels.stored])
         if inputs not in self._conda:
             nearest = self.channels.nearest(specs, virtual, self.previous.conda) if self.previous else []
@@ -189,11 +189,13 @@ class Solver:
         for link in (candidate.link for candidate in choice.candidates if candidate.name in partition.family):
             if link and not link.sha256 and link.filename not in self._hashed:
                 artifact = Artifact(link.filename, known.get(link.filename, ""), partial(str, link.url), "the old lock")
-                [path] = fetch(self.project, [artifact], f"Downloading {link.filename} to hash it")
+                [path] = fetch(
+                    self.project.http, self.project.cache, [artifact], f"Downloading {link.filename} to hash it"
+                )
                 self._hashed[link.filename] = Link(link.filename, path.as_uri(), path.parent.name)
 
     def _target(self, choice: CandidateSet) -> Target:
-        return Target(choice.python, self.project.settings.glibc)
+        return Target(self.project.platform, choice.python, self.project.settings.glibc)
 
 
 def _first_version(name: str, choice: CandidateSet) -> str:

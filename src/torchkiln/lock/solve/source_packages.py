@@ -61,7 +61,7 @@ def _fetch(project: Project, item: PipItem, folder: Path, previous: tuple[PipPac
     if trees.is_git(url):
         asked = trees.GitAddress.parse(item.url)
         kept = next((trees.GitAddress.parse(old.url).ref for old in previous if old.asked == url), asked.ref)
-        commit = trees.check_out(project, replace(asked, ref=kept), folder)
+        commit = trees.check_out(project.http, project.cache, replace(asked, ref=kept), folder)
         pinned = strip_credentials(str(replace(asked, ref=commit)))
         return folder / asked.subdirectory, package.model_copy(update={"url": pinned, "asked": url})
     if url.startswith("."):
@@ -72,7 +72,7 @@ def _fetch(project: Project, item: PipItem, folder: Path, previous: tuple[PipPac
         address, _, fragment = item.url.partition("#")
         known = [old.sha256 for old in previous if old.url == url] or parse_qs(fragment).get("sha256", [""])
         artifact = Artifact(file_name(address) or "source", known[0], lambda: expand(address), str(item.origin))
-        [file] = fetch(project, [artifact], f"Downloading {artifact.filename}")
+        [file] = fetch(project.http, project.cache, [artifact], f"Downloading {artifact.filename}")
     else:
         raise InputError(f"cannot fetch {redact(url)}", "use git+https://, https:// or a path")
     package = package.model_copy(update={"filename": file.name, "sha256": sha256_file(file)})

@@ -75,11 +75,11 @@ def _allowed(candidate: Candidate, pins: Sequence[Pin]) -> bool:
 
 
 def pins_on(spec: Spec, name: str, python: str) -> list[Pin]:
-    return [pin for pin in spec.torch if pin.name == name and applies(pin.marker, python)]
+    return [pin for pin in spec.torch if pin.name == name and applies(pin.marker, python, spec.platform)]
 
 
 def wanted(spec: Spec, python: str) -> set[str]:
-    return {"torch"} | {pin.name for pin in spec.torch if pin.requested and applies(pin.marker, python)}
+    return {"torch"} | {pin.name for pin in spec.torch if pin.requested and applies(pin.marker, python, spec.platform)}
 
 
 def allows_python(pin: Pin, python: str) -> bool:

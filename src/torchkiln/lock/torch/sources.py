@@ -59,7 +59,7 @@ def _wheel_candidates(project: Project, source: str, variant: Variant) -> list[C
         for version, links in by_version.items():
             if not version.is_prerelease and wheel_fits(name, version, variant, source):
                 for python in PYTHONS:
-                    if best := Target(python, project.settings.glibc).best_wheel(links):
+                    if best := Target(project.platform, python, project.settings.glibc).best_wheel(links):
                         candidates.append(Candidate(name, version, variant, python, links[best]))
         if not candidates:
             break

@@ -7,6 +7,7 @@ from difflib import get_close_matches
 import yaml
 
 from torchkiln.errors import InputError
+from torchkiln.platforms import PLATFORMS
 from torchkiln.spec.conda_syntax import parse_conda
 from torchkiln.spec.model import Address, Note
 from torchkiln.spec.readers import requirements_txt
@@ -16,8 +17,9 @@ from torchkiln.text import line_of
 
 _WITHOUT_EFFECT = ("name", "platforms", "category", "description")
 _SELECTOR = re.compile(r"#\s*\[\s*(not\s+)?([\w ]+?)\s*\]\s*$")
-_THIS_PLATFORM = {"linux", "linux64", "unix", "x86_64", "x86"}
-_PLATFORMS = _THIS_PLATFORM | {"win", "win64", "osx", "arm64", "aarch64", "ppc64le"}
+_EVERY_LINUX = {"linux", "unix"}
+_SELECTORS = {name for platform in PLATFORMS for name in platform.selectors} | _EVERY_LINUX
+_SELECTORS |= {"win", "win64", "osx", "arm64", "aarch64", "ppc64le"}
 _OTHER_PLATFORM = "for another platform"
 
 
@@ -55,23 +57,24 @@ def _read_dependencies(context: ReadContext, source: Source, node: yaml.Node) ->
         context.check_size(origin)
         if not isinstance(entry, yaml.MappingNode):
             selector = _SELECTOR.search(lines[min(origin.line, len(lines)) - 1])
-            wanted = not selector or _selects(selector[2], negated=bool(selector[1]))
+            wanted = not selector or _selects(context, selector[2], negated=bool(selector[1]))
             _add_conda(context, source, entry, text_of(source, entry), wanted)
             continue
         for key, value in pairs(source, entry):
             if key == "pip" or (key.startswith("pip=") and isinstance(value, yaml.SequenceNode)):
                 _read_pip(context, source, value)
             elif platform := re.fullmatch(r"sel\((\w+)\)", key):
-                _add_conda(context, source, value, text_of(source, value), _selects(platform[1]))
+                _add_conda(context, source, value, text_of(source, value), _selects(context, platform[1]))
             else:  # "- python: 3.10"
                 version = text_of(source, value)
                 _add_conda(context, source, value, f"{key}{'=' * version[:1].isdigit()}{version}", True)
 
 
-def _selects(expression: str, *, negated: bool = False) -> bool:
+def _selects(context: ReadContext, expression: str, *, negated: bool = False) -> bool:
     words = set(expression.split()) - {"or"}
     # Anything else in brackets is just a comment.
-    return not words <= _PLATFORMS or bool(words & _THIS_PLATFORM) != negated
+    true = _EVERY_LINUX.union(context.document.platform.selectors)
+    return not words <= _SELECTORS or bool(words & true) != negated
 
 
 def _add_conda(context: ReadContext, source: Source, node: yaml.Node, text: str, wanted: bool) -> None:
@@ -98,7 +101,8 @@ def _read_conda_lock(context: ReadContext, source: Source, node: yaml.Node) -> N
         if fields.get("category", "main") == "main":
             rows.append((fields, origin_of(source, entry)))
     platforms = [fields.get("platform", "") for fields, _ in rows]
-    platform = "linux-64" if "linux-64" in platforms or not platforms else platforms[0]
+    ours = document.platform.conda_subdir
+    platform = ours if ours in platforms or not platforms else platforms[0]
     document.exported = True
     document.notes.append(Note("read", source.label, f"it is a conda lock; its main {platform} versions are kept"))
     for fields, origin in rows:

@@ -10,6 +10,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from torchkiln.errors import InputError, suggest
+from torchkiln.platforms import Platform
 from torchkiln.spec.model import Address, Note, Pin, PipItem, applies, python_pin
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.readers import poetry
@@ -40,7 +41,7 @@ def read(
     read_requirements: ReadRequirements,
     add: AddItem,
 ) -> None:
-    file = _File(source, extras, groups)
+    file = _File(source, context.document.platform, extras, groups)
     try:
         context.document.python += file.python()
         for key in ("constraint-dependencies", "override-dependencies"):
@@ -61,9 +62,9 @@ def read(
 
 
 class _File:
-    def __init__(self, source: Source, extras: Sequence[str], groups: Sequence[str]) -> None:
+    def __init__(self, source: Source, platform: Platform, extras: Sequence[str], groups: Sequence[str]) -> None:
         data = parse_toml(source.text, source.label)
-        self.source = source
+        self.source, self.platform = source, platform
         self.chosen = {"extra": list(map(canonicalize_name, extras)), "group": list(map(canonicalize_name, groups))}
         self.tools = _table(data, "tool")
         self.project = _table(data, "project")
@@ -142,7 +143,7 @@ class _File:
 
     def _is_in_force(self, given: dict[str, Any]) -> bool:
         chosen = all(canonicalize_name(given[kind]) in names for kind, names in self.chosen.items() if kind in given)
-        return chosen and applies(given.get("marker", ""), "3.12")
+        return chosen and applies(given.get("marker", ""), "3.12", self.platform)
 
     def with_its_source(self, item: PipItem) -> PipItem:
         # Since Poetry 2, its own table may only add an address to a standard dependency.
