@@ -1,6 +1,7 @@
 import os
 import shutil
 import socket
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import settings
 from tests.support.containers import RICH, busybox_layer, running_dockerd, running_registry
 from tests.support.server import Server
 from tests.support.slurm import running_slurm
-from tests.support.user import User
+from tests.support.user import REPOSITORY, User
 from tests.support.wheels import torch_family, wheel
 from torchkiln.conda.toolchain import tool
 from torchkiln.project import Project
@@ -26,6 +27,14 @@ RELEASES = {
     "rocm6.1": ("2.4.1", "2.5.1"),
     "rocm6.2": ("2.5.1",),
 }
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The README's test command needs no root, so a test that starts one of these servers waits for --thorough."""
+    for item in items:
+        if {"slurm", "registry", "dockerd"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.thorough)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -74,6 +83,13 @@ def torch_index():
 @pytest.fixture(scope="session")
 def toolchain():
     return tool(Project(Path.cwd(), load_settings(Path.cwd(), os.environ), Reporter()), "apptainer").parent
+
+
+@pytest.fixture(scope="module")
+def far_away():
+    """A folder that no runtime mounts by itself, as it does /tmp and the home folder."""
+    with tempfile.TemporaryDirectory(dir="/run" if os.geteuid() == 0 else REPOSITORY / ".pytest_cache") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture

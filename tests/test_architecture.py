@@ -1,15 +1,18 @@
-"""The import rules in docs/architecture.md."""
+"""The import rules in docs/architecture.md. Imports inside functions and for type checking count too."""
 
 import ast
+import re
 import sys
+from graphlib import TopologicalSorter
 
 import pytest
 
 from tests.support.user import REPOSITORY
 
 PACKAGE = REPOSITORY / "src/torchkiln"
-STEPS = ["spec", "lock", "dockerfile", "image", "runtime", "results", "cluster", "cli", "__main__.py"]
-ONLY_IN = {"invoke": "cli", "subprocess": "process.py", "torch": None, "bench": None}
+STEPS = ["spec", "lock", "dockerfile", "image", "runtime", "results", "cluster", "workflows", "cli", "__main__"]
+ONLY_IN = {"invoke": "cli", "subprocess": "process", "torch": None, "bench": None}
+MODULES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
 
 
 def imports(path):
@@ -20,18 +23,44 @@ def imports(path):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-def rank(part):
-    return STEPS.index(part) if part in STEPS else -1
+def own_imports(path):
+    """Yield the modules of ours that a file imports, named as in MODULES."""
+    for top, *rest in imports(path):
+        if top == "torchkiln":
+            yield next(name for name in (tuple(rest), tuple(rest[:-1]), (*rest[:-1], "__init__")) if name in MODULES)
+
+
+def rank(module):
+    return STEPS.index(module[0]) if module[0] in STEPS else -1
 
 
 def test_imports_point_one_way():
-    broken = []
-    for path in PACKAGE.rglob("*.py"):
-        place = path.relative_to(PACKAGE).parts[0]
-        for top, *rest in imports(path):
-            if ONLY_IN.get(top, place) != place or (top == "torchkiln" and rank(rest[0]) > rank(place)):
-                broken.append(f"{path.name} imports {top} {rest}")
-    assert broken == []
+    assert [
+        (name, other) for name, path in MODULES.items() for other in own_imports(path) if rank(other) > rank(name)
+    ] == []
+
+
+def test_some_libraries_stay_in_one_place():
+    used = {(name[0], top) for name, path in MODULES.items() for top, *_ in imports(path) if top in ONLY_IN}
+    assert used == {("cli", "invoke"), ("process", "subprocess")}
+
+
+@pytest.mark.parametrize("depth", [1, 9], ids=["between folders", "between modules"])
+def test_there_is_no_cycle(depth):
+    graph = {}
+    for name, path in MODULES.items():
+        graph.setdefault(name[:depth], set()).update({other[:depth] for other in own_imports(path)} - {name[:depth]})
+    assert set(TopologicalSorter(graph).static_order()) == graph.keys()
+
+
+def test_only_the_cli_prints():
+    assert {name[0] for name, path in MODULES.items() if re.search(r"(?<![\w.])print\(", path.read_text())} == {"cli"}
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    named = re.findall(r"`([\w/]+(?:\.\w+|/))`", (REPOSITORY / "docs/architecture.md").read_text())
+    assert len(named) > 20
+    assert [name for name in named if not ((PACKAGE / name).exists() or (REPOSITORY / name).exists())] == []
 
 
 @pytest.mark.parametrize("path", sorted((REPOSITORY / "bench").rglob("*.py")), ids=lambda path: path.name)

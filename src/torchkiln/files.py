@@ -6,7 +6,8 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -41,12 +42,23 @@ def overwrite(target: Path, content: str | bytes, mode: int = 0o644) -> None:
     target.chmod(mode)
 
 
-def sha256_file(path: Path) -> str:
-    digest = hashlib.sha256()
+def read_chunks(path: Path, start: int = 0, size: int = sys.maxsize) -> Iterator[bytes]:
     with path.open("rb") as file:
-        while chunk := file.read(CHUNK):
-            digest.update(chunk)
+        file.seek(start)
+        while chunk := file.read(min(size, CHUNK)):
+            size -= len(chunk)
+            yield chunk
+
+
+def sha256(chunks: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
     return digest.hexdigest()
+
+
+def sha256_file(path: Path) -> str:
+    return sha256(read_chunks(path))
 
 
 def tree_digest(folder: Path) -> str:
@@ -63,6 +75,16 @@ def tree_digest(folder: Path) -> str:
 def fingerprint(value: object) -> str:
     """A stable sha256 of JSON-like data."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def disk_usage(path: Path) -> int:
+    """Return the size of a file, or of all the files in a folder."""
+    inside = (Path(parent, name) for parent, _, names in os.walk(path) for name in names)
+    total = 0
+    for each in inside if path.is_dir() else [path]:
+        with suppress(FileNotFoundError):
+            total += each.lstat().st_size
+    return total
 
 
 def remove_tree(folder: Path) -> None:

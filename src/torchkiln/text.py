@@ -1,4 +1,4 @@
-"""ReadContext the text files that people write, however their editor saved them."""
+"""Reading the text files that people write, however their editor saved them."""
 
 import json
 import re

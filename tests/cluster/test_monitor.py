@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from torchkiln.cluster.script import TEMPLATES
+from torchkiln.cluster.monitor import FUNCTIONS
 
 MONITOR = 'set -euo pipefail; . "$0"; monitored bash -c "until [ -e asked ]; do sleep 0.1; done; sleep 1; exit 5"'
 
@@ -20,4 +20,4 @@ MONITOR = 'set -euo pipefail; . "$0"; monitored bash -c "until [ -e asked ]; do 
 def test_the_summary(user, tool, prints, mask, said):
     user.write(tool, f"#!/bin/sh\necho '{prints}'\ntouch asked\n").chmod(0o755)
     env = {"PATH": f"{user.folder}:{os.defpath}", "CUDA_VISIBLE_DEVICES": mask}
-    assert said in user.shell("bash", "-c", MONITOR, TEMPLATES / "monitor.bash", code=5, **env).stderr
+    assert said in user.shell("bash", "-c", MONITOR, FUNCTIONS, code=5, **env).stderr

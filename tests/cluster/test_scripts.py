@@ -10,14 +10,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchkiln.cluster import job_plan, slurm
+from torchkiln.cluster import slurm
 from torchkiln.cluster.allocation import ResourceRequest
-from torchkiln.cluster.script import Work, quote
+from torchkiln.cluster.script import Work
 from torchkiln.flavors import Variant
 from torchkiln.image.manifest import Manifest, TorchBuild
-from torchkiln.image.store import Image
+from torchkiln.image.outputs.sif import SifImage
+from torchkiln.request import AllocationRequest
+from torchkiln.runtime import apptainer
+from torchkiln.runtime.bash import quote
 from torchkiln.settings import load_settings
-from torchkiln.sites import find_site
+from torchkiln.workflows.jobs import plan_job
 
 GOLDEN = Path(__file__).with_name("golden")
 TRAIN = ("python", "train.py", "--note", "it's $HOME")
@@ -43,7 +46,7 @@ JOBS = {
 def image(variant):
     torch = TorchBuild(version="2.8.0", cuda=Variant(variant).cuda, hip=Variant(variant).rocm)
     fields = {"name": variant, "kind": "sif", "variant": variant, "torch": torch, "compress": "gzip", "id": "0"}
-    return Image(Path(f"/project/out/builds/{variant}-0.sif"), Manifest.model_construct(**fields))
+    return SifImage(Path(f"/project/out/builds/{variant}-0.sif"), Manifest.model_construct(**fields))
 
 
 @pytest.mark.parametrize("site", JOBS)
@@ -51,15 +54,13 @@ def test_a_sites_script(project, monkeypatch, site):
     if not shutil.which("shellcheck"):
         pytest.skip("needs shellcheck")
     monkeypatch.setattr(slurm, "available", lambda: False)
-    monkeypatch.setattr(job_plan, "_as_on_this_host", lambda *_: ((), None))
+    monkeypatch.setattr(apptainer, "working_mode", lambda *_: apptainer.Mode(Path("/usr/bin/apptainer")))
     monkeypatch.setenv("SCRATCH", "/scratch1/me")
     monkeypatch.delenv("WORK", raising=False)
     root = Path("/project")
     project = replace(project, root=root, settings=load_settings(root, {"TORCHKILN_CACHE": "/cache"}))
     variant, resources, work = JOBS[site]
-    script = job_plan.plan_job(
-        project, find_site(project, site), [image(variant)], resources, work, "", check=True
-    ).script
+    script = plan_job(project, AllocationRequest(site=site), [image(variant)], resources, work).script
     if os.environ.get("UPDATE_GOLDEN"):
         (GOLDEN / f"{site}.sh").write_text(script)
     assert script == (GOLDEN / f"{site}.sh").read_text()

@@ -11,7 +11,7 @@ from tests.dockerfile.cases import CASES, build_options, serve_files
 from tests.support.containers import AS_ROOT, PLAIN, busybox_layer, write_archive
 from tests.support.user import User
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 
 @pytest.fixture(scope="module")

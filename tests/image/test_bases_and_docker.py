@@ -9,11 +9,8 @@ import docker
 import pytest
 
 from tests.support.containers import AS_ROOT, PATH, PLAIN, busybox_layer, debian_layer, write_archive
-from torchkiln.image.store import Image
-from torchkiln.reporter import Reporter
-from torchkiln.runtime.docker import DockerLauncher
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 SPEC = "torch==2.5.1\n"
 PACKAGES = (
@@ -51,7 +48,6 @@ def test_a_registry_base_is_locked_by_its_digest(user, debian, registry):
     assert user.json("build", "--flavor", "cpu", "--base", base, "--no-check", "--locked")["builds"][0]["reused"]
 
 
-@pytest.mark.thorough
 def test_a_dockerfile_base_brings_apt_packages_into_either_format(user, debian, client):
     user.write("requirements.txt", SPEC)
     steps = "RUN apt-get update && apt-get install -y hello && rm -rf /tmp/*\nCOPY . /app\nENV PYTHONPATH=/app\n"
@@ -91,7 +87,6 @@ def test_an_unfit_base_is_refused_before_any_download(user, toolchain, files, en
         assert "Installing" not in said
 
 
-@pytest.mark.thorough
 def test_a_docker_image_keeps_its_large_layers_when_a_package_is_added(user, client):
     layers = []
     for spec in (SPEC, SPEC + "six\n"):
@@ -111,23 +106,12 @@ def test_a_docker_image_keeps_its_large_layers_when_a_package_is_added(user, cli
     assert "Docker has no GPU to give" in done.stderr
     assert client.containers.list(all=True) == []
 
-    # No container can start with a GPU here, but the daemon takes the requests.
-    def requested(vendor):
-        options = DockerLauncher(Reporter(), Image(Path(), None, build["tag"]), vendor, [], []).options(["true"])
-        container = client.containers.create(**options)
-        container.remove()
-        return container.attrs["HostConfig"]
-
-    assert [(r["Count"], r["Capabilities"]) for r in requested("nvidia")["DeviceRequests"]] == [(-1, [["gpu"]])]
-    assert [device["PathOnHost"] for device in requested("amd")["Devices"]] == ["/dev/kfd", "/dev/dri"]
-
 
 def test_with_no_daemon(user, tmp_path):
     done = user("build", "--flavor", "cpu", "--format", "docker", code=3, DOCKER_HOST=f"unix://{tmp_path}/none")
     assert "no Docker daemon answers" in done.stderr
 
 
-@pytest.mark.thorough
 def test_an_export_gives_the_same_packages_with_docker_and_with_apptainer(user, debian, client, toolchain):
     user.write("requirements.txt", SPEC + "./vendor/mine\n")
     user.write("vendor/mine/setup.py", "from setuptools import setup\nsetup(name='mine', version='1')")

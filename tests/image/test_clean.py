@@ -14,6 +14,7 @@ def test_old_builds_go_unless_a_job_names_them(user, slurm):
         user.write("requirements.txt", f"torch=={release}\n")
         kept.append(user.json("build", "--flavor", "cpu", "--no-check")["builds"][0]["kept"])
     job = user("submit", "--image", kept[0], "--sbatch=--hold", "--", "true").stdout.strip()
+    user.env["TORCHKILN_CACHE"] = "own-cache"  # other tests are building with the shared one
     mine = user.write("out/builds/mine-0123456789ab.sif", "not torchkiln's")
     before = user.snapshot("logs")
     items = user.json("clean", "--builds", "--dry-run")["items"]

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.user import User
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 OLD_DRIVER = "int cuInit(int flags) { return 0; } int cuDriverGetVersion(int *level) { *level = 11040; return 0; }"
 

@@ -8,9 +8,9 @@ import pytest
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
+from tests.support.images import altered_copy
 from tests.support.user import User
 from torchkiln.files import sha256_file
-from torchkiln.image.formats import sif
 
 pytestmark = pytest.mark.slow
 
@@ -58,22 +58,17 @@ def test_a_signed_and_pushed_copy_verifies(first, toolchain, registry):
         first.shell(toolchain / "apptainer", *words, signed)
     first.shell(toolchain / "apptainer", "push", "--no-https", signed, f"oras://{registry.host}/signed:1")
     verdict = first.json("verify", "signed.sif")
-    assert (verdict["same"], verdict["sha256"]) == (True, sha256_file(first.folder / "out/cpu.sif"))
+    assert (verdict["same"], verdict["method"]) == (True, "bytes")
+    assert verdict["sha256"] == sha256_file(first.folder / "out/cpu.sif")
 
 
 @pytest.mark.thorough
 def test_a_changed_file_is_named(first, toolchain):
-    image, changed = first.folder / "out/cpu.sif", first.folder / "changed.sif"
-    start = sif.file_system_start(image)
-    first.shell(toolchain / "unsquashfs", "-q", "-o", start, "-d", "root", image)
-    first.write("root/opt/env/lib/python3.10/site-packages/torch/version.py", "changed")
-    first.write("root/etc/new", "")
-    (first.folder / "root/etc/hosts").unlink()
-    first.shell(toolchain / "mksquashfs", "root", "fs", "-comp", "zstd", "-Xcompression-level", "1", "-quiet")
-    items = [sif.Item(sif.JSON, "manifest.json", sif.read_item(image, "manifest.json"))]
-    changed.write_bytes(bytes(sif.file_system_offset(items)) + (first.folder / "fs").read_bytes())
-    sif.write_header(changed, items, "other")
-    assert [line for line in first("verify", "changed.sif", code=7).stdout.splitlines() if line.startswith("/")] == [
+    with altered_copy(first, toolchain, "out/cpu.sif", "changed.sif") as root:
+        (root / "opt/env/lib/python3.10/site-packages/torch/version.py").write_text("changed")
+        (root / "etc/new").touch()
+        (root / "etc/hosts").unlink()
+    assert first("verify", "changed.sif", code=7).stdout.splitlines() == [
         "/etc/hosts is missing",
         "/etc/new was added",
         "/opt/env/lib/python3.10/site-packages/torch/version.py differs",

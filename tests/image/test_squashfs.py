@@ -12,8 +12,11 @@ from torchkiln.image.formats import sif
 from torchkiln.image.formats.linker_cache import linker_cache
 from torchkiln.image.formats.squashfs.codec import BLOCK, Codec
 from torchkiln.image.formats.squashfs.layer import read_layer, write_layer
-from torchkiln.image.outputs.sif import pack_sif
+from torchkiln.image.formats.squashfs.tree import Tree
+from torchkiln.image.outputs.sif import write_sif
 from torchkiln.image.packages import bytecode
+from torchkiln.image.packages.relocation import unpack
+from torchkiln.platforms import DEFAULT_PLATFORM
 
 pytestmark = pytest.mark.slow
 
@@ -45,11 +48,13 @@ def round_trip(project, toolchain):
         codec, top = Codec(toolchain.parent / "lib", compress), project.root
         with ThreadPoolExecutor(2) as pool:
             for number, tree in enumerate(trees):
-                write_layer(fill(top / str(number), tree), top / f"{number}.layer", codec, pool, {})
-        layers = [read_layer(top / f"{number}.layer", codec) for number in range(len(trees))]
-        pack_sif(project, layers, codec, [], "id", top / "image")
+                write_layer(fill(top / str(number), tree), top / f"{number}.layer", codec, pool)
+        tree = Tree({str(number): read_layer(top / f"{number}.layer", codec) for number in range(len(trees))}, codec)
+        write_sif(project.reporter, tree, [], "id", DEFAULT_PLATFORM, top / "image")
+        unpack(tree.files(), top / "unpacked", 2)
         offset = str(sif.file_system_start(top / "image"))
         subprocess.run([toolchain / "unsquashfs", "-q", "-o", offset, "-d", top / "back", top / "image"], check=True)
+        assert read_back(top / "unpacked") == read_back(top / "back")
         return read_back(top / "back")
 
     return pack_and_unpack
@@ -76,7 +81,7 @@ def test_layers_lie_over_each_other_as_if_unpacked(round_trip):
 
 def test_the_linker_cache_is_one_that_glibc_reads(tmp_path):
     names = {"opt/env/lib": ["libz.so.1", "libx.so.9", "libx.so.10", "libx.a"], "usr/lib": ["libz.so.1", "libx.so"]}
-    (tmp_path / "cache").write_bytes(linker_cache(lambda folder: names.get(folder, [])))
+    (tmp_path / "cache").write_bytes(linker_cache(lambda folder: names.get(folder, []), DEFAULT_PLATFORM))
     listed = subprocess.check_output(["/sbin/ldconfig", "-p", "-C", tmp_path / "cache"], text=True)
     assert [line.split()[-1] for line in listed.splitlines()[1:]] == [
         *("/opt/env/lib/libz.so.1", "/opt/env/lib/libx.so.10", "/opt/env/lib/libx.so.9", "/usr/lib/libx.so")

@@ -6,7 +6,8 @@ import pytest
 from torchkiln.assets import STARTER
 from torchkiln.errors import InputError
 from torchkiln.lock import store
-from torchkiln.lock.plan import LockRequest, plan_lock
+from torchkiln.lock.plan import plan_lock
+from torchkiln.request import LockRequest
 
 
 def edited(flavor, file, old, new):
@@ -19,8 +20,8 @@ def edited(flavor, file, old, new):
 
 @pytest.mark.parametrize(("flavor", "source"), [("cpu", "conda-forge"), ("cu118", "conda-forge"), ("cu121", "pypi")])
 def test_the_starter_locks_are_fresh_and_complete(project, flavor, source):
-    plan = plan_lock(project, LockRequest(flavor))
-    assert not plan.reason
+    plan = plan_lock(project, LockRequest(flavor=flavor))
+    assert not plan.stale_reason
     assert plan.existing.record.source == source
     assert list(plan.existing.record.torch) == ["torch", "torchvision", "torchaudio"]
     assert all(len(package.sha256) == 64 for package in (*plan.existing.conda, *plan.existing.record.pip))

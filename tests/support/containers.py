@@ -1,5 +1,6 @@
 """A real Docker daemon, a real registry, and base images made from this machine's Debian packages."""
 
+import fcntl
 import gzip
 import hashlib
 import io
@@ -67,22 +68,28 @@ def debian_layer(cache):
     """A minimal Debian that trusts what this machine trusts. It is made once, from this machine's own mirror."""
     require("debootstrap")
     layer = cache / "debian.tar"
-    if not layer.exists():
-        ask = ["apt-get", "indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"]
-        suite, mirror = min(subprocess.check_output(ask, text=True).splitlines(), key=len).split()
-        root = cache / "debian"
-        shutil.rmtree(root, ignore_errors=True)
-        subprocess.run(
-            ["debootstrap", "--variant=minbase", "--include=ca-certificates", suite, root, mirror],
-            check=True,
-            stdout=subprocess.DEVNULL,
-        )
-        shutil.copy("/etc/ssl/certs/ca-certificates.crt", root / "etc/ssl/certs")
-        left_out = ["--exclude=./dev/*", "--exclude=*.deb", "--exclude=./var/lib/apt/lists/*"]
-        subprocess.run(["tar", "-cf", cache / "draft.tar", *left_out, "-C", root, "."], check=True)
-        (cache / "draft.tar").rename(layer)
-        shutil.rmtree(root)
+    with (cache / "lock").open("w") as guard:
+        fcntl.flock(guard, fcntl.LOCK_EX)  # several test processes want it
+        if not layer.exists():
+            _bootstrap(cache, layer)
     return layer.read_bytes()
+
+
+def _bootstrap(cache, layer):
+    ask = ["apt-get", "indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"]
+    suite, mirror = min(subprocess.check_output(ask, text=True).splitlines(), key=len).split()
+    root = cache / "debian"
+    shutil.rmtree(root, ignore_errors=True)
+    subprocess.run(
+        ["debootstrap", "--variant=minbase", "--include=ca-certificates", suite, root, mirror],
+        check=True,
+        stdout=subprocess.DEVNULL,
+    )
+    shutil.copy("/etc/ssl/certs/ca-certificates.crt", root / "etc/ssl/certs")
+    left_out = ["--exclude=./dev/*", "--exclude=*.deb", "--exclude=./var/lib/apt/lists/*"]
+    subprocess.run(["tar", "-cf", cache / "draft.tar", *left_out, "-C", root, "."], check=True)
+    (cache / "draft.tar").rename(layer)
+    shutil.rmtree(root)
 
 
 def _digest(content):

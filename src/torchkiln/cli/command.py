@@ -8,14 +8,18 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from invoke import Argument, Context, Exit, Task
 
-from torchkiln.errors import InputError, KilnError, ToolFailed, suggest
+from torchkiln.cli.terminal import COMMAND_NAMES, Terminal
+from torchkiln.errors import InputError, KilnError, ToolFailed
+from torchkiln.project import Project
+from torchkiln.settings import load_settings
 
 INTERRUPTED = 130
 # At Python's default, collecting takes a fifth of a short command, most of which is imports.
@@ -30,17 +34,28 @@ _COMMON_HELP = {
     "site": "The cluster's profile: explorer, frontera, setonix, marbec, lumi, generic or your own.",
     "gpu_type": "One of the site's GPU types, as in h200.",
     "monitor": "Sample the GPUs' use, and say at the end if they stayed idle.",
+    "script_only": "Print the batch script instead of submitting it.",
+    "wait": "Follow the log, and exit with the job's code.",
 }
 
 
 class Command(Task[Body]):
-    """A task whose body takes a `Project` where Invoke passes a context, and may return an exit code."""
+    """A task whose body takes a `Project` where Invoke passes a context, and may return an exit code.
+
+    A parameter that is a request from request.py stands for one flag for each of the request's fields.
+    """
 
     def __init__(self, body: Body, help: dict[str, str], positional: tuple[str, ...]) -> None:
-        parameters = inspect.signature(body).parameters
-        repeatable = [name for name, parameter in parameters.items() if parameter.default == ()]
-        known = {name: text for name, text in (_COMMON_HELP | help).items() if name in parameters}
-        super().__init__(body, help=known, positional=positional, iterable=repeatable, auto_shortflags=False)
+        self._parameters = list(inspect.signature(body).parameters.values())[1:]
+        flags = list(_flags(self._parameters))
+        self._signature = inspect.Signature([flag for flag, _ in flags])
+        texts = {flag.name: help.get(flag.name) or text or _COMMON_HELP[flag.name] for flag, text in flags}
+        repeatable = [flag.name for flag, _ in flags if flag.default == ()]
+        super().__init__(body, help=texts, positional=positional, iterable=repeatable, auto_shortflags=False)
+        COMMAND_NAMES.add(self.name)
+
+    def argspec(self, body: Callable[..., Any]) -> inspect.Signature:
+        return self._signature
 
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
         # Invoke uses up the help as it reads it, and a task may be in two collections.
@@ -58,19 +73,18 @@ class Command(Task[Body]):
 
     def __call__(self, context: Context, /, *args: Any, **options: Any) -> None:  # type: ignore[override]
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
-        from torchkiln.cli.terminal import Terminal
-        from torchkiln.project import Project
-        from torchkiln.settings import load_settings
-
-        if context.config.run.dry and "dry_run" in inspect.signature(self.body).parameters:
-            options["dry_run"] = True
+        given = self._signature.bind(*args, **options).arguments
+        if context.config.run.dry:
+            given["dry_run"] = True
         if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale is often ASCII
             sys.stdout.reconfigure(errors="backslashreplace")
         terminal = Terminal()
         try:
             with _signals_interrupt():
                 root = Path.cwd()
-                code = self.body(Project(root, load_settings(root, os.environ), terminal), *args, **options)
+                code = self.body(
+                    Project(root, load_settings(root, os.environ), terminal), **_arguments(self._parameters, given)
+                )
         except KeyboardInterrupt:
             raise Exit("interrupted", INTERRUPTED) from None
         except BrokenPipeError:  # as in `torchkiln inspect cpu | head`
@@ -89,28 +103,36 @@ def command(*positional: str, **help: str) -> Callable[[Body], Command]:
     return lambda body: Command(body, help, positional)
 
 
-def program_name() -> str:
-    """How the user called us, for the commands that we suggest."""
-    if called := os.environ.get("TORCHKILN_PROGRAM"):
-        return called
-    script = Path(sys.argv[0])
-    return "invoke" if (script.parent.name if script.suffix else script.name) in ("invoke", "inv") else "torchkiln"
-
-
 def passthrough_args() -> list[str]:
-    """The words after `--`, exactly. Invoke's own remainder joins them and loses their quoting."""
+    """Return the words after `--`, exactly. Invoke's own remainder joins them and loses their quoting."""
     return sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
 
 
-def as_flags(**values: str) -> list[str]:
-    """The options that were given, to be passed on."""
-    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value]
+def _flags(parameters: Iterable[inspect.Parameter]) -> Iterator[tuple[inspect.Parameter, str]]:
+    """Yield each flag with the help that its request gives it."""
+    for parameter in parameters:
+        if not is_dataclass(parameter.annotation):
+            yield parameter.replace(kind=parameter.POSITIONAL_OR_KEYWORD), ""
+            continue
+        helps = {field.name: field.metadata.get("help", "") for field in fields(parameter.annotation)}
+        for flag, text in _flags(_fields(parameter.annotation)):
+            yield flag, text or helps.get(flag.name, "")
 
 
-def one_of(flag: str, value: str, choices: tuple[str, ...]) -> str:
-    if value.lower() not in choices:
-        raise InputError(f"{flag} cannot be {value!r}", suggest(value, choices))
-    return value.lower()
+def _arguments(parameters: Iterable[inspect.Parameter], given: dict[str, Any]) -> dict[str, Any]:
+    """Gather the given flags into the requests that they belong to."""
+    arguments = {}
+    for parameter in parameters:
+        request = parameter.annotation
+        if isinstance(request, type) and is_dataclass(request):
+            arguments[parameter.name] = request(**_arguments(_fields(request), given))
+        elif parameter.name in given:
+            arguments[parameter.name] = given[parameter.name]
+    return arguments
+
+
+def _fields(request: Any) -> Iterable[inspect.Parameter]:
+    return inspect.signature(request).parameters.values()
 
 
 @contextmanager

@@ -1,33 +1,49 @@
 """Notices and progress on stderr, results on stdout."""
 
 import json
+import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
 from textwrap import indent
+from typing import TYPE_CHECKING
 
-from rich import box, filesize
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-from rich.table import Table
-from rich.text import Text
+from rich import filesize
 
-from torchkiln.cli import collection
-from torchkiln.cli.command import program_name
 from torchkiln.errors import KilnError
 from torchkiln.net.urls import redact
 from torchkiln.reporter import Bar, Reporter
 
+# rich is slow to import, and neither `--help` nor `run` needs it.
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.progress import Progress
+
+COMMAND_NAMES: set[str] = set()
+"""Each command adds its name. In a message, `torchkiln NAME` is then shown as the user would type it."""
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_OUR_COMMANDS = re.compile(rf"\btorchkiln(?= (?:{'|'.join(collection.task_names)})\b)")
 # A quicker stage leaves no line behind, unless it had a bar to fill.
 _WORTH_A_LINE = 2.0
 
 
-def _console(*, stderr: bool = False) -> Console:
+def program_name() -> str:
+    """Return how the user called us, for the commands that we suggest."""
+    if called := os.environ.get("TORCHKILN_PROGRAM"):
+        return called
+    script = Path(sys.argv[0])
+    return "invoke" if (script.parent.name if script.suffix else script.name) in ("invoke", "inv") else "torchkiln"
+
+
+def _console(*, stderr: bool = False) -> "Console":
     """Users' text is never taken for markup, and a log gets whole lines."""
+    from rich.console import Console
+
     console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
     if not console.is_terminal:
         console.width = 240
@@ -35,15 +51,20 @@ def _console(*, stderr: bool = False) -> Console:
 
 
 def _shown(text: str) -> str:
-    return _CONTROL.sub("?", _OUR_COMMANDS.sub(lambda _: program_name(), redact(text)))
+    return _CONTROL.sub(
+        "?", re.sub(rf"\btorchkiln(?= (?:{'|'.join(COMMAND_NAMES)})\b)", lambda _: program_name(), redact(text))
+    )
 
 
 class Terminal(Reporter):
     def __init__(self) -> None:
-        self._console = _console(stderr=True)
         self._progress: Progress | None = None
         self._stages, self._guard = 0, threading.Lock()
         self._said: set[str] = set()
+
+    @cached_property
+    def _console(self) -> "Console":
+        return _console(stderr=True)
 
     def note(self, message: str) -> None:
         # Several flavors of one spec would each say the same.
@@ -62,6 +83,8 @@ class Terminal(Reporter):
             self._say("hint: ", "bold cyan", error.hint)
 
     def _say(self, label: str, style: str, message: str) -> None:
+        from rich.text import Text
+
         self._console.print(Text.assemble((label, style), _shown(message)))
 
     @contextmanager
@@ -81,8 +104,10 @@ class Terminal(Reporter):
             self._say("", "", f"{label}: {amount}{seconds:.1f} s")
 
     @contextmanager
-    def _display(self) -> Iterator[Progress]:
+    def _display(self) -> Iterator["Progress"]:
         """One display serves all stages, be they nested or on other threads."""
+        from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
         with self._guard:
             if not self._progress:
                 columns = (
@@ -105,7 +130,7 @@ class Terminal(Reporter):
 
 
 class _RichBar(Bar):
-    def __init__(self, progress: Progress, label: str, total: float, in_bytes: bool) -> None:
+    def __init__(self, progress: "Progress", label: str, total: float, in_bytes: bool) -> None:
         self.total = total
         self.task = progress.add_task(label, total=total or None, amount="")
         self._progress, self._in_bytes, self._done = progress, in_bytes, 0.0
@@ -127,6 +152,14 @@ def show(text: str) -> None:
     print(_shown(text), flush=True)
 
 
+def show_result(as_json: bool, value: object, text: str) -> None:
+    """Print a command's result in the form that the user asked for."""
+    if as_json:
+        show_json(value)
+    else:
+        show(text)
+
+
 def show_json(value: object) -> None:
     print(json.dumps(value, indent=2), flush=True)
 
@@ -137,6 +170,10 @@ def show_fields(fields: Iterable[tuple[str, str]]) -> None:
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for title in header:
         table.add_column(Text(_shown(title)), overflow="fold")

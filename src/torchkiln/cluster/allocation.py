@@ -1,14 +1,14 @@
-"""What a job asks of Slurm: the user's resources, filled in from the site's profile and checked against it."""
+"""What a job asks of Slurm: the user's request, filled in from the site's profile and checked against it."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from string import Template
 
 from torchkiln.cluster.compatibility import Placement, Problem
 from torchkiln.durations import format_duration
+from torchkiln.runtime.container import expand
 from torchkiln.sites import Partition, Site
 
 # A script or a charge depends on these, so they have flags of their own.
@@ -122,20 +122,12 @@ def allocate(
     filled = replace(
         resources,
         partition=partition,
-        gpus=usual_gpus * on_gpus if resources.gpus is None else resources.gpus,
+        gpus=(usual_gpus if on_gpus else 0) if resources.gpus is None else resources.gpus,
         seconds=resources.seconds
         or (min(_TIME_WHERE_CHARGED, limits.max_time or _TIME_WHERE_CHARGED) if charged else 0),
-        account=resources.account or os.environ.get("SBATCH_ACCOUNT") or expanded(site.account, os.environ),
+        account=resources.account or os.environ.get("SBATCH_ACCOUNT") or expand(site.account, os.environ),
     )
     return Allocation(site, filled)
-
-
-def expanded(text: str, environ: Mapping[str, str]) -> str:
-    """With its $VARIABLES filled in; empty if one is not set."""
-    try:
-        return Template(text).substitute(environ)
-    except (KeyError, ValueError):
-        return ""
 
 
 def problems(allocation: Allocation) -> Iterator[Problem]:

@@ -1,4 +1,4 @@
-"""Whether a build can work on a site's GPUs, driver and runtime. Pure functions."""
+"""Whether a build can work on a site's GPUs, driver and runtime."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +8,9 @@ from packaging.version import Version
 from torchkiln.cluster.sinfo import architecture_of
 from torchkiln.errors import InputError
 from torchkiln.flavors import FLAVORS, MAIN_FLAVORS, Flavor, Variant
-from torchkiln.sites import Site
+from torchkiln.image.outputs.image import Image
+from torchkiln.project import Project
+from torchkiln.sites import Site, find_site
 
 _VENDORS = {"nvidia": "NVIDIA", "amd": "AMD"}
 # Those that serve the most GPUs and drivers come first.
@@ -36,6 +38,11 @@ class Placement:
         if self.gpu_type:
             known = {self.gpu_type: known.get(self.gpu_type) or architecture_of(self.gpu_type)}
         return {name: gpu for name, gpu in known.items() if gpu}
+
+
+def find_placement(project: Project, site: str, gpu_type: str = "") -> Placement:
+    profile = find_site(project, site)
+    return Placement(profile, profile.partition, gpu_type)
 
 
 def incompatibility_reason(place: Placement, variant: Variant, torch: Version) -> str:
@@ -81,13 +88,20 @@ def flavor_problems(place: Placement, flavor: Flavor) -> Iterator[Problem]:
         yield Problem(message, _remedy(place, *_newest(flavor)))
 
 
-def format_problems(site: Site, kind: str, compress: str | None) -> Iterator[Problem]:
-    if kind == "docker":
+def format_problems(site: Site, output: type[Image], compress: str | None) -> Iterator[Problem]:
+    if output.runtime == "docker":
         yield Problem("a cluster's nodes do not run Docker images", "build it with --format sif")
-    elif kind == "sif" and site.runtime == "env":
+    elif output.has_base and site.runtime == "env":
         yield Problem(f"{site.title} has no container runtime", "build a plain environment: --format env")
-    elif kind == "sif" and compress == "zstd" and site.runtime == "singularity" and not site.zstd:
+    elif output.keeps_compression and compress == "zstd" and site.runtime == "singularity" and not site.zstd:
         yield Problem(f"{site.title} runs SingularityCE, which cannot open zstd", "build it with --compress gzip")
+
+
+def image_problems(place: Placement, image: Image, *, on_gpus: bool = True) -> Iterator[Problem]:
+    if manifest := image.manifest:
+        if on_gpus:
+            yield from torch_problems(place, Variant(manifest.variant), manifest.torch.release)
+        yield from format_problems(place.site, type(image), manifest.compress)
 
 
 def refuse(problems: list[Problem]) -> None:
@@ -105,7 +119,8 @@ def _remedy(place: Placement, variant: Variant, torch: Version) -> str:
         for name in place.gpus
         if name and not incompatibility_reason(Placement(place.site, place.partition, name), variant, torch)
     ]
-    fixes += [f"ask for --gpu-type {' or '.join(types)}"] * bool(types)
+    if types:
+        fixes.append(f"ask for --gpu-type {' or '.join(types)}")
     return ", or ".join(fixes) or "no GPU flavor is known to work there"
 
 

@@ -12,7 +12,7 @@ from torchkiln.errors import InputError, Unavailable
 from torchkiln.files import write_atomic
 from torchkiln.net.urls import redact
 from torchkiln.project import Project
-from torchkiln.runtime.apptainer import MODELS_MARKER
+from torchkiln.runtime.container import MODELS_MARKER
 
 # A repository often holds the same weights for several frameworks.
 _NOT_FOR_TORCH = ("*.h5", "*.msgpack", "*.ot", "*.tflite", "*.onnx*", "*.gguf", "onnx/*", "openvino/*", "coreml/*")

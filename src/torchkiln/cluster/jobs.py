@@ -11,6 +11,7 @@ from pathlib import Path
 from pydantic import AwareDatetime
 
 from torchkiln.cluster import slurm
+from torchkiln.cluster.script import JobPlan
 from torchkiln.cluster.slurm import Status
 from torchkiln.errors import InputError, ToolFailed, Unavailable
 from torchkiln.files import write_atomic
@@ -32,17 +33,18 @@ class Job(Record):
     script: str
 
 
-def submit(project: Project, name: str, site: str, images: tuple[Path, ...], script: str) -> Job:
+def submit(project: Project, plan: JobPlan) -> Job:
+    script = plan.script
     with project.cache.scratch() as work:
         write_atomic(work / "job.sh", script)
         number = slurm.submit(work / "job.sh")
-    stem = project.settings.logs_dir / f"{name}-{number}"
+    stem = project.settings.logs_dir / f"{plan.name}-{number}"
     job = Job(
         id=number,
-        name=name,
-        site=site,
+        name=plan.name,
+        site=plan.allocation.site.name,
         submitted=datetime.now(timezone.utc),
-        images=tuple(map(project.label, images)),
+        images=tuple(map(project.label, plan.images)),
         log=f"{project.label(stem)}.log",
         script=f"{project.label(stem)}.sh",
     )

@@ -3,23 +3,21 @@
 import json
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
 
-from torchkiln.cluster.allocation import Allocation, ResourceRequest
-from torchkiln.cluster.job_plan import container_for
-from torchkiln.cluster.script import kernel_script
+from torchkiln.cluster import slurm
 from torchkiln.errors import InputError
 from torchkiln.files import write_atomic
-from torchkiln.image.store import Image
+from torchkiln.image.outputs.image import Image
 from torchkiln.project import Project
-from torchkiln.sites import Site
+from torchkiln.runtime import bash
+from torchkiln.runtime.container import ContainerSpec
 
 _LAUNCHER = "launch.sh"
 
 
 def kernel_folder(project: Project, image: Image, name: str) -> Path:
-    """Where Jupyter looks for it. Refuses what cannot work, and a kernel that is not ours."""
+    """Return where Jupyter looks for the kernel. Refuse what cannot work, and a kernel that is not ours."""
     if image.tag:
         raise InputError("a Docker image cannot be a kernel", "build it with --format sif")
     if image.manifest and "ipykernel" not in image.manifest.packages:
@@ -34,15 +32,16 @@ def kernel_folder(project: Project, image: Image, name: str) -> Path:
     return folder
 
 
-def register_kernel(project: Project, site: Site, image: Image, folder: Path) -> None:
-    # Unlike a queued job, a kernel should follow the image when it is built again.
-    container = replace(container_for(project, Allocation(site, ResourceRequest()), [image]), images=(image.path,))
+def register_kernel(project: Project, spec: ContainerSpec, folder: Path) -> None:
+    login = ["-l"] if spec.site.modules else []
     description = {
-        "argv": ["/bin/bash", *["-l"] * bool(site.modules), str(folder / _LAUNCHER), "{connection_file}"],
+        "argv": ["/bin/bash", *login, str(folder / _LAUNCHER), "{connection_file}"],
         "display_name": f"{folder.name} (torchkiln)",
         "language": "python",
         "interrupt_mode": "message",  # a signal would also reach the process that mounts the image
-        "metadata": {"torchkiln": {"image": str(image.path)}},
+        "metadata": {"torchkiln": {"image": str(spec.image.path)}},
     }
-    write_atomic(folder / _LAUNCHER, kernel_script(container))
+    write_atomic(
+        folder / _LAUNCHER, bash.kernel_script(spec, bash.node_runtime(project, spec, on_cluster=slurm.available()))
+    )
     write_atomic(folder / "kernel.json", json.dumps(description, indent=2) + "\n")

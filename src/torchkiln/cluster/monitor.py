@@ -3,10 +3,12 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from torchkiln import process
-from torchkiln.cluster.script import TEMPLATES
 from torchkiln.project import Project
+
+FUNCTIONS = Path(__file__).with_name("templates") / "monitor.bash"
 
 
 @contextmanager
@@ -14,7 +16,7 @@ def monitoring(project: Project) -> Iterator[None]:
     with project.cache.scratch() as work:
 
         def call(function: str) -> process.Argv:
-            return ["bash", "-c", f'. "$0" && {function}', TEMPLATES / "monitor.bash", work / "samples"]
+            return ["bash", "-c", f'. "$0" && {function}', FUNCTIONS, work / "samples"]
 
         with process.run_in_background(call('sample_gpus >"$1"')):
             yield

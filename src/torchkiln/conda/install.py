@@ -13,9 +13,7 @@ from torchkiln.errors import ToolFailed
 from torchkiln.net.downloads import Artifact
 from torchkiln.net.urls import expand
 from torchkiln.project import Project
-from torchkiln.reporter import Bar
 
-# What the installer records about this machine.
 _LOCAL_FIELDS = ("extracted_package_dir", "package_tarball_full_path", "link")
 
 
@@ -34,20 +32,17 @@ def conda_artifact(project: Project, package: CondaPackage) -> Artifact:
 
 
 def install_conda(
-    archives: Sequence[tuple[CondaPackage, Path]],
+    packages: Sequence[CondaPackage],
+    archives: Sequence[Path],
     folder: Path,
     prefix: Path,
     work: Path,
-    bar: Bar,
     beside: CondaPackage | None = None,
 ) -> None:
-    """Unpack into `folder`, writing `prefix` into the files. The bar advances by each archive's size.
+    """Unpack the packages' archives into `folder`, writing `prefix` into the files.
 
     `beside` is a Python that is taken to be there, which says where a noarch package goes.
     """
-
-    sizes = {package.name: path.stat().st_size for package, path in archives}
-
     present = [_record_of(beside)] if beside else []
     placeholder = record_path(folder, beside) if beside else None
     if placeholder:
@@ -55,7 +50,7 @@ def install_conda(
         rattler.PrefixRecord(present[0], rattler.PrefixPaths()).write_to_path(placeholder, False)
 
     async def install() -> None:
-        records = await asyncio.gather(*(rattler.RepoDataRecord.from_package_archive(p) for _, p in archives))
+        records = await asyncio.gather(*map(rattler.RepoDataRecord.from_package_archive, archives))
         await rattler.install(
             [*records, *present],
             folder,
@@ -63,7 +58,7 @@ def install_conda(
             cache_dir=work,
             alternative_target_prefix=prefix,
             execute_link_scripts=False,
-            reporter=_Progress(bar, sizes),  # type: ignore[abstract]  # the other callbacks do nothing
+            show_progress=False,
         )
 
     try:
@@ -73,7 +68,7 @@ def install_conda(
         raise ToolFailed("installing the conda packages failed", hint, str(error)) from error
     if placeholder:
         placeholder.unlink()
-    for package, _ in archives:
+    for package in packages:
         _normalize_prefix_record(folder, package)
 
 
@@ -88,17 +83,8 @@ def record_path(folder: Path, package: CondaPackage) -> Path:
 
 
 def _normalize_prefix_record(folder: Path, package: CondaPackage) -> None:
+    """Take what the installer recorded about this machine out of a package's record."""
     path = record_path(folder, package)
     record = {key: value for key, value in json.loads(path.read_bytes()).items() if key not in _LOCAL_FIELDS}
     record |= {"url": package.url, "channel": package.url.rsplit("/", 2)[0].removeprefix(f"{ALIAS}/")}
     path.write_text(json.dumps(record, sort_keys=True))
-
-
-class _Progress(rattler.InstallerReporter):
-    def __init__(self, bar: Bar, sizes: dict[str, int]) -> None:
-        self.bar = bar
-        self.sizes = sizes
-
-    def on_link_start(self, operation: int, package_name: str) -> int:
-        self.bar.advance(self.sizes.get(package_name, 0))
-        return operation

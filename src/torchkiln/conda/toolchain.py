@@ -2,16 +2,12 @@
 
 from pathlib import Path
 
-from torchkiln.assets import CONTAINERS
+from torchkiln.assets import TOOLCHAIN_LOCK
 from torchkiln.cache import Bucket
-from torchkiln.conda.install import conda_artifact, install_conda, limit_threads
 from torchkiln.conda.lockfile import read_conda_lock
 from torchkiln.files import fingerprint, remove_tree, sha256_file
-from torchkiln.net.downloads import fetch
 from torchkiln.platforms import host_platform
 from torchkiln.project import Project
-
-LOCK = CONTAINERS / "toolchain" / "conda-lock.yml"
 
 
 def tool(project: Project, name: str, *, offline: bool = False) -> Path:
@@ -19,9 +15,8 @@ def tool(project: Project, name: str, *, offline: bool = False) -> Path:
 
 
 def toolchain(project: Project, needed: str = "lib/libdeflate.so.0", *, offline: bool = False) -> Path:
-    """Its prefix, which is installed afresh if it lacks the file that is `needed`."""
+    """Return the toolchain's prefix. It is installed afresh if it lacks the file that is `needed`."""
     host_platform()
-    limit_threads(project.jobs)
     prefix = toolchain_prefix(project)
     done = prefix / ".complete"
     if not (done.exists() and (prefix / needed).exists()):
@@ -35,14 +30,17 @@ def toolchain(project: Project, needed: str = "lib/libdeflate.so.0", *, offline:
 def toolchain_prefix(project: Project) -> Path:
     home = project.cache.path(Bucket.TOOLCHAIN)
     # The programs have their own path written into them, so a moved cache gets a new copy.
-    return home / fingerprint([sha256_file(LOCK), str(home.resolve())])[:12]
+    return home / fingerprint([sha256_file(TOOLCHAIN_LOCK), str(home.resolve())])[:12]
 
 
 def _install(project: Project, prefix: Path, offline: bool) -> None:
-    packages = read_conda_lock(LOCK)
+    from torchkiln.conda.install import conda_artifact, install_conda, limit_threads  # slow to import
+    from torchkiln.net.downloads import fetch
+
+    limit_threads(project.jobs)
+    packages = read_conda_lock(TOOLCHAIN_LOCK)
     artifacts = [conda_artifact(project, package) for package in packages]
-    paths = fetch(project.http, project.cache, artifacts, "Downloading the toolchain", offline=offline)
+    archives = fetch(project.http, project.cache, artifacts, "Downloading the toolchain", offline=offline)
     remove_tree(prefix)
-    total = sum(path.stat().st_size for path in paths)
-    with project.cache.scratch() as work, project.reporter.stage("Installing the toolchain", total) as bar:
-        install_conda(list(zip(packages, paths, strict=True)), prefix, prefix, work, bar)
+    with project.cache.scratch() as work, project.reporter.stage("Installing the toolchain"):
+        install_conda(packages, archives, prefix, prefix, work)

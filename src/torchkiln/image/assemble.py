@@ -1,119 +1,185 @@
-"""Installing a whole lock into one folder: download, install, install_runtime_files, compile."""
+"""The one assembler. It turns a plan's packages into layers, and every output is made from those."""
 
-import os
-from dataclasses import dataclass
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from torchkiln import process
-from torchkiln.assets import BENCH, CONTAINERS
-from torchkiln.conda.install import conda_artifact, install_conda
+from torchkiln.cache import Bucket
+from torchkiln.conda.install import conda_artifact, install_conda, limit_threads
 from torchkiln.conda.lockfile import CondaPackage
-from torchkiln.files import overwrite, remove_tree, write_atomic
-from torchkiln.image import space
-from torchkiln.image.base.builtin import BASE_PREFIX, base_packages
-from torchkiln.image.manifest import MANIFEST_FILE, SHARE, Manifest
-from torchkiln.image.packages.shipped import copy_shipped
-from torchkiln.image.packages.source_builds import build_wheel
+from torchkiln.conda.toolchain import toolchain
+from torchkiln.files import remove_tree, sha256, sha256_file
+from torchkiln.image.assembly import BASE_LAYER, OWN_LAYER, RECORDS_LAYER, Assembly
+from torchkiln.image.base.builtin import BASE_PREFIX, arrange_system, base_packages
+from torchkiln.image.base.checks import check_base
+from torchkiln.image.base.root import unpack_base
+from torchkiln.image.formats import linker_cache
+from torchkiln.image.formats.squashfs.codec import Codec
+from torchkiln.image.formats.squashfs.layer import Layer, write_layer
+from torchkiln.image.formats.squashfs.tree import Tree
+from torchkiln.image.manifest import MANIFEST_FILE, PREFIX, RECORDS, Manifest
+from torchkiln.image.packages import contents, source_builds
+from torchkiln.image.packages.layers import LayerMaker, LayerSource
+from torchkiln.image.packages.shipped import write_files
 from torchkiln.image.packages.staging import Staging
-from torchkiln.image.packages.wheels import install_wheels, pip_artifact, relocate_scripts
-from torchkiln.image.plan import BuildPlan
+from torchkiln.image.packages.wheels import install_wheel, pip_artifact
+from torchkiln.image.plan import INPUTS_FILE, BuildPlan
 from torchkiln.image.sbom import SBOM_FILE, render_sbom
-from torchkiln.lock.model import PipPackage
-from torchkiln.net.downloads import downloading
 from torchkiln.project import Project
 
-# A wheel of this size is installed by itself, so that the bar moves.
-_LARGE = 50 << 20
-COMPILING = {"PATH": os.defpath, "PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", "LC_ALL": "C.UTF-8"}
+_DEFINITION = f"Bootstrap: scratch\n# Assembled by torchkiln from the locks in /{RECORDS}/lock.\n"
 
 
-@dataclass(frozen=True)
-class _Downloads:
-    base: list[tuple[CondaPackage, Path]]
-    conda: list[tuple[CondaPackage, Path]]
-    pip: dict[PipPackage, Path]
-
-    @property
-    def size(self) -> int:
-        paths = [path for _, path in self.base + self.conda] + list(self.pip.values())
-        return sum(path.stat().st_size for path in paths)
+def build_image(project: Project, plan: BuildPlan, *, offline: bool) -> None:
+    plan.output.check_host(plan.lock)
+    source_builds.require_gpu_compiler(plan.lock)
+    with project.cache.lock_path(plan.path), project.cache.scratch() as work:
+        if not plan.output.open(plan.path).is_whole:  # the process that we waited for may have built it
+            plan.output.write(project, assemble(project, plan, work.resolve(), offline=offline), plan.path)
 
 
-def _download(project: Project, plan: BuildPlan, *, offline: bool) -> _Downloads:
-    lock, base = plan.lock, _base_of(plan)
-    files = [package for package in lock.record.pip if package.filename]
-    artifacts = [pip_artifact(project, lock, package) for package in files]
-    artifacts += [conda_artifact(project, package) for package in (*lock.conda, *base)]
-    with downloading(project.http, project.cache, artifacts, "Downloading", offline=offline) as downloader:
-        target = plan.path if plan.kind == "env" else project.settings.cache
-        space.require_for_folder(project, target, downloader.missing_bytes, sum(map(downloader.size, artifacts)))
-        paths = iter(downloader.get_all(artifacts))
-    return _Downloads(
-        pip={package: next(paths) for package in files},
-        conda=[(package, next(paths)) for package in lock.conda],
-        base=[(package, next(paths)) for package in base],
+def assemble(
+    project: Project, plan: BuildPlan, work: Path, *, offline: bool, cached: bool = True, redo: Manifest | None = None
+) -> Assembly:
+    """Build the plan's layers, or reuse the `cached` ones, and lay them over each other.
+
+    `redo` is the manifest of an image that is being verified. What the locks do not pin is left out then: another
+    base, and packages that come as source.
+    """
+    limit_threads(project.jobs)
+    codec = Codec(toolchain(project, offline=offline) / "lib", plan.compress)
+    store = project.cache.path(Bucket.LAYERS) if cached else work / "layers"
+    with ThreadPoolExecutor(project.jobs) as pool:
+        maker = LayerMaker(
+            project=project, plan=plan, codec=codec, compressors=pool, work=work, store=store, offline=offline
+        )
+        layers = {} if redo else _custom_base(maker)
+        layers |= maker.make(list(_locked_sources(project, plan)))
+        if not redo:
+            layers |= _build_from_source(maker, layers)
+        # The lock's order decides which of two packages owns a file.
+        order = [
+            BASE_LAYER,
+            *(p.name for p in plan.lock.conda),
+            *(f"pip:{p.name}" for p in plan.lock.record.pip),
+            OWN_LAYER,
+        ]
+        tree = Tree({name: layers[name] for name in order if name in layers}, codec)
+        manifest = redo or _manifest(plan, tree)
+        write_files(_records(plan, tree, manifest), work / "records")
+        tree.add(RECORDS_LAYER, write_layer(work / "records", work / "records.layer", codec, pool))
+    return Assembly(tree, manifest, plan.lock.platform)
+
+
+def _custom_base(maker: LayerMaker) -> dict[str, Layer]:
+    """Make the layer of --base, and refuse a base that is unfit before any package is downloaded."""
+    if not (base := maker.plan.base):
+        return {}
+
+    def install(staging: Staging, _: list[Path]) -> None:
+        unpack_base(maker.project, base, staging.root, offline=maker.offline)
+
+    layers = maker.make([LayerSource(name=BASE_LAYER, inputs=base.identity, install=install, needs_python=False)])
+    check_base(maker.project.reporter, Tree(layers, maker.codec), base.label, maker.plan.lock)
+    return layers
+
+
+def _locked_sources(project: Project, plan: BuildPlan) -> Iterator[LayerSource]:
+    if plan.builtin_base:
+        yield _builtin_base(project, plan)
+    yield from (_conda_source(project, plan, package) for package in plan.lock.conda)
+    for wheel in (package for package in plan.lock.record.pip if not package.from_source):
+        yield LayerSource(
+            name=f"pip:{wheel.name}",
+            inputs=[wheel.filename, wheel.sha256],
+            artifacts=[pip_artifact(project, plan.lock, wheel)],
+            install=lambda staging, files: install_wheel(project, plan.lock, staging, files[0]),
+        )
+    digests = {path: sha256([content]) for path, content in plan.own_files.items()}
+    yield LayerSource(
+        name=OWN_LAYER, inputs=digests, install=lambda staging, _: write_files(plan.own_files, staging.root)
     )
 
 
-def _base_of(plan: BuildPlan) -> tuple[CondaPackage, ...]:
-    return () if plan.base or plan.kind == "env" else base_packages(compiler=plan.compiler)
+def _builtin_base(project: Project, plan: BuildPlan) -> LayerSource:
+    packages = base_packages(plan.shipped, compiler=plan.compiler)
+
+    def install(staging: Staging, archives: list[Path]) -> None:
+        install_conda(packages, archives, staging.root / "usr", BASE_PREFIX, staging.work / "unpacked")
+        arrange_system(staging.root, plan.lock.platform, compiler=plan.compiler)
+
+    inputs = [plan.compiler, *([package.url, package.sha256] for package in packages)]
+    artifacts = [conda_artifact(project, package) for package in packages]
+    return LayerSource(name=BASE_LAYER, inputs=inputs, artifacts=artifacts, install=install, needs_python=False)
 
 
-def install(project: Project, plan: BuildPlan, staging: Staging, *, offline: bool) -> dict[str, Path]:
-    """Returns the wheels that had to be built from source."""
-    lock, downloads = plan.lock, _download(project, plan, offline=offline)
-    wheels = [path for package, path in downloads.pip.items() if not package.from_source]
-    large = [path for path in wheels if path.stat().st_size > _LARGE]
-    unpacked = staging.work / "unpacked"
-    with project.reporter.stage("Installing", downloads.size) as bar:
-        if downloads.base:
-            install_conda(downloads.base, staging.root / "usr", BASE_PREFIX, unpacked, bar)
-        install_conda(downloads.conda, staging.folder, staging.prefix, unpacked, bar)
-        remove_tree(unpacked)
-        for batch in ([path for path in wheels if path not in large], *([path] for path in large)):
-            install_wheels(project, staging, lock, batch)
-            bar.advance(sum(path.stat().st_size for path in batch))
-    built = {}
-    for package in (package for package in lock.record.pip if package.from_source):
+def _conda_source(project: Project, plan: BuildPlan, package: CondaPackage) -> LayerSource:
+    needs_python = "python" in (package.name, *package.depends) or "/noarch/" in package.url
+    python = plan.lock.python_package if needs_python and package.name != "python" else None
+
+    def install(staging: Staging, archives: list[Path]) -> None:
+        install_conda([package], archives, staging.environment, PREFIX, staging.work / "unpacked", beside=python)
+
+    inputs, artifacts = [package.url, package.sha256], [conda_artifact(project, package)]
+    return LayerSource(
+        name=package.name, inputs=inputs, artifacts=artifacts, install=install, needs_python=needs_python
+    )
+
+
+def _build_from_source(maker: LayerMaker, locked: dict[str, Layer]) -> dict[str, Layer]:
+    """Build a wheel of each package that comes as source, in an unpacked copy of the other layers."""
+    project, plan = maker.project, maker.plan
+    staging = Staging(maker.work / "sources", maker.work / f"sources/root{PREFIX}/bin/python")
+    built: dict[str, Layer] = {}
+    for package in (package for package in plan.lock.record.pip if package.from_source):
         with project.reporter.stage(f"Building {package.name} from source"):
-            wheel = build_wheel(project, staging, lock, package, downloads.pip.get(package), offline=offline)
-            install_wheels(project, staging, lock, [wheel])
-            built[package.name] = wheel
+            if not built:
+                usable = {name: layer for name, layer in locked.items() if name != BASE_LAYER or plan.builtin_base}
+                source_builds.prepare_environment(project, Tree(usable, maker.codec), staging)
+            wheel = source_builds.build_wheel(project, plan, staging, package, offline=maker.offline)
+            install_wheel(project, plan.lock, staging, wheel, for_image=False)  # the next one's setup.py may import it
+
+        def install(staging: Staging, _: list[Path], wheel: Path = wheel) -> None:
+            install_wheel(project, plan.lock, staging, wheel)
+
+        built |= maker.make(
+            [LayerSource(name=f"pip:{package.name}", inputs=[wheel.name, sha256_file(wheel)], install=install)]
+        )
+    remove_tree(staging.work)
     return built
 
 
-def finish(project: Project, staging: Staging) -> None:
-    relocate_scripts(staging)
-    install_runtime_files(staging)
-    with project.reporter.stage("Compiling bytecode"):
-        _compile_bytecode(project, staging)
+def _manifest(plan: BuildPlan, tree: Tree) -> Manifest:
+    lock = plan.lock
+    return Manifest(
+        name=plan.name,
+        id=plan.inputs.id,
+        kind=plan.output.kind,
+        **lock.record.model_dump(include={"flavor", "variant", "source", "python"}),
+        torch=contents.installed_torch(tree, lock),
+        compress=plan.compress if plan.output.keeps_compression else None,
+        compiler=plan.has_compiler,
+        base=plan.base.label if plan.base else None,
+        torchkiln=plan.version,
+        imports=contents.requested_modules(tree, lock),
+        packages=dict(sorted(lock.versions.items())),
+    )
 
 
-def install_runtime_files(staging: Staging) -> None:
-    copy_shipped(CONTAINERS / "prefix", staging.folder)
-    copy_shipped(BENCH, staging.folder / SHARE / "bench", "*.py")
-
-
-def add_records(environment: Path, plan: BuildPlan, manifest: Manifest) -> str:
-    """Write the lock, the bill of materials, which is returned, and last the manifest."""
-    for name, text in plan.lock.texts.items():
-        overwrite(environment / SHARE / "lock" / name, text)
-    sbom = render_sbom(manifest, plan.lock, _base_of(plan))
-    overwrite(environment / SHARE / SBOM_FILE, sbom)
-    write_atomic(environment / SHARE / MANIFEST_FILE, manifest.to_json())
-    return sbom
-
-
-def _compile_bytecode(project: Project, staging: Staging) -> None:
-    # Packing resets every file's time, so an image's bytecode cannot be tied to it.
-    packed = staging.folder != staging.prefix and staging.series != "3.6"
-    for part in (staging.site_packages.parent.relative_to(staging.folder), SHARE):
-        argv: process.Argv = [
-            *(staging.python, "-s", "-m", "compileall", "-qq", "-f", "-j", str(project.jobs)),
-            *(("--invalidation-mode", "unchecked-hash") if packed else ()),
-            *("-d", staging.prefix / part, staging.folder / part),
-        ]
-        done = process.capture(argv, env=COMPILING, cwd=staging.work)
-        # It exits with 1 for the files, in many packages, that are not meant for this Python.
-        if done.code != 1 or "Traceback" in done.stderr:
-            done.require("compiling bytecode")
+def _records(plan: BuildPlan, tree: Tree, manifest: Manifest) -> dict[str, bytes]:
+    """Return the files that describe the whole image, and so cannot be part of any cached layer."""
+    base = base_packages(plan.shipped, compiler=plan.compiler) if plan.builtin_base else ()
+    texts = {
+        f"{RECORDS}/{MANIFEST_FILE}": manifest.to_json(),
+        f"{RECORDS}/{SBOM_FILE}": render_sbom(manifest, plan.lock, base),
+        f"{RECORDS}/{INPUTS_FILE}": plan.inputs.to_json(),
+    }
+    if plan.output.has_base:
+        labels = json.loads(tree.read(".singularity.d/labels.json") or "{}") | manifest.labels
+        texts[".singularity.d/labels.json"] = json.dumps(labels, indent=2) + "\n"
+        texts[".singularity.d/Singularity"] = _DEFINITION
+    records = plan.lock_files | {path: text.encode() for path, text in texts.items()}
+    if plan.builtin_base:
+        records[linker_cache.CACHE_FILE] = linker_cache.linker_cache(tree.names_in, plan.lock.platform)
+    return records

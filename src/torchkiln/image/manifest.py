@@ -8,14 +8,16 @@ from packaging.version import Version
 from torchkiln.flavors import Variant
 from torchkiln.records import Model, Record
 
-PREFIX = Path("/opt/env")
-SHARE = Path("share/torchkiln")
-"""Where the manifest, the locks and bench/ are, from the environment's prefix."""
+ENVIRONMENT = "opt/env"
+PREFIX = Path("/", ENVIRONMENT)
+SHARE = "share/torchkiln"
+RECORDS = f"{ENVIRONMENT}/{SHARE}"
+"""This folder of an image holds its manifest, its locks and bench/."""
 MANIFEST_FILE = "manifest.json"
 
 
 class TorchBuild(Model):
-    """As torch/version.py has it."""
+    """What torch/version.py says about the build."""
 
     version: str
     cuda: str | None
@@ -27,7 +29,7 @@ class TorchBuild(Model):
 
     @property
     def variant(self) -> Variant:
-        """As near as the file tells."""
+        """HIP's version only roughly follows ROCm's, so a ROCm variant may be a little off."""
         rocm = self.hip and "rocm" + ".".join(self.hip.split(".")[:2])
         return Variant(rocm or (self.cuda and f"cu{self.cuda.replace('.', '')}") or "cpu")
 

@@ -1,79 +1,96 @@
-"""What a build will be, and whether it exists already."""
+"""What a build will be made from, and the id that follows from that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from torchkiln import __version__
-from torchkiln.files import fingerprint
+from torchkiln.assets import TOOLCHAIN_LOCK
+from torchkiln.conda.lockfile import read_conda_lock
+from torchkiln.files import fingerprint, sha256
 from torchkiln.image.base.custom import Base
-from torchkiln.image.manifest import Manifest
-from torchkiln.image.packages.shipped import assembler_digest, runtime_files_digest
-from torchkiln.image.store import Image, docker_tag, read_manifest, store_path
+from torchkiln.image.manifest import PREFIX, RECORDS
+from torchkiln.image.outputs.image import Image
+from torchkiln.image.packages.shipped import belongs_in, shipped_files
+from torchkiln.image.store import store_path
 from torchkiln.lock.model import Lock
-from torchkiln.project import Project
+from torchkiln.records import Record
 
-if TYPE_CHECKING:
-    from torchkiln.image.packages.contents import Contents
+# Keys and ids hold these numbers in place of the code. tests/image/test_golden.py fails when one must be raised.
+LAYER_FORMAT = 1
+"""Raise this when a package becomes a layer with other bytes."""
+IMAGE_FORMAT = 1
+"""Raise this when the same layers become an image with other bytes."""
+INPUTS_FILE = "inputs.json"
 
 
-@dataclass(frozen=True)
+class BuildInputs(Record):
+    """All that an image's bytes depend on. The image holds a copy, and its id is the hash of that copy."""
+
+    formats: dict[str, int]
+    options: dict[str, str | bool | None]
+    files: dict[str, str]
+    """This has the sha256 of the lock's files and of torchkiln's own, by their paths in the image."""
+
+    @property
+    def id(self) -> str:
+        return fingerprint(self.model_dump())[:12]
+
+
+@dataclass(frozen=True, kw_only=True)
 class BuildPlan:
     name: str
     lock: Lock
-    kind: str
-    compress: str | None
-    compiler: bool
-    base: Base | None
-    id: str
-    path: Path
+    output: type[Image]
+    out_dir: Path
+    compress: str = "gzip"
+    compiler: bool = True
+    base: Base | None = None
+    version: str = __version__
+    shipped: dict[str, bytes] = field(default_factory=shipped_files)
 
     @property
-    def python_series(self) -> str:
-        return ".".join(self.lock.record.python.split(".")[:2])
+    def builtin_base(self) -> bool:
+        return self.output.has_base and not self.base
 
-    def manifest(self, contents: "Contents") -> Manifest:
-        from torchkiln.image.packages.contents import installed_torch, requested_modules
+    @property
+    def has_compiler(self) -> bool:
+        return self.compiler and self.builtin_base
 
-        lock = self.lock
-        return Manifest(
-            name=self.name,
-            id=self.id,
-            kind=self.kind,
-            **lock.record.model_dump(include={"flavor", "variant", "source", "python"}),
-            torch=installed_torch(contents, lock),
-            compress=self.compress,
-            compiler=self.compiler,
-            base=self.base.label if self.base else None,
-            torchkiln=__version__,
-            imports=requested_modules(contents, lock),
-            packages=dict(sorted(lock.versions.items())),
+    @cached_property
+    def own_files(self) -> dict[str, bytes]:
+        """These are the shipped files that go into this image."""
+        wanted = (path for path in self.shipped if belongs_in(path, self.output, builtin_base=self.builtin_base))
+        return {path: self.shipped[path] for path in wanted}
+
+    @cached_property
+    def lock_files(self) -> dict[str, bytes]:
+        return {f"{RECORDS}/lock/{name}": text.encode() for name, text in self.lock.texts.items()}
+
+    @cached_property
+    def compressor(self) -> str:
+        """This is the sha256 of the toolchain's package that compresses the layers."""
+        name = {"gzip": "libdeflate", "zstd": "zstd"}[self.compress]
+        return next(package.sha256 for package in read_conda_lock(TOOLCHAIN_LOCK) if package.name == name)
+
+    @cached_property
+    def inputs(self) -> BuildInputs:
+        options = {"torchkiln": self.version, "name": self.name, "kind": self.output.kind}
+        if self.output.keeps_compression:
+            options |= {"compress": self.compress, "compressor": self.compressor}
+        if not self.output.has_base:  # a plain environment works only where it was built
+            options["folder"] = fingerprint(str(self.out_dir.resolve()))
+        return BuildInputs(
+            formats={"layer": LAYER_FORMAT, "image": IMAGE_FORMAT},
+            options={**options, "compiler": self.has_compiler, "base": self.base.identity if self.base else None},
+            files={path: sha256([content]) for path, content in sorted((self.lock_files | self.own_files).items())},
         )
 
-    def finished(self) -> Image | None:
-        manifest = read_manifest(self.path)
-        if manifest and self.kind == "docker":
-            from torchkiln.net.docker_daemon import has_image
+    @cached_property
+    def path(self) -> Path:
+        return store_path(self.out_dir, self.name, self.output.kind, self.inputs.id)
 
-            # The daemon holds the image itself, and may have lost it.
-            manifest = manifest if has_image(docker_tag(manifest)) else None
-        return Image(self.path, manifest) if manifest else None
-
-
-def plan_build(
-    project: Project,
-    name: str,
-    lock: Lock,
-    kind: str,
-    compress: str,
-    base: Base | None = None,
-    *,
-    compiler: bool | None = None,
-) -> BuildPlan:
-    compiler = project.settings.compiler if compiler is None else compiler
-    options = (compress if kind == "sif" else None, kind != "env" and not base and compiler)
-    # A plain environment works only where it was built.
-    place = str(project.settings.out_dir.resolve()) if kind == "env" else None
-    ours = [__version__, assembler_digest(), runtime_files_digest()]
-    build_id = fingerprint([name, lock.texts, kind, options, base and base.identity, place, ours])[:12]
-    return BuildPlan(name, lock, kind, *options, base, build_id, store_path(project, name, kind, build_id))
+    @property
+    def prefix(self) -> Path:
+        """The environment is at this path when it runs."""
+        return PREFIX if self.output.has_base else self.path

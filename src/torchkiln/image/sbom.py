@@ -56,6 +56,6 @@ def _pip(package: PipPackage) -> dict[str, Any]:
 
 
 def _component(reference: str, package: CondaPackage | PipPackage, purl: str) -> dict[str, Any]:
-    hashes = [{"alg": "SHA-256", "content": package.sha256}] * bool(package.sha256)
+    hashes = [{"alg": "SHA-256", "content": package.sha256}] if package.sha256 else []
     names = {"bom-ref": reference, "name": package.name, "version": package.version}
     return {"type": "library", **names, "purl": purl, "hashes": hashes}

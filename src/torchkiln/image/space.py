@@ -7,26 +7,20 @@ from pathlib import Path
 from rich import filesize
 
 from torchkiln.errors import ToolFailed
+from torchkiln.image.plan import BuildPlan
 from torchkiln.project import Project
 
 # What a package grows to, over the size of its archive.
 _PACKED, _UNPACKED = 1.3, 2.5
 
 
-def require_for_sif(project: Project, image: Path, downloads: int, archives: Sequence[int], packed: int) -> None:
-    """`archives` are those still to be packed. Only as many are unpacked at a time as there are cores."""
+def require_space(project: Project, plan: BuildPlan, downloads: int, archives: Sequence[int], packed: int) -> None:
+    """`archives` has the sizes of the packages that are still to be packed, and `packed` that of the others' layers."""
     layers = sum(archives) * _PACKED
+    cache, out = downloads + layers, (layers + packed) * plan.output.size_over_layers
+    # Only as many are unpacked at a time as there are cores, and that space is free again when the image is written.
     working = sum(sorted(archives)[-project.jobs :]) * _UNPACKED
-    # The working space is free again by the time that the image is written.
-    _require(project, image, cache=downloads + layers, working=working, out=layers + packed)
-
-
-def require_for_folder(project: Project, target: Path, downloads: int, archives: int) -> None:
-    _require(project, target, cache=downloads + archives * _UNPACKED, working=0, out=archives * _UNPACKED)
-
-
-def _require(project: Project, target: Path, *, cache: float, working: float, out: float) -> None:
-    here, there = _existing(project.settings.cache), _existing(target)
+    here, there = _existing(project.settings.cache), _existing(plan.path)
     move_cache = "TORCHKILN_CACHE (the setting cache) moves the cache off a home quota"
     move_out = "TORCHKILN_OUT_DIR (the setting out_dir) moves the images"
     if here.stat().st_dev == there.stat().st_dev:

@@ -22,10 +22,10 @@ _MOST_SOLVERS, _BYTES_PER_SOLVER = 3, 600 << 20
 
 
 def require_fresh(project: Project, plan: LockPlan) -> Lock:
-    if plan.reason or not plan.existing:
+    if plan.stale_reason or not plan.existing:
         name = f" --name {plan.name}" if plan.name != plan.flavor.name else ""
         hint = f"with a network, run: torchkiln lock --flavor {plan.flavor.name}{name}"
-        raise StaleLock(f"the lock {project.label(plan.folder)} is not up to date: {plan.reason}", hint)
+        raise StaleLock(f"the lock {project.label(plan.folder)} is not up to date: {plan.stale_reason}", hint)
     return plan.existing
 
 
@@ -39,13 +39,13 @@ def ensure_locks(project: Project, plans: Sequence[LockPlan]) -> list[Lock]:
 
 
 def _ensure_lock(project: Project, plan: LockPlan) -> Lock:
-    if plan.existing and not plan.reason:
+    if plan.existing and not plan.stale_reason:
         return amend_lock(project, plan, plan.existing, spec=plan.choice)  # another file may hold the same spec
     from torchkiln.lock.refresh import new_lock  # slow to import, and seldom needed
 
     assert plan.spec
     host_platform()
-    project.reporter.note(f"locking {plan.name}: {plan.reason}")
+    project.reporter.note(f"locking {plan.name}: {plan.stale_reason}")
     with project.cache.shared_lock():
         lock = new_lock(project, plan, plan.spec)
     _write(project, plan, lock)

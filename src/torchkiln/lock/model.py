@@ -88,6 +88,10 @@ class Lock:
         return DEFAULT_PLATFORM
 
     @property
+    def python_package(self) -> CondaPackage:
+        return next(package for package in self.conda if package.name == "python")
+
+    @property
     def python_series(self) -> str:
         return ".".join(self.record.python.split(".")[:2])
 

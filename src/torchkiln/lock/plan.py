@@ -1,6 +1,7 @@
 """Deciding, with no network, whether a lock is up to date and what a new one would be made from."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -13,52 +14,38 @@ from torchkiln.lock import store
 from torchkiln.lock.model import Lock, SpecChoice
 from torchkiln.net.urls import strip_credentials
 from torchkiln.project import Project
+from torchkiln.request import LockRequest, one_of
+from torchkiln.settings import SOURCES
 from torchkiln.spec.discovery import STARTER_SPEC, find_spec, is_starter, starter_place
 from torchkiln.spec.loader import load_spec
 from torchkiln.spec.model import Spec
 
 
-@dataclass(frozen=True)
-class LockRequest:
-    """The user's options; an empty one means what the existing lock records."""
-
-    flavor: str = ""
-    name: str = ""
-    spec: str = ""
-    extras: tuple[str, ...] = ()
-    groups: tuple[str, ...] = ()
-    source: str = ""
-    as_of: date | None = None
-    upgrade: bool = False
-    site_flavors: tuple[str, ...] = ()
-    """For `auto`: those that suit the site's GPUs, best first."""
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LockPlan:
     name: str
     folder: Path
     flavor: Flavor
-    spec: Spec | None
-    """None for a lock whose spec is gone, which is used as it is."""
+    spec: Spec | None = None
+    """A lock whose spec is gone has none, and is used as it is."""
     choice: SpecChoice
-    source: str
-    as_of: date | None
-    inputs: str
+    source: str = ""
+    as_of: date | None = None
+    inputs: str = ""
     existing: Lock | None
-    keep_versions: bool
-    """Whether a new lock stays as near as it can to the existing one."""
-    reason: str
-    """Why the lock must be made again; empty if it need not be."""
-    needs_starter: bool
+    keep_versions: bool = True
+    """If this is set, a new lock stays as near as it can to the existing one."""
+    stale_reason: str | None = None
+    needs_starter: bool = False
 
 
-def plan_lock(project: Project, request: LockRequest) -> LockPlan:
+def plan_lock(project: Project, request: LockRequest, site_flavors: Sequence[str] = ()) -> LockPlan:
+    """Plan one flavor's lock. For `auto`, `site_flavors` are those that suit the site's GPUs, best first."""
     if request.name and not re.fullmatch(r"[A-Za-z0-9][\w.-]*", request.name, re.ASCII):
         raise InputError(f"{request.name!r} cannot be a name", "use letters, digits, dots, dashes and underscores")
     if not (request.flavor or request.name):
         raise _no_flavor()
-    flavor = _flavor(project, request) if request.flavor else None
+    flavor = _flavor(project, request, site_flavors) if request.flavor else None
     name = request.name or (flavor.name if flavor else "")
     folder = project.settings.envs_dir / name
     existing = _existing(project, folder, request.upgrade)
@@ -80,16 +67,14 @@ def plan_lock(project: Project, request: LockRequest) -> LockPlan:
         if request.upgrade or old.flavor != flavor.name:
             raise InputError(f"the lock's spec, {old.spec.path}, is gone", "name one with --spec")
         project.reporter.note(f"{old.spec.path} is gone, so {project.label(folder)} is used as it is")
-        return LockPlan(
-            name, folder, flavor, None, old.spec, old.source, old.as_of, old.inputs, existing, True, "", False
-        )
+        return LockPlan(name=name, folder=folder, flavor=flavor, choice=old.spec, existing=existing)
 
     # A lock of the starter, or of another flavor, says nothing about the one that replaces it.
     same = old if old and recorded and old.flavor == flavor.name and _continues(recorded, path) else None
     choice = SpecChoice(
         path=project.relative(starter_place(project) if needs_starter else path),
-        extras=_chosen(request.extras, same.spec.extras if same and recorded == path else ()),
-        groups=_chosen(request.groups, same.spec.groups if same and recorded == path else ()),
+        extras=_chosen(request.extra, same.spec.extras if same and recorded == path else ()),
+        groups=_chosen(request.group, same.spec.groups if same and recorded == path else ()),
     )
     spec = load_spec(
         path.parent.parent if needs_starter else project.root, path, choice.extras, choice.groups, project.platform
@@ -98,8 +83,8 @@ def plan_lock(project: Project, request: LockRequest) -> LockPlan:
         if strip_credentials(url) != url:  # the lock lacks these credentials, and a build will need them
             project.http.authorize(url.removeprefix("git+"))
     kept = None if request.upgrade else same
-    as_of = request.as_of or (kept.as_of if kept else None)
-    source = request.source or project.settings.source
+    as_of = _day(request.as_of) or (kept.as_of if kept else None)
+    source = one_of("--source", request.source or project.settings.source, SOURCES)
     if source == "auto" and kept:
         source = kept.source
     inputs = fingerprint([spec.digest, flavor.name, str(as_of), project.settings.glibc])
@@ -113,36 +98,42 @@ def plan_lock(project: Project, request: LockRequest) -> LockPlan:
         same_options = (old.flavor, old.as_of, old.glibc) == (flavor.name, as_of, project.settings.glibc)
         reason = f"{choice.path} has changed" if same_options else "its flavor, date or glibc differs"
     else:
-        reason = ""
-    keep_versions = bool(kept and kept.as_of == as_of)
+        reason = None
     return LockPlan(
-        name,
-        folder,
-        flavor,
-        spec,
-        choice,
-        source,
-        as_of,
-        inputs,
-        existing,
-        keep_versions,
-        reason,
-        needs_starter,
+        name=name,
+        folder=folder,
+        flavor=flavor,
+        spec=spec,
+        choice=choice,
+        source=source,
+        as_of=as_of,
+        inputs=inputs,
+        existing=existing,
+        keep_versions=bool(kept and kept.as_of == as_of),
+        stale_reason=reason,
+        needs_starter=needs_starter,
     )
+
+
+def _day(text: str) -> date | None:
+    try:
+        return date.fromisoformat(text) if text else None
+    except ValueError as error:
+        raise InputError(f"--as-of cannot be {text!r}", "write the day as YYYY-MM-DD") from error
 
 
 def _no_flavor() -> UsageError:
     return UsageError("which flavor?", f"add --flavor, with one of: {', '.join(MAIN_FLAVORS)}, auto")
 
 
-def _flavor(project: Project, request: LockRequest) -> Flavor:
+def _flavor(project: Project, request: LockRequest, site_flavors: Sequence[str]) -> Flavor:
     if request.flavor.lower() != "auto":
         return find_flavor(request.flavor)
     from torchkiln.lock.torch.advice import automatic_flavor  # slow to import, and seldom needed
 
     path = project.root / request.spec if request.spec else find_spec(project, None)
-    spec = load_spec(project.root, path or STARTER_SPEC, request.extras, request.groups, project.platform)
-    flavor, evidence = automatic_flavor(spec, request.site_flavors)
+    spec = load_spec(project.root, path or STARTER_SPEC, request.extra, request.group, project.platform)
+    flavor, evidence = automatic_flavor(spec, site_flavors)
     project.reporter.note(f"flavor: {flavor.name}, going by {evidence}")
     return flavor
 
@@ -163,7 +154,7 @@ def _continues(recorded: Path, path: Path) -> bool:
     return recorded == path or not recorded.exists() or not is_starter(recorded) or is_starter(path)
 
 
-def _chosen(given: tuple[str, ...], recorded: tuple[str, ...]) -> tuple[str, ...]:
+def _chosen(given: Sequence[str], recorded: tuple[str, ...]) -> tuple[str, ...]:
     """An empty name, as in --extra '', clears the recorded ones."""
     names = {name.strip() for each in given for name in each.split(",")}
     return tuple(sorted(names - {""})) if given else recorded

@@ -1,5 +1,6 @@
 """Making a new lock for a plan."""
 
+from torchkiln.conda.install import limit_threads
 from torchkiln.conda.lockfile import parse_conda_lock
 from torchkiln.errors import Unsatisfiable
 from torchkiln.flavors import CONDA_NAMES, CORE
@@ -19,6 +20,7 @@ from torchkiln.spec.model import Spec, summarize
 
 def new_lock(project: Project, plan: LockPlan, spec: Spec) -> Lock:
     reporter, flavor = project.reporter, plan.flavor
+    limit_threads(project.jobs)
     for line in summarize(spec.notes):
         reporter.note(line)
     previous = plan.existing if plan.keep_versions else None

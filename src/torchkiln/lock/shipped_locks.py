@@ -1,7 +1,5 @@
 """Solving the two locks that ship with torchkiln: its toolchain and its base."""
 
-from pathlib import Path
-
 from torchkiln.assets import CONTAINERS
 from torchkiln.files import write_atomic
 from torchkiln.lock.channels import Channels
@@ -14,10 +12,10 @@ from torchkiln.spec.loader import load_spec
 _GLIBC = {"toolchain": "2.17", "base": "2.28"}
 
 
-def refresh_pins(project: Project, micromamba: Path) -> None:
+def refresh_pins(project: Project) -> None:
     for name, glibc in _GLIBC.items():
         spec = load_spec(CONTAINERS, CONTAINERS / name / "environment.yml")
         channels = Channels(project, spec.of_kind("channel"))
         virtual = virtual_packages(project.platform, glibc, None)
-        text = solve_conda(project, micromamba, channels, list(map(str, spec.conda)), virtual)
+        text = solve_conda(project, channels, list(map(str, spec.conda)), virtual)
         write_atomic(CONTAINERS / name / CONDA_FILE, text)

@@ -1,28 +1,31 @@
-"""Reaching the Docker daemon, with the SDK's failures as ours."""
+"""Reaching the Docker daemon, with the SDK's failures as ours. The SDK is slow to import, so it loads on first use."""
 
 import io
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-
-import docker
-import requests
-from docker.errors import DockerException, ImageNotFound
+from typing import TYPE_CHECKING, Any
 
 from torchkiln.errors import InputError, ToolFailed, Unavailable
+
+if TYPE_CHECKING:
+    from docker import DockerClient
 
 # The daemon says nothing while it unpacks a layer of several gigabytes.
 _PATIENCE_SECONDS = 3600
 
 
 @cache
-def connect() -> docker.DockerClient:
+def connect() -> "DockerClient":
+    import docker
+    import requests
+
     try:
         client = docker.from_env(timeout=10)
         client.ping()
-    except (DockerException, requests.RequestException) as error:
+    except (docker.errors.DockerException, requests.RequestException) as error:
         hint = "start one or set DOCKER_HOST; the default format, sif, needs no daemon"
         raise Unavailable("no Docker daemon answers", hint, str(error)) from error
     client.api.timeout = _PATIENCE_SECONDS
@@ -30,15 +33,26 @@ def connect() -> docker.DockerClient:
 
 
 @contextmanager
-def daemon(doing: str) -> Iterator[docker.DockerClient]:
+def daemon(doing: str) -> Iterator["DockerClient"]:
+    from docker.errors import DockerException, ImageNotFound
+    from requests import RequestException
+
     try:
         yield connect()
     except ImageNotFound as error:
         raise InputError(
             "the Docker daemon does not have that image", "build it again", str(error.explanation)
         ) from error
-    except (DockerException, requests.RequestException) as error:
+    except (DockerException, RequestException) as error:
         raise ToolFailed(f"Docker failed at {doing}", "", str(getattr(error, "explanation", None) or error)) from error
+
+
+def load(archive: Iterable[bytes]) -> None:
+    with daemon("loading") as client:
+        # An empty chunk would end the upload, and the SDK reports a failure in its output instead of raising it.
+        for event in client.api.load_image(filter(None, archive)):
+            if "error" in event:
+                raise ToolFailed("Docker could not load the image", "is its disk full?", event["error"])
 
 
 def has_image(tag: str) -> bool:
@@ -57,15 +71,28 @@ def tag_as_latest(tag: str) -> None:
 
 
 def remove_image(tag: str) -> None:
-    with daemon("removing the image") as client, suppress(ImageNotFound):
+    with suppress(InputError), daemon("removing the image") as client:
         client.images.remove(tag)
 
 
-def read_file(tag: str, path: Path) -> bytes:
+def read_file(tag: str, path: str) -> bytes:
+    with _stopped_container(tag) as container:
+        content = b"".join(container.get_archive(path)[0])
+    with tarfile.open(fileobj=io.BytesIO(content)) as archive:
+        return (archive.extractfile(Path(path).name) or io.BytesIO()).read()
+
+
+def export(tag: str, target: Path) -> None:
+    """Write all of an image's files as one tar archive."""
+    with _stopped_container(tag) as container, target.open("wb") as archive:
+        archive.writelines(container.export())
+
+
+@contextmanager
+def _stopped_container(tag: str) -> Iterator[Any]:
     with daemon("reading the image") as client:
         container = client.containers.create(tag)
         try:
-            with tarfile.open(fileobj=io.BytesIO(b"".join(container.get_archive(str(path))[0]))) as archive:
-                return (archive.extractfile(path.name) or io.BytesIO()).read()
+            yield container
         finally:
             container.remove()

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchkiln.errors import KilnError
-from torchkiln.image.store import Image
 from torchkiln.project import Project
 from torchkiln.results.measure import in_image
 from torchkiln.results.model import Diagnosis, Finding, Result
 from torchkiln.results.store import save_result
-from torchkiln.runtime.apptainer import CannotRun, gpu_vendor
+from torchkiln.runtime.apptainer import CannotRun
+from torchkiln.runtime.container import ContainerSpec
 
 # An image is often built for another machine's GPU, so these leave it to be checked on the CPU.
 _UNFIT_FOR_THIS_HOST = ("wrong-vendor", "driver-too-old", "driver-broken", "arch-not-supported", "gpu-busy")
@@ -32,21 +32,22 @@ class Check:
 
     @property
     def image_is_broken(self) -> bool:
-        """As opposed to unfit for this host, which need not be the one that it is meant for."""
+        """A broken image works nowhere, unlike one that is only unfit for this host."""
         return any(finding.id == "torch-import-failed" for finding in self.findings)
 
 
-def check_image(project: Project, image: Image, *, offline: bool) -> Check:
+def check_image(project: Project, spec: ContainerSpec, *, offline: bool) -> Check:
     try:
-        with in_image(project, image, offline=offline) as subject:
-            diagnosis = subject.diagnose(["--device=cpu"] * (gpu_vendor(image) == "cpu"))
-            unfit = any(finding.id in _UNFIT_FOR_THIS_HOST for finding in diagnosis.findings)
-            if unfit:
-                aside = [f.model_copy(update={"level": "warning"}) for f in diagnosis.errors]
-                diagnosis = Diagnosis(findings=(*aside, *subject.diagnose(["--device=cpu"]).findings))
+        with in_image(project, spec, offline=offline) as target:
+            device = ["--device=cpu"] if spec.gpu == "cpu" else []
+            diagnosis = target.diagnose(device)
+            if any(finding.id in _UNFIT_FOR_THIS_HOST for finding in diagnosis.findings):
+                device = ["--device=cpu"]
+                warnings = [finding.model_copy(update={"level": "warning"}) for finding in diagnosis.errors]
+                diagnosis = Diagnosis(findings=(*warnings, *target.diagnose(device).findings))
             if diagnosis.errors:
                 return Check(diagnosis.findings)
-            result = subject.benchmark(["--quick", f"--threads={project.jobs}", *["--device=cpu"] * unfit])
+            result = target.benchmark(["--quick", f"--threads={project.jobs}", *device])
     except CannotRun as obstacle:
         return Check(obstacle=obstacle)
     result = result.model_copy(update={"findings": diagnosis.findings, "from_build": True})

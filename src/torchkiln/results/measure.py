@@ -1,6 +1,5 @@
 """Running bench/ in an image or under any Python, and reading its JSON."""
 
-import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
@@ -14,11 +13,12 @@ from typing import TypeVar
 from torchkiln import process
 from torchkiln.assets import BENCH
 from torchkiln.errors import DeviceError, InputError, ToolFailed
-from torchkiln.image.store import Image
 from torchkiln.project import Project
 from torchkiln.records import Record, parse_record
 from torchkiln.results.model import Diagnosis, Fit, Result
-from torchkiln.runtime.apptainer import ArgvLauncher, Launcher, launcher
+from torchkiln.runtime.container import ContainerSpec, Mount
+from torchkiln.runtime.host import ArgvLauncher
+from torchkiln.runtime.launch import Launcher, launcher
 
 R = TypeVar("R", bound=Record)
 
@@ -56,24 +56,23 @@ class BenchTarget:
         raise ToolFailed(f"{self.program[0]} gave no result (exit code {done.code})", "", done.tail)
 
 
-def benchmark_in_turns(project: Project, images: Sequence[Image], options: Sequence[str]) -> list[Result]:
-    """All start at once and sample one process at a time, so that the machine's drift hits them alike."""
+def benchmark_in_turns(project: Project, specs: Sequence[ContainerSpec], options: Sequence[str]) -> list[Result]:
+    """Start all at once and let them sample one at a time, so that the machine's drift hits them alike."""
     with ExitStack() as stack:
         turns = stack.enter_context(TemporaryDirectory(prefix="torchkiln-"))
-        subjects = [stack.enter_context(in_image(project, image, binds=[f"{turns}:{turns}"])) for image in images]
+        targets = [stack.enter_context(in_image(project, spec.with_mount(Mount(turns)))) for spec in specs]
         arguments = ["--output=", *options, f"--take-turns={turns}"]
         with project.reporter.stage("Timing in turns"):
-            return process.in_parallel([partial(subject._ask, Result, arguments) for subject in subjects])
+            return process.in_parallel([partial(target._ask, Result, arguments) for target in targets])
 
 
 @contextmanager
-def in_image(
-    project: Project, image: Image, *, binds: Sequence[str] = (), offline: bool = False, with_smi: bool = False
-) -> Iterator[BenchTarget]:
-    # Someone else's image has no bench/, so ours is bound in.
-    ours = [] if image.manifest else [f"{BENCH}:{_MOUNT_POINT}:ro"]
-    with launcher(project, image, [*ours, *binds], offline=offline, with_smi=with_smi) as found:
-        yield BenchTarget(project, found, ("torchkiln-bench",) if image.manifest else ("python3", _MOUNT_POINT))
+def in_image(project: Project, spec: ContainerSpec, *, offline: bool = False) -> Iterator[BenchTarget]:
+    program: tuple[str, ...] = ("torchkiln-bench",)
+    if not spec.image.manifest:  # someone else's image has no bench/, so ours is mounted
+        spec, program = spec.with_mount(Mount(str(BENCH), _MOUNT_POINT, read_only=True)), ("python3", _MOUNT_POINT)
+    with launcher(project, spec, offline=offline) as found:
+        yield BenchTarget(project, found, program)
 
 
 @contextmanager
@@ -81,4 +80,4 @@ def under_python(project: Project, python: str) -> Iterator[BenchTarget]:
     program = shutil.which(Path(python, "bin/python") if Path(python).is_dir() else python)
     if not program:
         raise InputError(f"{python} is not a Python that can be run", "give the path of an environment's bin/python")
-    yield BenchTarget(project, ArgvLauncher((), dict(os.environ)), (str(program), str(BENCH)))
+    yield BenchTarget(project, ArgvLauncher(), (str(program), str(BENCH)))

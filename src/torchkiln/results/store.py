@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torchkiln.errors import InputError
 from torchkiln.files import write_atomic
-from torchkiln.image.store import current_path, read_manifest, reference
+from torchkiln.image.store import current_path, open_image, reference
 from torchkiln.project import Project
 from torchkiln.records import parse_record
 from torchkiln.results.model import Result
@@ -60,7 +60,7 @@ def find_result(project: Project, argument: str) -> Result:
         build = result.build
         if build and (build.name, build.kind) == (name, kind) and result.outranks(history.get(build.id)):
             history[build.id] = result
-    if current := read_manifest(current_path(project, name, kind)):
+    if current := open_image(current_path(project, name, kind)).manifest:
         history[current.id] = history.pop(current.id, None)
     builds = list(history.values())[::-1]
     if back and back >= len(builds):

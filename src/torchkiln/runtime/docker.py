@@ -10,96 +10,102 @@ import threading
 import tty
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from docker.errors import APIError
-from docker.types import DeviceRequest
-from docker.utils.socket import STDERR, frames_iter
-
-from torchkiln.image.store import Image
 from torchkiln.net.docker_daemon import daemon
 from torchkiln.process import ProcessResult
+from torchkiln.project import Project
 from torchkiln.reporter import Reporter
+from torchkiln.runtime.container import ContainerSpec
 
-_AMD_DEVICES = ("/dev/kfd", "/dev/dri")
 _NO_GPU = ("could not select device driver", "nvidia-container-cli", "custom device", "known GPU vendor")
+# The flag of `docker run` for each option of the SDK's.
+_FLAGS = {
+    "network_mode": "--network",
+    "ipc_mode": "--ipc",
+    "user": "--user",
+    "environment": "--env",
+    "volumes": "--volume",
+    "working_dir": "--workdir",
+    "entrypoint": "--entrypoint",
+    "devices": "--device",
+    "group_add": "--group-add",
+    "device_requests": "--gpus",
+}
 
 
-def gpu_options(vendor: str) -> dict[str, Any]:
-    if vendor == "nvidia":
-        # The daemon knows nothing of a Slurm job or of the user's mask.
-        mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-        chosen: dict[str, Any] = {"count": -1} if mask is None else {"device_ids": mask.split(",")}
-        return {"device_requests": [DeviceRequest(capabilities=[["gpu"]], **chosen)]} if mask != "" else {}
-    if vendor == "amd":
+def create_options(spec: ContainerSpec) -> dict[str, Any]:
+    """Return the SDK's options for a container."""
+    # The user is not in the image's passwd file, and torch asks for their name and home.
+    variables = {"HOME": "/tmp", "USER": getpass.getuser()} | spec.variables
+    options: dict[str, Any] = {
+        "network_mode": "host",
+        "ipc_mode": "host",  # a DataLoader needs more than Docker's 64 MB of shared memory
+        "user": f"{os.getuid()}:{os.getgid()}",
+        "volumes": list(map(str, spec.present_mounts)),
+        "working_dir": str(spec.workdir or ""),
+        "entrypoint": [] if spec.image.manifest else [""],
+    }
+    # The daemon knows nothing of a Slurm job or of the user's mask.
+    if spec.gpu == "nvidia" and (mask := os.environ.get("CUDA_VISIBLE_DEVICES")) != "":
+        chosen = {"Count": -1} if mask is None else {"DeviceIDs": mask.split(",")}
+        options["device_requests"] = [{"Capabilities": [["gpu"]], **chosen}]
+    elif spec.gpu == "amd":
         nodes = [Path("/dev/kfd"), *Path("/dev/dri").glob("render*")]
-        groups = sorted({str(node.stat().st_gid) for node in nodes if node.exists()})
-        return {"devices": list(_AMD_DEVICES), "group_add": groups}
-    return {}
+        options["devices"] = ["/dev/kfd", "/dev/dri"]
+        options["group_add"] = sorted({str(node.stat().st_gid) for node in nodes if node.exists()})
+        variables |= {n: os.environ[n] for n in ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") if n in os.environ}
+    options["environment"] = [f"{name}={value}" for name, value in variables.items()]
+    return {name: value for name, value in options.items() if value}
+
+
+@contextmanager
+def launcher(project: Project, spec: ContainerSpec, offline: bool) -> Iterator["DockerLauncher"]:
+    yield DockerLauncher(project.reporter, spec)
 
 
 @dataclass
 class DockerLauncher:
     reporter: Reporter
-    image: Image
-    vendor: str
-    folders: Sequence[str]
-    """The current folder as a bind, if it can be one."""
-    binds: Sequence[str]
+    spec: ContainerSpec
 
     def capture(self, command: Sequence[str]) -> ProcessResult:
         stdout, stderr = io.BytesIO(), io.BytesIO()
         code = self._run(command, stdout, stderr, interactive=False)
-        return ProcessResult(
-            code, stdout.getvalue().decode(errors="replace"), stderr.getvalue().decode(errors="replace")
-        )
+        return ProcessResult(code, *(stream.getvalue().decode(errors="replace") for stream in (stdout, stderr)))
 
     def run_attached(self, command: Sequence[str]) -> int:
         return self._run(command, sys.stdout.buffer, sys.stderr.buffer, interactive=True)
 
     def command_line(self, command: Sequence[str]) -> list[str]:
-        gpu = {"nvidia": ["--gpus=all"], "amd": [f"--device={device}" for device in _AMD_DEVICES]}
-        return [
-            *("docker", "run", "--rm", "-i", "--network=host", "--ipc=host", f"--user={os.getuid()}:{os.getgid()}"),
-            *(f"--volume={bind}" for bind in (*self.folders, *self.binds)),
-            *(f"--workdir={Path.cwd()}" for _ in self.folders),
-            *gpu.get(self.vendor, ()),
-            *(self.image.tag, *command),
-        ]
-
-    def options(self, command: Sequence[str]) -> dict[str, Any]:
-        masks = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") if self.vendor == "amd" else ()
-        # The user is not in the image's passwd file, and torch asks for their name and home.
-        env = {"HOME": "/tmp", "USER": getpass.getuser()} | {n: os.environ[n] for n in masks if n in os.environ}
-        return {
-            "image": self.image.tag,
-            "command": list(command),
-            "entrypoint": None if self.image.manifest else [""],
-            "user": f"{os.getuid()}:{os.getgid()}",
-            "environment": env,
-            "volumes": [*self.folders, *self.binds],
-            "working_dir": str(Path.cwd()) if self.folders else None,
-            "network_mode": "host",
-            "ipc_mode": "host",  # a DataLoader needs more than Docker's 64 MB of shared memory
-            **gpu_options(self.vendor),
-        }
+        flags = []
+        for name, given in create_options(self.spec).items():
+            for value in given if isinstance(given, list) else [given]:
+                if name == "device_requests":
+                    value = f'"device={",".join(value["DeviceIDs"])}"' if "DeviceIDs" in value else "all"
+                flags.append(f"{_FLAGS[name]}={value}")
+        return ["docker", "run", "--rm", "-i", *flags, self.spec.image.tag, *command]
 
     def _run(self, command: Sequence[str], stdout: IO[bytes], stderr: IO[bytes], *, interactive: bool) -> int:
+        from docker.errors import APIError  # slow to import
+        from docker.utils.socket import STDERR, frames_iter
+
         terminal = interactive and sys.stdin.isatty() and sys.stdout.isatty()
         with daemon("running the image") as client:
-            container = client.containers.create(**self.options(command), stdin_open=interactive, tty=terminal)
+            options: dict[str, Any] = create_options(self.spec) | {"stdin_open": interactive, "tty": terminal}
+            container = client.containers.create(self.spec.image.tag, list(command), **options)
             try:
                 streams = {"stdin": int(interactive), "stdout": 1, "stderr": 1, "stream": 1}
                 connection: Any = container.attach_socket(params=streams)
                 try:
                     container.start()
                 except APIError as error:
-                    if self.vendor == "cpu" or not any(sign in str(error) for sign in _NO_GPU):
+                    if self.spec.gpu == "cpu" or not any(sign in str(error) for sign in _NO_GPU):
                         raise
                     self.reporter.note("Docker has no GPU to give on this host, so the image runs without one")
-                    self.vendor = "cpu"
+                    self.spec = replace(self.spec, gpu="cpu")
                     return self._run(command, stdout, stderr, interactive=interactive)
                 if interactive:
                     threading.Thread(target=_send_input, args=(connection,), daemon=True).start()
@@ -124,7 +130,7 @@ def _send_input(connection: Any) -> None:
 @contextmanager
 def _raw_terminal(container: Any) -> Iterator[None]:
     saved = termios.tcgetattr(sys.stdin)
-    with suppress(APIError):  # it may have ended already
+    with suppress(OSError):  # it may have ended already
         container.resize(*reversed(os.get_terminal_size()))
     tty.setraw(sys.stdin)
     try:

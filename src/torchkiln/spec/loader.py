@@ -1,4 +1,4 @@
-"""ReadContext a spec file of any kind. Its content tells the kind; its name is only a last resort."""
+"""Reading a spec file of any kind. Its content tells the kind; its name is only a last resort."""
 
 import re
 from collections.abc import Sequence

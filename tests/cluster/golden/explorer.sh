@@ -33,8 +33,8 @@ in_image() {
     for name in {CUDA,ROCR,HIP}_VISIBLE_DEVICES; do
         [[ -z ${!name+set} ]] || export "APPTAINERENV_$name=${!name}" "SINGULARITYENV_$name=${!name}"
     done
-    for folder in /projects /scratch /project "$models"; do
-        [[ ! -d $folder || $folder == *[,:\"]* ]] || binds+=(--bind "$folder")
+    for folder in /projects /scratch /project /cache/huggingface; do
+        [[ ! -e $folder ]] || binds+=(--bind "$folder")
     done
     exec "$KILN_RUNTIME" --quiet exec --nv "${binds[@]}" "$KILN_IMAGE" "$@"
 }

@@ -32,8 +32,8 @@ in_image() {
     for name in {CUDA,ROCR,HIP}_VISIBLE_DEVICES; do
         [[ -z ${!name+set} ]] || export "APPTAINERENV_$name=${!name}" "SINGULARITYENV_$name=${!name}"
     done
-    for folder in /scratch1/me /project "$models"; do
-        [[ ! -d $folder || $folder == *[,:\"]* ]] || binds+=(--bind "$folder")
+    for folder in /scratch1/me /project /cache/huggingface; do
+        [[ ! -e $folder ]] || binds+=(--bind "$folder")
     done
     exec "$KILN_RUNTIME" --quiet exec --nv "${binds[@]}" "$KILN_IMAGE" "$@"
 }

@@ -1,15 +1,12 @@
 """The commands `compare` and `report`."""
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING
 
-from torchkiln.cli.command import command, one_of
+from torchkiln.cli.command import command
+from torchkiln.cli.terminal import show_result
 from torchkiln.errors import InputError, Mismatch
-
-if TYPE_CHECKING:
-    from torchkiln.project import Project
+from torchkiln.project import Project
+from torchkiln.request import one_of
 
 
 @command(
@@ -50,7 +47,6 @@ def compare(project: Project, a: str, b: str, fail_slower: str = "", format: str
 @command(output="Where to write it, instead of results/report.html.")
 def report(project: Project, output: str = "", json: bool = False, dry_run: bool = False) -> None:
     """Write one HTML page of all results: throughput, history, package changes and findings."""
-    from torchkiln.cli.terminal import show, show_json
     from torchkiln.files import write_atomic
     from torchkiln.results.report import render_report, report_path
     from torchkiln.results.store import all_results
@@ -63,7 +59,5 @@ def report(project: Project, output: str = "", json: bool = False, dry_run: bool
     if not dry_run:
         with project.reporter.stage("Drawing"):
             write_atomic(path, render_report(results, skipped))
-    if json:
-        show_json({"path": project.label(path), "results": len(results), "skipped": skipped})
-    else:
-        show(f"{'would write' if dry_run else 'wrote'} {project.label(path)}, from {len(results)} result(s)")
+    facts = {"path": project.label(path), "results": len(results), "skipped": skipped}
+    show_result(json, facts, f"{'would write' if dry_run else 'wrote'} {facts['path']}, from {len(results)} result(s)")

@@ -1,19 +1,15 @@
 """The commands `convert` and `export`."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from functools import partial
-from typing import TYPE_CHECKING
 
-from torchkiln.cli.command import command, one_of
-from torchkiln.cli.commands.lock import LOCK_HELP, plan_locks
+from torchkiln.cli.command import command
+from torchkiln.cli.terminal import show_json, show_result
 from torchkiln.errors import InputError, UsageError
-
-if TYPE_CHECKING:
-    from torchkiln.project import Project
+from torchkiln.project import Project
+from torchkiln.request import LockRequest, one_of, parse_assignments
 
 _SPYTHON = "spython's definitions often behave unlike the Dockerfile, and its `rm -rf /tmp/*` deletes your own files"
 
@@ -41,7 +37,6 @@ def convert(
     dry_run: bool = False,
 ) -> None:
     """Turn a Dockerfile into an Apptainer definition that behaves the same."""
-    from torchkiln.cli.terminal import show_json
     from torchkiln.dockerfile import convert as engines
     from torchkiln.files import write_atomic
 
@@ -59,7 +54,7 @@ def convert(
             project,
             path,
             engines.unresolved if offline else partial(engines.look_up, project),
-            build_args=parse_build_args(build_arg),
+            build_args=parse_assignments("--build-arg", build_arg),
             target=target,
             context=project.root / context if context else None,
         )
@@ -85,13 +80,10 @@ def convert(
     base="The registry image that the recipe starts from: one like Debian or Ubuntu.",
     build_arg="NAME=VALUE for the definition, such as a mirror's address; may be repeated.",
     locked="Refuse a stale lock instead of refreshing it.",
-    **LOCK_HELP,
 )
 def export(
     project: Project,
-    flavor: str = "",
-    spec: str = "",
-    name: str = "",
+    request: LockRequest,
     output: str = "",
     base: str = "debian:12-slim",
     build_arg: Sequence[str] = (),
@@ -100,11 +92,11 @@ def export(
     dry_run: bool = False,
 ) -> None:
     """Write a folder from which Docker or Apptainer alone can rebuild the environment."""
-    from torchkiln.cli.terminal import show, show_json
     from torchkiln.image.outputs.export import export_recipes
     from torchkiln.lock.ensure import ensure_locks, require_fresh
+    from torchkiln.workflows.lock import plan_locks
 
-    plans = plan_locks(project, flavor, spec, (), (), name, "", False, "")
+    plans = plan_locks(project, request)
     if output and len(plans) > 1:
         raise UsageError("--output takes one flavor at a time", "run the command once for each")
     reports = []
@@ -114,16 +106,8 @@ def export(
             require_fresh(project, plan)
         if not dry_run:
             [lock] = ensure_locks(project, [plan])
-            export_recipes(project, plan.name, lock, folder, base, parse_build_args(build_arg))
+            export_recipes(project, plan.name, lock, folder, base, parse_assignments("--build-arg", build_arg))
         reports.append({"name": plan.name, "path": project.label(folder)})
-        if not json:
-            show(f"{'would write' if dry_run else 'wrote'} {project.label(folder)}; its README.md says how to build it")
-    if json:
-        show_json({"exports": reports})
-
-
-def parse_build_args(words: Sequence[str]) -> dict[str, str]:
-    for word in words:
-        if not word.partition("=")[0] or "=" not in word:
-            raise InputError(f"--build-arg cannot be {word!r}", "write NAME=VALUE")
-    return dict(word.partition("=")[::2] for word in words)
+    verb = "would write" if dry_run else "wrote"
+    lines = [f"{verb} {each['path']}; its README.md says how to build it" for each in reports]
+    show_result(json, {"exports": reports}, "\n".join(lines))

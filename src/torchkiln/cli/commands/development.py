@@ -1,25 +1,21 @@
 """The commands for a checkout of torchkiln itself."""
 
-from __future__ import annotations
-
 import sys
-from typing import TYPE_CHECKING
 
+from torchkiln import process
 from torchkiln.assets import CONTAINERS
 from torchkiln.cli.command import command, passthrough_args
-
-if TYPE_CHECKING:
-    from torchkiln.project import Project
+from torchkiln.project import Project
 
 
 @command(
     fast="Leave out the tests that solve, build or run something real.",
-    thorough="Add the longest tests, for which CI has no time.",
+    thorough="Add the longest tests and those that need root.",
 )
 def test(project: Project, fast: bool = False, thorough: bool = False) -> int:
-    """Run the tests. Words after -- go to pytest."""
+    """Run the tests that need no root. Words after -- go to pytest."""
     chosen = "not slow" if fast else "" if thorough else "not thorough"
-    # One more than two cores can serve, since many tests wait for Slurm or for a download.
+    # This is one more than two cores can serve, since many tests wait for Slurm or for a download.
     return _python("pytest", "--numprocesses=3", "--dist=loadfile", "-m", chosen, *passthrough_args())
 
 
@@ -32,10 +28,9 @@ def lint(project: Project) -> int:
 @command()
 def pins(project: Project) -> None:
     """Solve the locks of the toolchain and the base again."""
-    from torchkiln.conda.toolchain import tool
     from torchkiln.lock.shipped_locks import refresh_pins
 
-    refresh_pins(project, tool(project, "micromamba"))
+    refresh_pins(project)
 
 
 @command(flavor="One whose starter lock is committed.")
@@ -45,6 +40,4 @@ def speed(project: Project, flavor: str = "cu121") -> int:
 
 
 def _python(*arguments: str) -> int:
-    from torchkiln import process
-
     return process.run_attached([sys.executable, "-m", *arguments], cwd=CONTAINERS.parent)

@@ -1,22 +1,17 @@
-"""The commands `init`, `download` and `kernel`, which set things up for later work."""
-
-from __future__ import annotations
+"""The commands `init` and `download`, which set things up for later work."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from torchkiln.cli.command import command
+from torchkiln.cli.terminal import show, show_json, show_result
 from torchkiln.errors import UsageError
-
-if TYPE_CHECKING:
-    from torchkiln.project import Project
+from torchkiln.project import Project
+from torchkiln.request import checked
 
 
 @command(site="A shipped site to select, or the name for the profile that is drafted from sinfo.")
 def init(project: Project, site: str = "", json: bool = False, dry_run: bool = False) -> None:
     """Write a starter spec, and a torchkiln.toml with this cluster's profile. Nothing is overwritten."""
-    from torchkiln.cli.resources import checked
-    from torchkiln.cli.terminal import show, show_json
     from torchkiln.cluster import slurm
     from torchkiln.cluster.sinfo import as_toml, draft_profile
     from torchkiln.files import write_atomic
@@ -45,12 +40,9 @@ def init(project: Project, site: str = "", json: bool = False, dry_run: bool = F
             write_atomic(project.root / FILE_NAME, settings)
     else:
         project.reporter.note(f"{FILE_NAME} is left as it is; take what you want from this draft")
-    if json:
-        show_json({"written": written, "settings": settings})
-        return
     for path in written:
         project.reporter.note(f"{'would write' if dry_run else 'wrote'} {path}")
-    show(settings.rstrip())
+    show_result(json, {"written": written, "settings": settings}, settings.rstrip())
 
 
 @command(
@@ -67,7 +59,6 @@ def download(
     dry_run: bool = False,
 ) -> None:
     """Fetch models on a node with a network. Jobs then load them from the same cache, offline."""
-    from torchkiln.cli.terminal import show, show_json
     from torchkiln.cluster.huggingface import download_model
 
     if not model:
@@ -80,23 +71,3 @@ def download(
             show(f"{name} {'would go' if dry_run else 'is'} in {folder}")
     if json:
         show_json({"models": models})
-
-
-@command(name="The kernel's name. The default is the folder's and the image's.")
-def kernel(
-    project: Project, image: str = "", name: str = "", site: str = "", json: bool = False, dry_run: bool = False
-) -> None:
-    """Register an image as a Jupyter kernel, for JupyterHub or a portal."""
-    from torchkiln.cli.commands.run import named_image
-    from torchkiln.cli.terminal import show, show_json
-    from torchkiln.cluster.kernel import kernel_folder, register_kernel
-    from torchkiln.sites import find_site
-
-    found, profile = named_image(project, image), find_site(project, site)
-    folder = kernel_folder(project, found, name)
-    if not dry_run:
-        register_kernel(project, profile, found, folder)
-    if json:
-        show_json({"name": folder.name, "path": str(folder)})
-    else:
-        show(f"{'would register' if dry_run else 'registered'} the kernel {folder.name} in {folder}")

@@ -62,7 +62,7 @@ def _tables(comparison: Comparison) -> list[tuple[list[str], list[list[str]]]]:
     ]
     differences = [[name, a, b] for name, (a, b) in comparison.setup.items() if a != b]
     tables = [(["workload", *sides, "time B/A", f"{comparison.confidence:.0%} interval", "B is"], timings)]
-    return tables + [(["what differs", *sides], differences)] * bool(differences)
+    return [*tables, (["what differs", *sides], differences)] if differences else tables
 
 
 def _cell(side: Side | None, other: Side | None) -> str:

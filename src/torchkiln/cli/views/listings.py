@@ -8,8 +8,6 @@ from rich import filesize
 from torchkiln.cli.terminal import show, show_fields, show_table
 from torchkiln.flavors import Flavor
 from torchkiln.image.manifest import Manifest
-from torchkiln.lock.model import Lock
-from torchkiln.lock.plan import LockPlan
 from torchkiln.lock.store import has_lock
 from torchkiln.project import Project
 from torchkiln.results.model import Finding, Measurement, Result
@@ -35,33 +33,33 @@ def show_flavors(rows: Sequence[dict[str, Any]], site: str, best: Sequence[str])
     def span(ends: Sequence[str] | None) -> str:
         return f"{ends[0]}-{ends[-1]}" if ends else ""
 
-    show_table(
-        ("flavor", "torch", "on PyPI", "Python", "driver", "GPUs", "locked", *["fits"] * ("fits" in rows[0])),
-        [
-            (
-                *(row["name"], span(row["torch"]), span(row["pypi"]), span(row["python"])),
-                *(row["oldest_driver"] or "", span(row["gpus"]), "yes" if row["locked"] else ""),
-                *(["yes" if row["fits"] else "no"] if "fits" in row else []),
-            )
-            for row in rows
-        ],
-    )
+    header = [
+        "flavor",
+        "torch",
+        "on PyPI",
+        "Python",
+        "driver",
+        "GPUs",
+        "locked",
+        *(["fits"] if "fits" in rows[0] else []),
+    ]
+    table = []
+    for row in rows:
+        ranges = [
+            span(row["torch"]),
+            span(row["pypi"]),
+            span(row["python"]),
+            row["oldest_driver"] or "",
+            span(row["gpus"]),
+        ]
+        cells = [row["name"], *ranges, "yes" if row["locked"] else "", "yes" if row.get("fits") else "no"]
+        table.append(cells[: len(header)])
+    show_table(header, table)
     show("driver: the oldest NVIDIA driver that runs it. GPUs: those that its newest torch is compiled for.")
     for objection in filter(None, (row.get("objection") for row in rows)):
         show(objection)
     if best:
         show(f"For {site}: torchkiln build --flavor {best[0]}")
-
-
-def lock_facts(project: Project, plan: LockPlan, lock: Lock | None, status: str) -> dict[str, Any]:
-    facts = {
-        "name": plan.name,
-        "flavor": plan.flavor.name,
-        "path": project.label(plan.folder),
-        "status": status,
-    }
-    details = lock.record.model_dump(include={"variant", "source", "python", "torch"}) if lock else {}
-    return facts | {"reason": plan.reason or None} | details
 
 
 def show_manifest(label: str, size: int, manifest: Manifest, *, packages: bool) -> None:
@@ -102,7 +100,7 @@ def _timing_line(each: Measurement) -> str:
     return line + (f", {each.share_of_peak:.0%} of peak" if each.share_of_peak else "")
 
 
-def show_result(result: Result) -> None:
+def show_timings(result: Result) -> None:
     if result.no_gpu:
         show(f"No GPU is in sight ({result.no_gpu}): these are CPU timings.")
     name = f"{result.build.name}: " if result.build else ""

@@ -1,83 +1,72 @@
 """What `build` says at the end."""
 
 import shlex
-from dataclasses import dataclass
 from typing import Any
 
 from rich import filesize
 
-from torchkiln.cli.command import program_name
-from torchkiln.cli.terminal import show, show_fields
+from torchkiln.cli.terminal import program_name, show, show_fields
 from torchkiln.cli.views import listings
-from torchkiln.image.plan import BuildPlan
-from torchkiln.image.store import Image, reference
+from torchkiln.image.store import reference
 from torchkiln.project import Project
-from torchkiln.results.check import Check
-from torchkiln.runtime.apptainer import gpu_flags, site_runtimes
+from torchkiln.runtime.apptainer import GPU_FLAGS, site_runtimes
+from torchkiln.workflows.build import BuildResult
 
 
-@dataclass(frozen=True)
-class Summary:
-    project: Project
-    plan: BuildPlan
-    image: Image
-    check: Check
-    reused: bool
-    seconds: float
+def build_facts(project: Project, build: BuildResult) -> dict[str, Any]:
+    check, image = build.check, build.image
+    assert image.manifest
+    return {
+        **image.manifest.model_dump(mode="json", include={"name", "id", "kind", "flavor", "variant", "torch"}),
+        "path": project.label(image.path),
+        "tag": image.tag or None,
+        "kept": project.label(build.plan.path),
+        "bytes": image.size,
+        "reused": build.reused,
+        "seconds": round(build.seconds, 1),
+        "check": check.status,
+        "obstacle": check.obstacle and {"message": check.obstacle.message, "fix": check.obstacle.hint},
+        "findings": [finding.model_dump() for finding in check.findings],
+        "result": check.result and check.result.model_dump(mode="json", exclude={"packages"}),
+        "result_path": check.saved and project.label(check.saved),
+        "next": _next_command(project, build),
+    }
 
-    def facts(self) -> dict[str, Any]:
-        check, manifest = self.check, self.image.manifest
-        assert manifest
-        return {
-            **manifest.model_dump(mode="json", include={"name", "id", "kind", "flavor", "variant", "torch"}),
-            "path": self.project.label(self.image.path),
-            "tag": self.image.tag or None,
-            "kept": self.project.label(self.plan.path),
-            "bytes": self.image.size,
-            "reused": self.reused,
-            "seconds": round(self.seconds, 1),
-            "check": check.status,
-            "obstacle": check.obstacle and {"message": check.obstacle.message, "fix": check.obstacle.hint},
-            "findings": [finding.model_dump() for finding in check.findings],
-            "result": check.result and check.result.model_dump(mode="json", exclude={"packages"}),
-            "result_path": check.saved and self.project.label(check.saved),
-            "next": self._next_command(),
-        }
 
-    def show(self) -> None:
-        check, manifest = self.check, self.image.manifest
-        assert manifest
-        verb = "Rejected" if check.image_is_broken else "Reused" if self.reused else "Built"
-        size = filesize.decimal(self.image.size)
-        name = self.image.tag or self.project.label(self.image.path)
-        show(f"{verb} {name} ({size}, build {manifest.id}) in {self.seconds:.0f} s")
-        status = check.status
-        if check.obstacle:
-            status += f": {check.obstacle.message}\nfix: {check.obstacle.hint}"
-        elif self._awaits_gpu and check.result:
-            status += " on the CPU only"
-        fields = [
-            ("torch", f"{manifest.torch} from {manifest.source}, Python {manifest.python}"),
-            ("check", "\n".join([status, *map(listings.finding_text, check.findings)])),
-        ]
-        if check.result and check.saved:
-            fields.append(("timings", "\n".join(listings.timing_lines(check.result))))
-            fields.append(("result", self.project.label(check.saved)))
-        if not check.image_is_broken:
-            fields.append(("next", f"{'on a GPU node: ' * self._awaits_gpu}{self._next_command()}"))
-        show_fields(fields)
+def show_summary(project: Project, build: BuildResult) -> None:
+    check, image, manifest = build.check, build.image, build.image.manifest
+    assert manifest
+    verb = "Rejected" if check.image_is_broken else "Reused" if build.reused else "Built"
+    name, size = image.tag or project.label(image.path), filesize.decimal(image.size)
+    show(f"{verb} {name} ({size}, build {manifest.id}) in {build.seconds:.0f} s")
+    status = check.status
+    if check.obstacle:
+        status += f": {check.obstacle.message}\nfix: {check.obstacle.hint}"
+    elif _awaits_gpu(build) and check.result:
+        status += " on the CPU only"
+    fields = {
+        "torch": f"{manifest.torch} from {manifest.source}, Python {manifest.python}",
+        "check": "\n".join([status, *map(listings.finding_text, check.findings)]),
+    }
+    if check.result and check.saved:
+        fields |= {"timings": "\n".join(listings.timing_lines(check.result)), "result": project.label(check.saved)}
+    if not check.image_is_broken:
+        fields["next"] = ("on a GPU node: " if _awaits_gpu(build) else "") + _next_command(project, build)
+    show_fields(fields.items())
 
-    @property
-    def _awaits_gpu(self) -> bool:
-        return bool(gpu_flags(self.image)) and not (self.check.result and self.check.result.devices[0].type != "cpu")
 
-    def _next_command(self) -> str:
-        path = self.project.label(self.image.path)
-        command = ["torchkiln-bench", "--device", "cuda"] if self._awaits_gpu else ["python"]
-        site = site_runtimes(self.project)
-        if self.image.is_plain_environment:
-            return f"source {shlex.quote(f'{path}/bin/activate')} && {shlex.join(command)}"
-        # A compute node needs only its own runtime; here, ours may be the only one.
-        if not self.image.tag and (site or self._awaits_gpu):
-            return shlex.join([site[0].name if site else "apptainer", "exec", *gpu_flags(self.image), path, *command])
-        return f"{program_name()} run --image {reference(self.plan.name, self.plan.kind)} -- {shlex.join(command)}"
+def _awaits_gpu(build: BuildResult) -> bool:
+    result = build.check.result
+    return build.plan.lock.variant.vendor != "cpu" and not (result and result.devices[0].type != "cpu")
+
+
+def _next_command(project: Project, build: BuildResult) -> str:
+    path, site = project.label(build.image.path), site_runtimes(project)
+    command = ["torchkiln-bench", "--device", "cuda"] if _awaits_gpu(build) else ["python"]
+    if build.image.runtime == "host":
+        return f"source {shlex.quote(f'{path}/bin/activate')} && {shlex.join(command)}"
+    # A compute node needs only its own runtime; here, ours may be the only one.
+    if build.image.runtime == "apptainer" and (site or _awaits_gpu(build)):
+        flags = GPU_FLAGS[build.plan.lock.variant.vendor]
+        return shlex.join([site[0].name if site else "apptainer", "exec", *flags, path, *command])
+    return f"{program_name()} run --image {reference(build.plan.name, build.image.kind)} -- {shlex.join(command)}"

@@ -1,20 +1,19 @@
 """The built-in base: locked conda-forge packages, arranged as a Linux system under /usr."""
 
 import shutil
-from functools import cache
+from collections.abc import Mapping
 from pathlib import Path
 
 import yaml
 
-from torchkiln.assets import CONTAINERS
-from torchkiln.conda.lockfile import CondaPackage, dependency_closure, read_conda_lock
-from torchkiln.files import remove_tree
-from torchkiln.image.packages.shipped import copy_shipped
+from torchkiln.conda.lockfile import CondaPackage, dependency_closure, parse_conda_lock
+from torchkiln.files import overwrite, remove_tree
+from torchkiln.image.packages.shipped import BASE_LOCK
+from torchkiln.platforms import Platform
 
 BASE_PREFIX = Path("/usr")
 
 _COMPILER = {"binutils", "gxx", "make"}
-_SYSROOT = "usr/x86_64-conda-linux-gnu/sysroot"
 _GLIBC_PROGRAMS = ("bin/getconf", "bin/getent", "bin/iconv", "bin/ldd", "bin/locale", "sbin/ldconfig")
 _UNUSED = ("share/doc", "share/gtk-doc", "share/info", "share/locale", "share/man", "etc/conda")
 # Runtimes mount over these, and older ones cannot create them.
@@ -32,17 +31,17 @@ _LINKS = {
 }
 
 
-@cache
-def base_packages(*, compiler: bool) -> tuple[CondaPackage, ...]:
-    folder = CONTAINERS / "base"
-    listed = yaml.safe_load((folder / "environment.yml").read_bytes())["dependencies"]
+def base_packages(shipped: Mapping[str, bytes], *, compiler: bool) -> tuple[CondaPackage, ...]:
+    """Return the packages of the base's lock, which is among an image's shipped files."""
+    listed = yaml.safe_load(shipped[f"{BASE_LOCK}/environment.yml"])["dependencies"]
     roots = {entry.partition("=")[0] for entry in listed} - (set() if compiler else _COMPILER)
-    return dependency_closure(roots, read_conda_lock(folder / "conda-lock.yml"))
+    locked = parse_conda_lock(shipped[f"{BASE_LOCK}/conda-lock.yml"].decode(), "the base's lock")
+    return dependency_closure(roots, locked)
 
 
-def arrange_system(root: Path, *, compiler: bool) -> None:
-    """Turn a folder that holds usr/ and opt/env/ into a root file system."""
-    sysroot = root / _SYSROOT
+def arrange_system(root: Path, platform: Platform, *, compiler: bool) -> None:
+    """Turn a folder that holds the base's packages in usr/ into a root file system."""
+    sysroot = root / f"usr/{platform.machine}-conda-linux-gnu/sysroot"
     _install_glibc(sysroot, root / "usr")
     if compiler:
         # Triton links with -lcuda, but --nv may bind the driver under its versioned name alone.
@@ -51,13 +50,12 @@ def arrange_system(root: Path, *, compiler: bool) -> None:
         remove_tree(sysroot.parent)
     for name in _UNUSED:
         remove_tree(root / "usr" / name)
-    copy_shipped(CONTAINERS / "root", root)
     for name in _FOLDERS:
         (root / name).mkdir(parents=True, exist_ok=True)
     for name in ("tmp", "var/tmp"):
         (root / name).chmod(0o1777)
     for name in _FILES:
-        (root / name).touch()
+        overwrite(root / name, b"")
     for name, target in _LINKS.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).symlink_to(target)

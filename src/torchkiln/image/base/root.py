@@ -1,4 +1,4 @@
-"""Another image as the base: unpacking it, checking that it suits the lock, and fitting it out."""
+"""Building and unpacking the image that --base names."""
 
 import os
 import re
@@ -6,24 +6,15 @@ import stat
 import sys
 from pathlib import Path
 
-from packaging.version import Version
-
 from torchkiln import process
-from torchkiln.assets import CONTAINERS
 from torchkiln.cache import Bucket
 from torchkiln.conda.toolchain import tool
 from torchkiln.errors import NO_NAMESPACES, InputError, Unavailable
-from torchkiln.files import fingerprint, overwrite
+from torchkiln.files import fingerprint
 from torchkiln.image.base import as_mapped_root
 from torchkiln.image.base.custom import Base
 from torchkiln.image.formats import sif
-from torchkiln.image.manifest import PREFIX
-from torchkiln.lock.model import Lock
 from torchkiln.project import Project
-
-_LIBRARY_FOLDERS = ("lib/x86_64-linux-gnu", "lib64", "usr/lib/x86_64-linux-gnu", "usr/lib64", "usr/lib")
-_OWN_TORCH = ("usr/lib*/python3*", "usr/local/lib*/python3*", "opt/*/lib/python3*", "opt/*/envs/*/lib/python3*")
-_OUR_FILES = (".singularity.d/env/96-torchkiln.sh", ".singularity.d/test", ".singularity.d/runscript.help")
 
 
 def unpack_base(project: Project, base: Base, root: Path, *, offline: bool) -> None:
@@ -37,11 +28,14 @@ def unpack_base(project: Project, base: Base, root: Path, *, offline: bool) -> N
     with project.reporter.stage("Unpacking the base"):
         # Only root could make the device files, and a runtime brings its own.
         process.capture([*argv, "-excludes", image, "dev/*"]).require("unpacking the base")
-        _make_ours(root)
+        _make_readable(root)
+    for name in ("mnt", ".singularity.d/libs"):  # runtimes mount over these, and older ones cannot create them
+        if not os.path.lexists(root / name) and not (root / name).parent.is_symlink():
+            (root / name).mkdir(parents=True)
 
 
 def _as_sif(project: Project, base: Base, offline: bool) -> Path:
-    """Cached, so that changing a package does not run the Dockerfile again."""
+    """Return the base as a SIF. It is cached, so that changing a package does not run the Dockerfile again."""
     kept = project.cache.path(Bucket.BASES) / f"{fingerprint(base.identity)[:24]}.sif"
     with project.cache.lock_path(kept), project.cache.scratch() as work:
         if not kept.exists():
@@ -89,7 +83,7 @@ def _root_lacks_capabilities() -> bool:
     return os.geteuid() == 0 and held is not None and int(held[1], 16) != (1 << count) - 1
 
 
-def _make_ours(root: Path) -> None:
+def _make_readable(root: Path) -> None:
     """Some bases have files that not even their owner may read."""
     root.chmod(0o755)
     for parent, folders, files in os.walk(root):
@@ -98,80 +92,3 @@ def _make_ours(root: Path) -> None:
                 mode = path.lstat().st_mode
                 if mode & needed != needed:
                     path.chmod(stat.S_IMODE(mode) | needed)
-
-
-def check_base(project: Project, root: Path, label: str, lock: Lock) -> None:
-    """Refuse a base on which the environment could not run, or would not be the one that runs."""
-    found, needed = _glibc(root), Version(lock.record.glibc)
-    if not found:
-        raise InputError(
-            f"the base {label} has no x86_64 glibc, which torch needs", "use one like Debian or Rocky Linux"
-        )
-    if found < needed:
-        message = f"the base {label} has glibc {found}, and the lock needs {needed}"
-        raise InputError(message, "use a newer base, or lock for older systems: TORCHKILN_GLIBC=2.17")
-    # Writing through a link would write to this host.
-    for path in (root / "opt", root / ".singularity.d", root / ".singularity.d/env"):
-        if path.is_symlink():
-            raise InputError(f"/{path.relative_to(root)} is a link in the base {label}", "make it a folder")
-    if os.path.lexists(root / PREFIX.relative_to("/")):
-        raise InputError(f"the base {label} already has {PREFIX}", "use a base with no environment there")
-    if shadows := _shadows(root):
-        message = (
-            f"the base {label} sets {' and '.join(shadows)}, so its own Python or torch would shadow the locked one"
-        )
-        raise InputError(message, "use a plainer base, or a Dockerfile that starts FROM it and empties that variable")
-    for torch in (path for pattern in _OWN_TORCH for path in root.glob(f"{pattern}/*-packages/torch")):
-        project.reporter.warn(f"the base has its own torch, /{torch.relative_to(root)}; it takes space but is not used")
-    if not any(_inside(root, f"{folder}/g++").exists() for folder in ("usr/bin", "usr/local/bin")):
-        project.reporter.note("the base has no g++, which torch.compile needs")
-
-
-def _glibc(root: Path) -> Version | None:
-    for library in (_inside(root, f"{folder}/libc.so.6") for folder in _LIBRARY_FOLDERS):
-        # Bytes 18 and 19 of an ELF file name its processor.
-        if library.is_file() and (content := library.read_bytes())[18:20] == b"\x3e\0":
-            named = re.findall(rb"release version (2\.\d+)", content) or re.findall(rb"GLIBC_(2\.\d+)", content)
-            return max((Version(text.decode()) for text in named), default=None)
-    return None
-
-
-def _shadows(root: Path) -> list[str]:
-    """The base's variables that lead to another Python's packages. Its scripts are read, not run."""
-    values: dict[str, str] = {}
-    for script in sorted(root.glob(".singularity.d/env/*.sh")):
-        text = script.read_text(encoding="utf-8", errors="replace")
-        for name, value in re.findall(r"(?m)^\s*(?:export\s+)?(PYTHONPATH|PYTHONHOME|LD_LIBRARY_PATH)=(.*)", text):
-            values[name] = f"{values.get(name, '')}:{value}" if name in value else value
-    shadows = []
-    for name, value in values.items():
-        for folder in re.findall(r"/[^\s:\"'}]+", value):
-            packages = name == "PYTHONPATH" and re.search(r"/python\d|-packages", folder)
-            holds = _inside(root, folder + ("/libtorch.so" if name == "LD_LIBRARY_PATH" else "/torch")).exists()
-            if name == "PYTHONHOME" or packages or holds:
-                shadows.append(f"{name}={folder}")
-    return shadows
-
-
-def _inside(root: Path, path: str) -> Path:
-    """Where a path of the image leads, with its links followed inside the image."""
-    waiting, place = path.split("/")[::-1], root
-    for _ in range(200):
-        if not waiting:
-            break
-        part = waiting.pop()
-        place = (place.parent if place != root else root) if part == ".." else place / part
-        if place != root and place.is_symlink():
-            target = place.readlink()
-            place = root if target.is_absolute() else place.parent
-            waiting += str(target).split("/")[::-1]
-    return place
-
-
-def adapt_base(root: Path) -> None:
-    """Put the environment on the base's PATH. The base keeps its own variables and its entrypoint."""
-    for name in _OUR_FILES:
-        overwrite(root / name, (CONTAINERS / "root" / name).read_bytes(), 0o755)
-    for name in ("mnt", ".singularity.d/libs"):
-        if not os.path.lexists(root / name):
-            (root / name).mkdir()

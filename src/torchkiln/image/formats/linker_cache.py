@@ -4,19 +4,21 @@ import re
 import struct
 from collections.abc import Callable, Iterable
 
+from torchkiln.platforms import Platform
+
 FOLDERS = ("opt/env/lib", "usr/lib", "usr/lib64")
 """As in etc/ld.so.conf, and then glibc's own. The first that has a library wins."""
 CACHE_FILE = "etc/ld.so.cache"
 
 _LIBRARY = re.compile(r"(lib|ld-)[ -~]*\.so(\.[ -~]+)?(?<!\.py)")
-_X86_64_GLIBC, _LITTLE_ENDIAN = 0x0303, 2
+_LITTLE_ENDIAN = 2
 # magic, entries, size of the strings, byte order, where extensions are
 _HEADER = struct.Struct("<20s2IB3xI12x")
 # flags, name, path, kernel version, hardware
 _ENTRY = struct.Struct("<i3IQ")
 
 
-def linker_cache(names_in: Callable[[str], Iterable[str]]) -> bytes:
+def linker_cache(names_in: Callable[[str], Iterable[str]], platform: Platform) -> bytes:
     paths = {
         name: f"/{folder}/{name}" for folder in FOLDERS[::-1] for name in names_in(folder) if _LIBRARY.fullmatch(name)
     }
@@ -25,7 +27,7 @@ def linker_cache(names_in: Callable[[str], Iterable[str]]) -> bytes:
     for name in sorted(sorted(paths), key=_order, reverse=True):
         path = paths[name].encode()
         at = start + len(strings)
-        entries += _ENTRY.pack(_X86_64_GLIBC, at + len(path) - len(name), at, 0, 0)
+        entries += _ENTRY.pack(platform.linker_cache_flags, at + len(path) - len(name), at, 0, 0)
         strings += path + b"\0"
     return _HEADER.pack(b"glibc-ld.so.cache1.1", len(paths), len(strings), _LITTLE_ENDIAN, 0) + entries + strings
 

@@ -4,24 +4,25 @@ It is written here because Apptainer would copy the whole file system once more,
 a random id and the time into the header.
 """
 
-import hashlib
 import struct
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from torchkiln.files import CHUNK
+from torchkiln.files import read_chunks, sha256
+from torchkiln.platforms import Platform
 
 DEFINITION, JSON = 0x4001, 0x4006
-FILE_SYSTEM = "file system"
+FILE_SYSTEM, INSPECT_METADATA = "file system", "inspect-metadata.json"
 
 _PARTITION, _SIGNATURE = 0x4004, 0x4005
 _NAMES = {DEFINITION: "definition", _PARTITION: FILE_SYSTEM}
 _MAGIC = b"SIF_MAGIC\0"
 _LAUNCHER = b"#!/usr/bin/env run-singularity\n"
-_VERSION, _AMD64 = b"01", b"02"
+_VERSION = b"01"
 _SQUASHFS, _PRIMARY_SYSTEM = 1, 2
 _GROUP_ONE = 0xF0000001
 # launcher, magic, version, architecture, id; created, changed; free and all descriptors; table and data extents
@@ -46,29 +47,23 @@ def file_system_offset(items: Sequence[Item]) -> int:
     return end + -end % _ALIGNMENT
 
 
-def write_header(path: Path, items: Sequence[Item], identity: str) -> None:
+def write_header(path: Path, items: Sequence[Item], identity: str, platform: Platform) -> None:
     """Make a SIF of a file that holds a squashfs from `file_system_offset` on."""
     start, end = file_system_offset(items), path.stat().st_size
-    rows, offset = [], _DATA_START
+    rows, offset, architecture = [], _DATA_START, platform.sif_architecture.encode()
     for item in items:
         rows.append((item.kind, offset, len(item.content), len(item.content), item.name.encode(), b""))
         offset += len(item.content)
-    details = struct.pack("<2i3s", _SQUASHFS, _PRIMARY_SYSTEM, _AMD64)
+    details = struct.pack("<2i3s", _SQUASHFS, _PRIMARY_SYSTEM, architecture)
     rows.append((_PARTITION, start, end - start, end - offset, b"", details))
     table = b"".join(
         _DESCRIPTOR.pack(kind, True, number, _GROUP_ONE, 0, at, size, padded, 0, 0, 0, 0, name, extra)
         for number, (kind, at, size, padded, name, extra) in enumerate(rows, 1)
     )
+    extents = (_TABLE_START, _DATA_START - _TABLE_START, _DATA_START, end - _DATA_START)
+    image_id = uuid.uuid5(uuid.NAMESPACE_OID, identity).bytes
     header = _HEADER.pack(
-        *(_LAUNCHER, _MAGIC, _VERSION, _AMD64, uuid.uuid5(uuid.NAMESPACE_OID, identity).bytes, 0, 0),
-        *(
-            _SLOTS - len(rows),
-            _SLOTS,
-            _TABLE_START,
-            _DATA_START - _TABLE_START,
-            _DATA_START,
-            end - _DATA_START,
-        ),
+        _LAUNCHER, _MAGIC, _VERSION, architecture, image_id, 0, 0, _SLOTS - len(rows), _SLOTS, *extents
     )
     head = (header.ljust(_TABLE_START, b"\0") + table).ljust(_DATA_START, b"\0")
     with path.open("r+b") as file:
@@ -87,17 +82,13 @@ def file_system_start(path: Path) -> int | None:
 
 
 def object_digests(path: Path) -> dict[str, str]:
-    """The sha256 of every object but signatures, by what it is."""
+    """Return the sha256 of every object but signatures, by what the object is."""
     digests: dict[str, str] = {}
-    with path.open("rb") as file:
-        for kind, _, number, _, _, offset, size, *_, name, extra in _descriptors(path):
-            label = name.rstrip(b"\0").decode(errors="replace") or _NAMES.get(kind, "")
-            if kind != _SIGNATURE:
-                digest = hashlib.sha256(extra)
-                file.seek(offset)
-                for start in range(0, size, CHUNK):
-                    digest.update(file.read(min(CHUNK, size - start)))
-                digests[label if label and label not in digests else f"object {number}"] = digest.hexdigest()
+    for kind, _, number, _, _, offset, size, *_, name, extra in _descriptors(path):
+        label = name.rstrip(b"\0").decode(errors="replace") or _NAMES.get(kind, "")
+        if kind != _SIGNATURE:
+            digest = sha256(chain([extra], read_chunks(path, offset, size)))
+            digests[label if label and label not in digests else f"object {number}"] = digest
     return digests
 
 
@@ -110,10 +101,7 @@ def read_item(path: Path, name: str) -> bytes | None:
     extents, size = _extents(path), path.stat().st_size
     if name not in extents or not all(0 <= at <= at + length <= size for at, length in extents.values()):
         return None
-    offset, length = extents[name]
-    with path.open("rb") as file:
-        file.seek(offset)
-        return file.read(length)
+    return b"".join(read_chunks(path, *extents[name]))
 
 
 def _extents(path: Path) -> dict[str, tuple[int, int]]:

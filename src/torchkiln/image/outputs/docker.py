@@ -1,116 +1,115 @@
-"""A root folder as a Docker image of three layers: the base, the torch stack, and all the rest.
+"""An image in the Docker daemon. The file in out/ holds only its manifest.
 
-When only the user's packages change, a registry or a daemon already has the two large layers.
+The layers are grouped into three, so that a registry or a daemon has the two large ones already when only the
+user's packages change.
 """
 
+import hashlib
 import json
-import os
 import re
-import tarfile
-from collections.abc import Iterator
-from pathlib import Path
+import stat
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path, PurePosixPath
 
-from torchkiln.assets import CONTAINERS
-from torchkiln.errors import ToolFailed
-from torchkiln.files import CHUNK, overwrite, sha256_file
-from torchkiln.image.manifest import PREFIX, Manifest
-from torchkiln.image.packages.staging import Staging
-from torchkiln.image.store import docker_tag
-from torchkiln.net.docker_daemon import daemon
+from torchkiln.files import write_atomic
+from torchkiln.image.assembly import BASE_LAYER, Assembly
+from torchkiln.image.formats import oci
+from torchkiln.image.formats.file import File
+from torchkiln.image.manifest import MANIFEST_FILE, PREFIX, RECORDS
+from torchkiln.image.outputs.image import Image
+from torchkiln.image.packages.shipped import DOCKER_ENTRYPOINT
+from torchkiln.lock.model import Lock
+from torchkiln.net import docker_daemon
 from torchkiln.project import Project
 from torchkiln.reporter import Bar
 from torchkiln.spec.rules import matches
 
-_LAYERS = ("base", "torch stack", "environment")
-_STACK = re.compile(r"(torch(gen|vision|audio)?|functorch|nvidia\w*|(pytorch_)?triton\w*|cusparselt)([-.].*)?")
-_CONDA_STACK = ("pytorch", "torchvision", "torchaudio", "mkl")
-_ENTRYPOINT = "/.singularity.d/docker-entrypoint"
+FOREIGN = "docker-daemon:"
+"""This goes before the name of any image in the daemon, to make an image argument of it."""
+
+_TORCH_STACK = re.compile(r"pip:(torch(vision|audio)?|nvidia.*|.*triton.*)|pytorch|torchvision|torchaudio|mkl")
+_VARIABLES = (
+    f"PATH={PREFIX}/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+    *("LANG=C.UTF-8", "PYTHONNOUSERSITE=1", "NVIDIA_DRIVER_CAPABILITIES=compute,utility"),
+)
 
 
-def load_into_docker(project: Project, root: Path, staging: Staging, manifest: Manifest) -> None:
-    overwrite(root / _ENTRYPOINT[1:], (CONTAINERS / "docker/entrypoint").read_bytes(), 0o755)
-    groups = _divide(root, staging)
-    archive = staging.work / "archive"
-    archive.mkdir()
-    with project.reporter.stage("Packing", sum(map(len, groups))) as bar:
-        layers = [_write_layer(root, paths, archive / f"{number}.tar", bar) for number, paths in enumerate(groups)]
-    index = [{"Config": "config.json", "RepoTags": [docker_tag(manifest)], "Layers": [path.name for path in layers]}]
-    (archive / "config.json").write_text(json.dumps(_config(manifest, layers)))
-    (archive / "manifest.json").write_text(json.dumps(index))
-    files = sorted(archive.iterdir())
-    total = sum(path.stat().st_size for path in files)
-    with project.reporter.stage("Loading into Docker", total, in_bytes=True) as bar, daemon("loading") as client:
-        # The SDK reports a failure in its output, not by raising.
-        for event in client.api.load_image(_stream(files, bar)):
-            if "error" in event:
-                raise ToolFailed("Docker could not load the image", "is its disk full?", event["error"])
+class DockerImage(Image):
+    kind, runtime, size_over_layers = "docker", "docker", 0
+
+    @classmethod
+    def check_host(cls, lock: Lock | None) -> None:
+        docker_daemon.connect()
+
+    @classmethod
+    def write(cls, project: Project, assembly: Assembly, path: Path) -> None:
+        groups = _group_files(list(assembly.tree.files()))
+        total = sum(file.size for files in groups.values() for file in files)
+        with project.reporter.stage("Loading into Docker", total, in_bytes=True) as bar:
+            docker_daemon.load(oci.tar_chunks(_archive(assembly, cls(path, assembly.manifest).tag, groups, bar)))
+        write_atomic(path, assembly.manifest.to_json())
+
+    def read_record(self, name: str) -> bytes:
+        return (
+            self.path.read_bytes() if name == MANIFEST_FILE else docker_daemon.read_file(self.tag, f"/{RECORDS}/{name}")
+        )
+
+    def files(self, project: Project, work: Path, *, offline: bool) -> Iterator[File]:
+        docker_daemon.export(self.tag, work / "root.tar")
+        return oci.read_tar(work / "root.tar")
+
+    @property
+    def size(self) -> int:
+        return docker_daemon.image_size(self.tag)
+
+    @property
+    def is_whole(self) -> bool:
+        return super().is_whole and docker_daemon.has_image(self.tag)
+
+    @property
+    def tag(self) -> str:
+        if not self.manifest:
+            return str(self.path).removeprefix(FOREIGN)
+        return f"torchkiln/{re.sub('[^a-z0-9]+', '-', self.manifest.name.lower()).strip('-')}:{self.manifest.id}"
+
+    def link_as(self, short_name: Path) -> None:
+        super().link_as(short_name)
+        docker_daemon.tag_as_latest(self.tag)
+
+    def remove(self) -> None:
+        docker_daemon.remove_image(self.tag)
+        super().remove()
 
 
-def _divide(root: Path, staging: Staging) -> tuple[list[Path], list[Path], list[Path]]:
-    from_conda: set[str] = set()
-    for path in staging.folder.glob("conda-meta/*.json"):
-        name = path.stem.rsplit("-", 2)[0]
-        if name in _CONDA_STACK or matches("conda.cuda", name):
-            from_conda |= {f"{staging.folder}/{file}" for file in json.loads(path.read_bytes())["files"]}
-    site, prefix, linker_cache = f"{staging.site_packages}/", str(staging.folder), f"{root}/etc/ld.so.cache"
-    groups: tuple[list[Path], list[Path], list[Path]] = ([], [], [])
-    base, stack, rest = groups
-    for parent, folders, files in os.walk(root):
-        folders.sort()
-        for place in sorted(f"{parent}/{name}" for name in folders + files):
-            top = place.removeprefix(site).partition("/")[0]
-            in_environment = f"{place}/".startswith(f"{prefix}/") or place == linker_cache
-            group = stack if place in from_conda or _STACK.fullmatch(top) else rest if in_environment else base
-            group.append(Path(place))
-    return groups
+def _group_files(files: Sequence[File]) -> dict[str, list[File]]:
+    """Sort the files into Docker's layers by the package that owns each. Every layer gets the folders that it needs."""
+    by_path = {file.path: file for file in files}
+    groups: dict[str, dict[str, File]] = {"base": {}, "torch stack": {}, "environment": {}}
+    for file in files:
+        in_stack = _TORCH_STACK.fullmatch(file.layer) or matches("conda.cuda", file.layer)
+        group = groups["base" if file.layer == BASE_LAYER else "torch stack" if in_stack else "environment"]
+        if file.path.rpartition("/")[0] not in group:
+            group |= {str(each): by_path[str(each)] for each in reversed(PurePosixPath(file.path).parents[:-1])}
+        group[file.path] = file
+    return {name: list(group.values()) for name, group in groups.items() if group}
 
 
-def _write_layer(root: Path, paths: list[Path], target: Path, bar: Bar) -> Path:
-    def normalized(member: tarfile.TarInfo) -> tarfile.TarInfo:
-        # Whatever the builder's umask was, every user can read the image. /tmp stays everyone's.
-        owner = member.mode & 0o500
-        member.mode = member.mode if member.mode & 0o1000 else owner | 0o200 | owner >> 3 | owner >> 6
-        member.uid = member.gid = member.mtime = 0
-        member.uname = member.gname = ""
-        return member
+def _archive(assembly: Assembly, tag: str, groups: dict[str, list[File]], bar: Bar) -> Iterator[File]:
+    """Yield the members of an archive for `docker load`. The layers are hashed as they are sent."""
+    digests = {name: hashlib.sha256() for name in groups}
 
-    with tarfile.open(target, "w", copybufsize=CHUNK) as layer:  # type: ignore[call-overload]
-        for path in paths:
-            layer.add(path, str(path.relative_to(root)), recursive=False, filter=normalized)
-            bar.advance()
-    return target
+    def layer(name: str) -> Iterator[bytes]:
+        for chunk in oci.tar_chunks(groups[name]):
+            digests[name].update(chunk)
+            bar.advance(len(chunk))
+            yield chunk
 
-
-def _config(manifest: Manifest, layers: list[Path]) -> dict[str, object]:
-    moment = "1970-01-01T00:00:00Z"
-    return {
-        "architecture": "amd64",
-        "os": "linux",
-        "created": moment,
-        "config": {
-            "Env": [
-                f"PATH={PREFIX}/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
-                *("LANG=C.UTF-8", "PYTHONNOUSERSITE=1", "NVIDIA_DRIVER_CAPABILITIES=compute,utility"),
-            ],
-            "Entrypoint": [_ENTRYPOINT],
-            "Cmd": ["python"],
-            "Labels": manifest.labels,
-        },
-        "history": [{"created": moment, "created_by": f"torchkiln: {name}"} for name in _LAYERS],
-        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{sha256_file(layer)}" for layer in layers]},
-    }
-
-
-def _stream(files: list[Path], bar: Bar) -> Iterator[bytes]:
-    """The files as one tar archive, without writing them to disk once more."""
-    for path in files:
-        member = tarfile.TarInfo(path.name)
-        member.size = path.stat().st_size
-        yield member.tobuf()
-        with path.open("rb") as file:
-            while chunk := file.read(CHUNK):
-                yield chunk
-                bar.advance(len(chunk))
-        if padding := -member.size % tarfile.BLOCKSIZE:
-            yield bytes(padding)
-    yield bytes(2 * tarfile.BLOCKSIZE)
+    for name, files in groups.items():
+        yield File(f"{name}.tar", stat.S_IFREG | 0o644, oci.tar_size(files), chunks=partial(layer, name))
+    labels = assembly.manifest.labels
+    settings = {"Env": _VARIABLES, "Entrypoint": [f"/{DOCKER_ENTRYPOINT}"], "Cmd": ["python"], "Labels": labels}
+    config = oci.image_config(assembly.platform, settings, {name: each.hexdigest() for name, each in digests.items()})
+    index = [{"Config": "config.json", "RepoTags": [tag], "Layers": [f"{name}.tar" for name in groups]}]
+    for name, content in (("config.json", config), ("manifest.json", index)):
+        yield File(name, stat.S_IFREG | 0o644).with_content(json.dumps(content).encode())

@@ -7,15 +7,14 @@ from pathlib import Path
 from string import Template
 
 from torchkiln import __version__
-from torchkiln.assets import BENCH, CONTAINERS
-from torchkiln.conda import toolchain
+from torchkiln.assets import BENCH, CONTAINERS, TOOLCHAIN_LOCK
 from torchkiln.conda.lockfile import read_conda_lock
 from torchkiln.dockerfile.context import Context
 from torchkiln.dockerfile.convert import convert_text, unresolved
 from torchkiln.errors import InputError
 from torchkiln.files import fingerprint, overwrite, remove_tree
 from torchkiln.image.manifest import MANIFEST_FILE, Manifest, TorchBuild
-from torchkiln.image.packages.shipped import copy_shipped
+from torchkiln.image.packages.shipped import read_folder, write_files
 from torchkiln.lock.model import Lock
 from torchkiln.lock.torch.sources import TITLES
 from torchkiln.net import trees
@@ -55,23 +54,24 @@ def _write(project: Project, name: str, lock: Lock, folder: Path, base: str, bui
     overwrite(folder / _MARKER, "torchkiln export writes this folder.\n")
     for file, text in lock.texts.items():
         overwrite(folder / "lock" / file, text)
-    copy_shipped(BENCH, folder / "bench", "*.py")
-    copy_shipped(CONTAINERS / "prefix", folder / "prefix")
-    copy_shipped(CONTAINERS / "root/.singularity.d/env", folder / "apptainer", "96-*")
+    write_files(read_folder(BENCH, "bench", "*.py") | read_folder(CONTAINERS / "prefix", "prefix"), folder)
+    write_files(read_folder(CONTAINERS / "root/.singularity.d/env", "apptainer", "96-*"), folder)
     _write_pip_lists(project, lock, folder / "pip")
     overwrite(folder / MANIFEST_FILE, _manifest(name, lock, base, project.settings.compiler).to_json())
-    micromamba = next(package for package in read_conda_lock(toolchain.LOCK) if package.name == "micromamba")
+    micromamba = next(package for package in read_conda_lock(TOOLCHAIN_LOCK) if package.name == "micromamba")
     needs_git = any(trees.is_git(package.url) for package in lock.record.pip)
+    tools = {"bzip2": True, "g++": project.settings.compiler, "git": needs_git}
+    torch_option = f'--extra-index-url "$TORCH_INDEX/{lock.variant.name}"'
     blanks = {
         "NAME": name,
         "SUMMARY": lock.describe(),
         "BASE": base,
-        "TOOLS": " ".join(["bzip2", *["g++"] * project.settings.compiler, *["git"] * needs_git]),
+        "TOOLS": " ".join(tool for tool, needed in tools.items() if needed),
         # The public addresses, not this machine's mirrors: the folder is for other people.
         "CONDA_ALIAS": DEFAULT_CONDA_ALIAS,
         "PIP_INDEX": default_pip_index(),
         "TORCH_INDEX": Settings.torch_index,
-        "TORCH_OPTION": f'--extra-index-url "$TORCH_INDEX/{lock.variant.name}"' * (lock.record.source == "pytorch"),
+        "TORCH_OPTION": torch_option if lock.record.source == "pytorch" else "",
         "MICROMAMBA_URL": micromamba.url,
         "MICROMAMBA_SHA256": micromamba.sha256,
     }

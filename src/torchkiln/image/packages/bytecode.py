@@ -1,16 +1,17 @@
-"""Run by an image's own Python, 3.7 or later: compile_all.py FOLDER ITS_PATH_IN_THE_IMAGE.
+"""Run by an image's own Python, 3.7 or later: bytecode.py FOLDER ITS_PATH_IN_THE_IMAGE.
 
 Unlike compileall, it gives the same bytes at every run, and starts without importing anything large.
 """
 
-import _imp
 import marshal
 import os
 import sys
 from types import CodeType
 
 MAGIC = sys.modules["_frozen_importlib_external"].MAGIC_NUMBER
-UNCHECKED_HASH = b"\1\0\0\0"  # every file's time is 0 in an image
+# The header ties the bytecode to its source's time, which is 0 in an image. A file that is edited or bound over
+# it has another, so the source wins; and unlike a hash, that costs an import no reading.
+FLAGS_AND_TIME = bytes(8)
 # No program has a tuple that starts with this many Nones. marshal writes each as one N.
 MARK = 300
 
@@ -83,7 +84,7 @@ def compile_folder(folder: str, shown: str) -> None:
             if os.path.lexists(cached):  # it may be a hard link
                 os.unlink(cached)
             with open(cached, "wb") as output:
-                output.write(MAGIC + UNCHECKED_HASH + _imp.source_hash(int.from_bytes(MAGIC, "little"), source) + data)
+                output.write(MAGIC + FLAGS_AND_TIME + len(source).to_bytes(4, "little") + data)
 
 
 if __name__ == "__main__":

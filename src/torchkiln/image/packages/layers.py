@@ -1,171 +1,126 @@
-"""Each package as a layer of its own: downloaded, installed, compiled and compressed once, and then cached."""
+"""Making layers: each package is downloaded, installed, compiled and compressed once, and then cached."""
 
+import os
 import secrets
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from torchkiln import process
 from torchkiln.conda.install import conda_artifact, install_conda
-from torchkiln.conda.lockfile import CondaPackage, dependency_closure
-from torchkiln.files import fingerprint, remove_tree, replacing, sha256_file
-from torchkiln.image import assemble, space
-from torchkiln.image.base import builtin
+from torchkiln.conda.lockfile import dependency_closure
+from torchkiln.files import fingerprint, remove_tree, replacing
+from torchkiln.image import space
 from torchkiln.image.formats.squashfs.codec import Codec
 from torchkiln.image.formats.squashfs.layer import Layer, read_layer, write_layer
 from torchkiln.image.manifest import PREFIX, SHARE
-from torchkiln.image.packages import bytecode, contents
-from torchkiln.image.packages.shipped import assembler_digest, runtime_files_digest
+from torchkiln.image.packages import bytecode
 from torchkiln.image.packages.staging import Staging
-from torchkiln.image.packages.wheels import install_wheels, pip_artifact, relocate_scripts
-from torchkiln.image.plan import BuildPlan
+from torchkiln.image.plan import LAYER_FORMAT, BuildPlan
 from torchkiln.net.downloads import CONNECTIONS, Artifact, Downloader, downloading
 from torchkiln.project import Project
 from torchkiln.reporter import Bar
 
+_COMPILING = {"PATH": os.defpath, "PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", "LC_ALL": "C.UTF-8"}
 
-@dataclass(frozen=True)
-class _Recipe:
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSource:
+    """What one layer is made from."""
+
     name: str
     inputs: object
-    """With the code that assembles it, all that the layer's bytes depend on."""
-    artifacts: Sequence[Artifact]
-    fill: Callable[[Staging, list[Path]], None]
-    """Takes the artifacts' files."""
-    needs_python: bool
+    """This is the source's own part of the layer's key, such as a package's address and sha256."""
+    install: Callable[[Staging, list[Path]], None]
+    """This function fills the staging folder from the artifacts' files."""
+    artifacts: Sequence[Artifact] = ()
+    needs_python: bool = True
 
 
-@dataclass(frozen=True)
-class _Shared:
-    """Between the layers that are being made at one time."""
-
-    downloader: Downloader
-    cores: threading.Semaphore
-    compressors: ThreadPoolExecutor
-    bar: Bar
-
-
-@dataclass
+@dataclass(kw_only=True)
 class LayerMaker:
     project: Project
     plan: BuildPlan
     codec: Codec
+    compressors: Executor
     work: Path
     store: Path
     offline: bool
-    _python: Path | None = None
     _python_guard: threading.Lock = field(default_factory=threading.Lock)
 
-    def make(self, built_wheels: dict[str, Path]) -> dict[str, Layer]:
-        """By the package's name, in the order in which they are laid over each other."""
-        recipes = list(self._recipes(built_wheels))
-        cached = [partial(read_layer, self._file(recipe), self.codec) for recipe in recipes]
-        found = process.in_parallel(cached, self.project.jobs)
-        layers = {recipe.name: layer for recipe, layer in zip(recipes, found, strict=True) if layer}
-        missing = [recipe for recipe in recipes if recipe.name not in layers]
-        if layers:
-            self.project.reporter.note(f"{len(layers)} of {len(recipes)} packages are packed already")
-        layers |= self._make_missing(missing, sum(layer.data_size for layer in layers.values()))
-        return {recipe.name: layers[recipe.name] for recipe in recipes}
+    def __post_init__(self) -> None:
+        self._cores = threading.Semaphore(self.project.jobs)
+        self._python_packages = dependency_closure(["python"], self.plan.lock.conda)
 
-    def _make_missing(self, recipes: list[_Recipe], packed: int) -> dict[str, Layer]:
+    def make(self, sources: Sequence[LayerSource]) -> dict[str, Layer]:
+        """Build or reuse each source's layer. Return them by name, in the order of the sources."""
+        cached = [partial(read_layer, self.file_of(source), self.codec) for source in sources]
+        found = process.in_parallel(cached, self.project.jobs)
+        layers = {source.name: layer for source, layer in zip(sources, found, strict=True) if layer}
+        if layers and len(sources) > 1:
+            self.project.reporter.note(f"{len(layers)} of {len(sources)} packages are packed already")
+        missing = [source for source in sources if source.name not in layers]
+        layers |= self._make_missing(missing, sum(layer.data_size for layer in layers.values()))
+        return {source.name: layers[source.name] for source in sources}
+
+    def file_of(self, source: LayerSource) -> Path:
+        """Return where a layer is cached. The name is a hash of all that the layer's bytes depend on."""
+        lock = self.plan.lock
+        python = lock.python_package.sha256 if source.needs_python else None
+        key = [LAYER_FORMAT, lock.platform.name, self.plan.compress, self.plan.compressor, python, source.inputs]
+        return self.store / f"{fingerprint(key)}.layer"
+
+    def _make_missing(self, sources: list[LayerSource], packed: int) -> dict[str, Layer]:
         project = self.project
-        wanted = [artifact for recipe in recipes for artifact in recipe.artifacts]
-        if any(recipe.needs_python for recipe in recipes):
+        wanted = [artifact for source in sources for artifact in source.artifacts]
+        if any(source.needs_python for source in sources):
             wanted += [conda_artifact(project, package) for package in self._python_packages]
         with downloading(project.http, project.cache, wanted, "Downloading", offline=self.offline) as downloader:
-            sizes = {recipe.name: sum(map(downloader.size, recipe.artifacts)) for recipe in recipes}
-            space.require_for_sif(project, self.plan.path, downloader.missing_bytes, list(sizes.values()), packed)
+            sizes = {source.name: sum(map(downloader.size, source.artifacts)) for source in sources}
+            space.require_space(project, self.plan, downloader.missing_bytes, list(sizes.values()), packed)
             # Most others wait for Python, and the largest take longest. Further threads download meanwhile.
-            recipes = sorted(recipes, key=lambda recipe: (recipe.name != "python", -sizes[recipe.name]))
-            stage = project.reporter.stage("Installing", sum(sizes.values()))
-            with stage as bar, ThreadPoolExecutor(project.jobs) as pool:
-                shared = _Shared(downloader, threading.Semaphore(project.jobs), pool, bar)
-                calls = [partial(self._make, recipe, sizes[recipe.name], shared) for recipe in recipes]
+            sources = sorted(sources, key=lambda source: (source.name != "python", -sizes[source.name]))
+            with project.reporter.stage("Installing", sum(sizes.values())) as bar:
+                calls = [partial(self._make_one, source, downloader, bar) for source in sources]
                 made = process.in_parallel(calls, project.jobs + CONNECTIONS)
-        return {recipe.name: layer for recipe, layer in zip(recipes, made, strict=True)}
+        return {source.name: layer for source, layer in zip(sources, made, strict=True)}
 
-    def _make(self, recipe: _Recipe, size: int, shared: _Shared) -> Layer:
-        archives = shared.downloader.get_all(recipe.artifacts)
-        python = self._interpreter(shared.downloader) if recipe.needs_python else None
-        staging = Staging.for_image(self.work / secrets.token_hex(6), self.plan.python_series, python)
-        with shared.cores:
+    def _make_one(self, source: LayerSource, downloader: Downloader, bar: Bar) -> Layer:
+        archives = downloader.get_all(source.artifacts)
+        staging = Staging(self.work / secrets.token_hex(6), self.work / "python/bin/python")
+        if source.needs_python:
+            self._install_python(downloader)
+        with self._cores:
             process.stop_if_asked()
-            staging.folder.mkdir(parents=True)
-            recipe.fill(staging, archives)
-            if python:
-                _compile_bytecode(staging)
-            notes = contents.notes_on(staging)
-            layer = write_layer(staging.root, staging.work / "layer", self.codec, shared.compressors, notes)
+            staging.work.mkdir()
+            source.install(staging, archives)
+            if source.needs_python:
+                _compile_bytecode(staging, self.plan.lock.python_series)
+            layer = write_layer(staging.root, staging.work / "layer", self.codec, self.compressors)
         # These two wait for the disk, and need no core.
-        with replacing(self._file(recipe)) as draft:
+        with replacing(self.file_of(source)) as draft:
             layer.file.rename(draft)
         remove_tree(staging.work)
-        shared.bar.advance(size)
-        return replace(layer, file=self._file(recipe))
+        bar.advance(sum(map(downloader.size, source.artifacts)))
+        return replace(layer, file=self.file_of(source))
 
-    def _file(self, recipe: _Recipe) -> Path:
-        python = self._python_package.sha256 if recipe.needs_python else None
-        return self.store / f"{fingerprint([recipe.inputs, python, self.codec.name, assembler_digest()])}.layer"
-
-    def _recipes(self, built_wheels: dict[str, Path]) -> Iterator[_Recipe]:
-        project, lock = self.project, self.plan.lock
-        if not self.plan.base:
-            packages = builtin.base_packages(compiler=self.plan.compiler)
-            artifacts = [conda_artifact(project, package) for package in packages]
-            yield _Recipe("(base)", ["base", self.plan.compiler], artifacts, partial(self._fill_base, packages), False)
-        for package in lock.conda:
-            needs_python = "python" in (package.name, *package.depends) or "/noarch/" in package.url
-            inputs, fill = [package.url, package.sha256], partial(self._fill_conda, package)
-            yield _Recipe(package.name, inputs, [conda_artifact(project, package)], fill, needs_python)
-        for wheel in lock.record.pip:
-            built = [built_wheels[wheel.name]] if wheel.from_source else []
-            artifacts = [] if built else [pip_artifact(project, lock, wheel)]
-            inputs = [built[0].name, sha256_file(built[0])] if built else [wheel.filename, wheel.sha256]
-            yield _Recipe(f"pip:{wheel.name}", inputs, artifacts, partial(self._fill_wheel, built), True)
-        yield _Recipe(
-            "(torchkiln)", runtime_files_digest(), (), lambda staging, _: assemble.install_runtime_files(staging), True
-        )
-
-    def _fill_base(self, packages: Sequence[CondaPackage], staging: Staging, archives: list[Path]) -> None:
-        pairs = list(zip(packages, archives, strict=True))
-        install_conda(pairs, staging.root / "usr", builtin.BASE_PREFIX, staging.work / "unpacked", Bar())
-        builtin.arrange_system(staging.root, compiler=self.plan.compiler)
-
-    def _fill_conda(self, package: CondaPackage, staging: Staging, archives: list[Path]) -> None:
-        python = self._python_package if staging.interpreter and package.name != "python" else None
-        install_conda([(package, archives[0])], staging.folder, PREFIX, staging.work / "unpacked", Bar(), beside=python)
-
-    def _fill_wheel(self, built: list[Path], staging: Staging, archives: list[Path]) -> None:
-        install_wheels(self.project, staging, self.plan.lock, built + archives)
-        relocate_scripts(staging)
-
-    @property
-    def _python_package(self) -> CondaPackage:
-        return next(package for package in self.plan.lock.conda if package.name == "python")
-
-    @property
-    def _python_packages(self) -> tuple[CondaPackage, ...]:
-        return dependency_closure(["python"], self.plan.lock.conda)
-
-    def _interpreter(self, downloader: Downloader) -> Path:
-        """The locked Python by itself, for installing wheels and compiling."""
+    def _install_python(self, downloader: Downloader) -> None:
+        """Install the locked Python by itself, once, for installing wheels and compiling."""
         with self._python_guard:
-            if not self._python:
-                archives = downloader.get_all([conda_artifact(self.project, each) for each in self._python_packages])
-                pairs = list(zip(self._python_packages, archives, strict=True))
-                install_conda(pairs, self.work / "python", PREFIX, self.work / "python-unpacked", Bar())
-                self._python = self.work / "python/bin/python"
-            return self._python
+            if not (self.work / "python").exists():
+                packages = self._python_packages
+                archives = downloader.get_all([conda_artifact(self.project, package) for package in packages])
+                install_conda(packages, archives, self.work / "python", PREFIX, self.work / "python-unpacked")
 
 
-def _compile_bytecode(staging: Staging) -> None:
+def _compile_bytecode(staging: Staging, series: str) -> None:
     """A read-only image cannot cache bytecode, and without it `import torch` takes twice as long."""
-    for part in (staging.site_packages.parent.relative_to(staging.folder), SHARE):
-        if staging.series != "3.6" and next((staging.folder / part).rglob("*.py"), None):
-            argv: process.Argv = [staging.python, "-Ss", bytecode.__file__, staging.folder / part, PREFIX / part]
-            done = process.capture(argv, env=assemble.COMPILING, cwd=staging.work)
+    for part in (f"lib/python{series}", SHARE):
+        folder = staging.environment / part
+        if series != "3.6" and next(folder.rglob("*.py"), None):
+            argv: process.Argv = [staging.python, "-Ss", bytecode.__file__, folder, PREFIX / part]
+            done = process.capture(argv, env=_COMPILING, cwd=staging.work)
             done.require("compiling bytecode", "if the disk is full, TORCHKILN_CACHE moves the working space")

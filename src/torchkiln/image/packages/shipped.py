@@ -1,33 +1,44 @@
-"""The files that torchkiln itself puts into an image."""
+"""The files that torchkiln itself puts into an image: bench/, the base's lock, and the scripts in containers/."""
 
-from functools import cache
+from collections.abc import Mapping
 from pathlib import Path
 
 from torchkiln.assets import BENCH, CONTAINERS
-from torchkiln.files import fingerprint, overwrite, sha256_file
+from torchkiln.files import overwrite
+from torchkiln.image.manifest import ENVIRONMENT, RECORDS
+from torchkiln.image.outputs.image import Image
+
+BASE_LOCK = f"{RECORDS}/base"
+DOCKER_ENTRYPOINT = ".singularity.d/docker-entrypoint"
+# Another base keeps its own system files and its entry point.
+_ON_ANY_BASE = (".singularity.d/env/96-torchkiln.sh", ".singularity.d/test", ".singularity.d/runscript.help")
 
 
-def copy_shipped(folder: Path, target: Path, pattern: str = "*") -> None:
-    for path in _files(folder, pattern):
-        content = path.read_bytes()
+def shipped_files() -> dict[str, bytes]:
+    """Return the content of every file that some image gets, by its path in the image."""
+    return {
+        **read_folder(CONTAINERS / "root", ""),
+        **read_folder(CONTAINERS / "prefix", ENVIRONMENT),
+        **read_folder(CONTAINERS / "base", BASE_LOCK),
+        **read_folder(BENCH, f"{RECORDS}/bench", "*.py"),
+        DOCKER_ENTRYPOINT: (CONTAINERS / "docker/entrypoint").read_bytes(),
+    }
+
+
+def belongs_in(path: str, output: type[Image], *, builtin_base: bool) -> bool:
+    """Return whether a shipped file goes into an image of this output."""
+    if path == DOCKER_ENTRYPOINT:
+        return output.runtime == "docker"
+    in_environment = path.startswith(ENVIRONMENT) and not path.startswith(BASE_LOCK)
+    return in_environment or (output.has_base and (builtin_base or path in _ON_ANY_BASE))
+
+
+def read_folder(folder: Path, place: str, pattern: str = "*") -> dict[str, bytes]:
+    files = sorted(path for path in folder.rglob(pattern) if path.is_file())
+    return {str(place / path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def write_files(files: Mapping[str, bytes], root: Path) -> None:
+    for path, content in files.items():
         # An installed wheel may have lost the modes.
-        overwrite(target / path.relative_to(folder), content, 0o755 if content.startswith(b"#!") else 0o644)
-
-
-@cache
-def assembler_digest() -> str:
-    """Of the code that turns packages into an image, and of the base and the toolchain that it uses."""
-    package = Path(__file__).parents[1]
-    code = [*_files(package / "image", "*.py"), *_files(package / "conda", "*.py")]
-    data = [path for name in ("base", "root", "toolchain", "docker") for path in _files(CONTAINERS / name, "*")]
-    return fingerprint(list(map(sha256_file, code + data)))
-
-
-@cache
-def runtime_files_digest() -> str:
-    """Of what is added to every environment."""
-    return fingerprint(list(map(sha256_file, [*_files(BENCH, "*.py"), *_files(CONTAINERS / "prefix", "*")])))
-
-
-def _files(folder: Path, pattern: str) -> list[Path]:
-    return sorted(path for path in folder.rglob(pattern) if path.is_file())
+        overwrite(root / path, content, 0o755 if content.startswith(b"#!") else 0o644)

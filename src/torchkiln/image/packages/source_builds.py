@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 from pathlib import Path
 from tempfile import mkdtemp
@@ -11,10 +12,16 @@ from packaging.version import Version
 
 from torchkiln import process
 from torchkiln.errors import InputError, ToolFailed
+from torchkiln.files import remove_tree
 from torchkiln.flavors import CORE
+from torchkiln.image.formats.squashfs.tree import Tree
+from torchkiln.image.packages.relocation import relocate, unpack
 from torchkiln.image.packages.staging import Staging
+from torchkiln.image.packages.wheels import pip_artifact
+from torchkiln.image.plan import BuildPlan
 from torchkiln.lock.model import Lock, PipPackage
 from torchkiln.net import trees
+from torchkiln.net.downloads import fetch
 from torchkiln.project import Project
 from torchkiln.spec.rules import matches
 from torchkiln.text import parse_toml, read_text
@@ -51,32 +58,31 @@ def require_gpu_compiler(lock: Lock) -> None:
     )
 
 
-def build_wheel(
-    project: Project,
-    staging: Staging,
-    lock: Lock,
-    package: PipPackage,
-    archive: Path | None,
-    *,
-    offline: bool,
-) -> Path:
-    work = staging.work / "sources" / package.name
-    work.mkdir(parents=True)
-    tree = _source_tree(project, package, archive, work / "tree", offline)
+def prepare_environment(project: Project, tree: Tree, staging: Staging) -> None:
+    """Unpack the layers, so that a build finds the locked torch and the image's compiler."""
+    files = list(tree.files())
+    # Python's build settings keep /opt/env, since they become an extension's search path for libraries.
+    settings = {file.path: file for file in files if "/_sysconfigdata" in file.path}
+    remove_tree(staging.root)
+    unpack((settings.get(file.path, file) for file in relocate(files, staging.environment)), staging.root, project.jobs)
+
+
+def build_wheel(project: Project, plan: BuildPlan, staging: Staging, package: PipPackage, *, offline: bool) -> Path:
+    source = _source_tree(project, plan.lock, package, Path(mkdtemp(dir=staging.work)) / "tree", offline)
     try:
-        return _build(project, staging, lock, package, tree, BUILD_CONSTRAINT, offline)
+        return _build(project, plan, staging, package, source, BUILD_CONSTRAINT, offline)
     except ToolFailed as error:
         if not _TOO_STRICT.search(error.detail):
             raise
-        return _build(project, staging, lock, package, tree, _LENIENT_TOOLS, offline)
+        return _build(project, plan, staging, package, source, _LENIENT_TOOLS, offline)
 
 
 def _build(
-    project: Project, staging: Staging, lock: Lock, package: PipPackage, tree: Path, limits: str, offline: bool
+    project: Project, plan: BuildPlan, staging: Staging, package: PipPackage, tree: Path, limits: str, offline: bool
 ) -> Path:
     work = Path(mkdtemp(dir=staging.work))
     (work / "build.in").write_text(limits)
-    env = _build_variables(project, staging, lock)
+    env = _build_variables(project, plan, staging)
     common = ["--offline"] if offline else []
 
     def uv(*arguments: str | Path) -> None:
@@ -89,7 +95,7 @@ def _build(
         # The build tools go into a venv over the environment, so that it sees torch and they stay out of the image.
         python = work / "tools/bin/python"
         uv("venv", "--system-site-packages", "--python", staging.python, work / "tools")
-        uv("pip", "install", "--python", python, "--constraints", "build.in", *_build_tools(tree, lock))
+        uv("pip", "install", "--python", python, "--constraints", "build.in", *_build_tools(tree, plan.lock))
         env["PATH"] = f"{python.parent}:{env['PATH']}"
         isolation = ["--no-build-isolation"]
     else:
@@ -98,8 +104,10 @@ def _build(
     return next((work / "dist").glob("*.whl"))
 
 
-def _source_tree(project: Project, package: PipPackage, archive: Path | None, folder: Path, offline: bool) -> Path:
-    if archive:
+def _source_tree(project: Project, lock: Lock, package: PipPackage, folder: Path, offline: bool) -> Path:
+    if package.filename:
+        artifacts = [pip_artifact(project, lock, package)]
+        [archive] = fetch(project.http, project.cache, artifacts, f"Downloading {package.filename}", offline=offline)
         return trees.unpack(archive, folder) / trees.subdirectory_of(package.url)
     if trees.is_git(package.url):
         address = trees.GitAddress.parse(package.url)
@@ -120,10 +128,18 @@ def _build_tools(tree: Path, lock: Lock) -> list[str]:
     return [line for name, line in tools.items() if name not in locked or (name == "setuptools" and line != name)]
 
 
-def _build_variables(project: Project, staging: Staging, lock: Lock) -> dict[str, str]:
-    # The host's compiler goes first, since its nvcc is matched to it; the image's own serves a bare host.
-    image_tools = staging.root / "usr/bin"
-    env = {"PATH": f"{staging.folder}/bin:{os.environ['PATH']}:{image_tools}", "PYTHONNOUSERSITE": "1"}
+def _build_variables(project: Project, plan: BuildPlan, staging: Staging) -> dict[str, str]:
+    lock, prefix = plan.lock, staging.environment
+    env = {
+        # The host's compiler goes first, since its nvcc is matched to it; the image's own serves a bare host.
+        "PATH": f"{prefix}/bin:{os.environ['PATH']}:{staging.root}/usr/bin",
+        "CPATH": f"{prefix}/include:{prefix}/include/torch/csrc/api/include",
+        "LIBRARY_PATH": f"{prefix}/lib",
+        "LDFLAGS": shlex.quote(f"-Wl,-rpath,{plan.prefix}/lib"),
+        "PYTHONNOUSERSITE": "1",
+    }
+    env |= {name: f"{env[name]}:{os.environ[name]}" for name in ("CPATH", "LIBRARY_PATH") if os.environ.get(name)}
+    env["LDFLAGS"] += f" {os.environ.get('LDFLAGS', '')}"
     env["MAX_JOBS"] = os.environ.get("MAX_JOBS", str(project.jobs))
     if compiler := _gpu_compiler(lock):
         # A login node has no GPU to ask, so compile for all that this torch supports.

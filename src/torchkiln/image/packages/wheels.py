@@ -5,12 +5,12 @@ import hashlib
 import os
 import re
 import shlex
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from torchkiln.errors import Unavailable
 from torchkiln.files import overwrite
+from torchkiln.image.manifest import PREFIX
 from torchkiln.image.packages.staging import Staging
 from torchkiln.lock.model import PIP_FILE, Lock, PipPackage
 from torchkiln.lock.solve.other_indexes import real_address
@@ -24,8 +24,8 @@ from torchkiln.target import Target
 from torchkiln.text import Origin
 from torchkiln.uv import run_uv
 
-# uv starts a script with /bin/sh when its interpreter's path is long or holds a space.
-_SHEBANG = re.compile(rb"#!/bin/sh\n'''exec' .*\n' '''\n|#!.*\n")
+# An installer starts a script with /bin/sh when its interpreter's path is long or holds a space.
+SHEBANG = re.compile(rb"#!/bin/sh\n'''exec' .*\n(' '''\n)?|#!.*\n")
 
 
 def pip_artifact(project: Project, lock: Lock, package: PipPackage) -> Artifact:
@@ -51,44 +51,42 @@ def _locate(project: Project, lock: Lock, package: PipPackage) -> str:
     )
 
 
-def install_wheels(project: Project, staging: Staging, lock: Lock, wheels: Sequence[Path]) -> None:
-    """Install exactly these files. Nothing is resolved again, so nothing can replace torch."""
-    if not wheels:
-        return
+def install_wheel(project: Project, lock: Lock, staging: Staging, wheel: Path, *, for_image: bool = True) -> None:
+    """Install exactly this file. Nothing is resolved again, so nothing can replace torch.
+
+    uv does it because the `installer` library takes twice as long on torch's wheel.
+    """
+    target = Target(lock.platform, lock.python_series, lock.record.glibc)
     # By name and not by path, so that the path is not recorded in the image.
-    names = ["==".join(wheel.name.split("-")[:2]) for wheel in wheels]
+    requirement = "==".join(wheel.name.split("-")[:2])
     arguments: list[str | Path] = [
         *("pip", "install", "--python", staging.python, "--no-deps", "--no-index", "--no-cache", "--quiet"),
-        *("--python-platform", Target(lock.platform, staging.series, lock.record.glibc).uv_platform, *names),
+        *("--python-platform", target.uv_platform, "--prefix", staging.environment),
+        *("--find-links", wheel.parent, requirement),
     ]
-    if staging.interpreter:
-        arguments += ["--prefix", staging.folder]
-    for wheel in wheels:
-        arguments += ["--find-links", wheel.parent]
     done = run_uv(project, arguments, staging.work, env={"UV_NO_INSTALLER_METADATA": "1"})
     done.require("installing the pip packages", "if the disk is full, TORCHKILN_CACHE moves the working space")
-    (staging.folder / ".lock").unlink(missing_ok=True)  # uv's own
+    (staging.environment / ".lock").unlink(missing_ok=True)  # uv's own
+    if for_image:
+        _point_scripts_at_image(staging)
 
 
-def relocate_scripts(staging: Staging) -> None:
-    """Point the wheels' scripts at the image's Python rather than the staged one."""
-    if staging.folder == staging.prefix:
-        return
+def _point_scripts_at_image(staging: Staging) -> None:
+    """Make a wheel's scripts start the image's Python rather than the one that installed them."""
     home = str(staging.python.parents[1])
     staged = (os.fsencode(home), os.fsencode(shlex.quote(home)[1:-1]))
-    for record in staging.site_packages.glob("*.dist-info/RECORD"):
-        rows = record.read_text(encoding="utf-8").splitlines()
-        changed = False
-        for number, row in enumerate(rows):
-            name = row.rsplit(",", 2)[0]
-            script = staging.site_packages / name
-            if name.startswith("../../../bin/") and script.is_file():
-                content = script.read_bytes()
-                first = _SHEBANG.match(content)
-                if first and any(path in first[0] for path in staged):
-                    content = f"#!{staging.prefix}/bin/python\n".encode() + content[first.end() :]
-                    overwrite(script, content, 0o755)
-                    digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
-                    rows[number], changed = f"{name},sha256={digest},{len(content)}", True
-        if changed:
-            overwrite(record, "\n".join(rows) + "\n")
+    for record in staging.environment.glob("lib/*/site-packages/*.dist-info/RECORD"):
+        text = record.read_text(encoding="utf-8")
+        for row, name in re.findall(r"(?m)^((\.\./\.\./\.\./bin/.*),.*,.*)$", text):
+            script = record.parents[1] / name
+            first = SHEBANG.match(content := script.read_bytes()) if script.is_file() else None
+            if first and any(path in first[0] for path in staged):
+                content = f"#!{PREFIX}/bin/python\n".encode() + content[first.end() :]
+                overwrite(script, content, 0o755)
+                text = text.replace(row, f"{name},{record_hash(content)},{len(content)}")
+                overwrite(record, text)
+
+
+def record_hash(content: bytes) -> str:
+    """Return a file's hash as a wheel's RECORD spells it."""
+    return "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")

@@ -5,13 +5,13 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import yaml
 
 from torchkiln import process
 from torchkiln.cache import Bucket
 from torchkiln.conda.lockfile import dependency_closure, parse_conda_lock
+from torchkiln.conda.toolchain import tool
 from torchkiln.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
 from torchkiln.lock.channels import Channels
 from torchkiln.lock.model import CONDA_FILE
@@ -27,10 +27,9 @@ def virtual_packages(platform: Platform, glibc: str, cuda: str | None) -> dict[s
     return machine | ({"__cuda": cuda} if cuda else {})
 
 
-def solve_conda(
-    project: Project, micromamba: Path, channels: Channels, specs: Sequence[str], virtual: dict[str, str]
-) -> str:
-    """The text of conda-lock.yml."""
+def solve_conda(project: Project, channels: Channels, specs: Sequence[str], virtual: dict[str, str]) -> str:
+    """Solve, and return the text of conda-lock.yml."""
+    micromamba = tool(project, "micromamba")
     variables = {f"TORCHKILN_CHANNEL_{number}": url for number, url in enumerate(channels.urls)}
     inputs = {
         "environment.yml": {
@@ -58,12 +57,7 @@ def solve_conda(
             env["MAMBA_SSL_VERIFY"] = project.mirrors.ca_bundle
         argv: process.Argv = [
             *(sys.executable, "-m", "conda_lock", "lock", "--conda", micromamba, "--file", "environment.yml"),
-            *(
-                "--virtual-package-spec",
-                "virtual.yml",
-                "--pypi_to_conda_lookup_file",
-                f"file://{work}/names.json",
-            ),
+            *("--virtual-package-spec", "virtual.yml", "--pypi_to_conda_lookup_file", f"file://{work}/names.json"),
         ]
         done = process.capture(argv, env=env | _python_variables(), cwd=work)
         if done.code:

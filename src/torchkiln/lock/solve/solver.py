@@ -9,7 +9,6 @@ from functools import cache, partial
 from packaging.version import Version
 
 from torchkiln.conda.lockfile import CondaPackage, parse_conda_lock
-from torchkiln.conda.toolchain import tool
 from torchkiln.errors import Unsatisfiable
 from torchkiln.files import fingerprint
 from torchkiln.flavors import COMPANIONS, CORE, Variant, companion_range
@@ -157,8 +156,7 @@ class Solver:
         inputs = fingerprint([specs, virtual, self.channels.stored])
         if inputs not in self._conda:
             nearest = self.channels.nearest(specs, virtual, self.previous.conda) if self.previous else []
-            micromamba = tool(self.project, "micromamba")
-            self._conda[inputs] = solve_conda(self.project, micromamba, self.channels, nearest or specs, virtual)
+            self._conda[inputs] = solve_conda(self.project, self.channels, nearest or specs, virtual)
         return inputs, self._conda[inputs], parse_conda_lock(self._conda[inputs], "the new conda lock")
 
     def _problem(

@@ -7,48 +7,67 @@ from ctypes import c_char_p, c_int, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
 
-from torchkiln.errors import Unavailable
+from torchkiln.errors import ToolFailed, Unavailable
 
 BLOCK = 1 << 17
 """mksquashfs's default. A larger one would make each small read of `import torch` slower."""
 
 _DEFLATE_LEVEL, _ZSTD_LEVEL = 1, 3
+_STATE_AND_BUFFERS = (c_void_p, c_char_p, c_size_t, c_char_p, c_size_t)
 
 
 class Codec:
-    """Its methods may be called from any thread, and run outside the GIL."""
+    """Compresses and decompresses blocks. Its methods may be called from any thread, and run outside the GIL."""
 
     def __init__(self, libraries: Path, name: str) -> None:
         self.name = name
         self._own = threading.local()
-        self._start: Callable[[], int]
-        self._run: Callable[[int, bytes, Any], int]
         deflate = _load(libraries / "libdeflate.so.0")
         self._crc = _function(deflate.libdeflate_crc32, c_uint32, c_uint32, c_char_p, c_size_t)
+        self._compressor: Callable[[], int]
+        self._compress: Callable[[int, bytes, Any], int]
         if name == "gzip":
             allocate = _function(deflate.libdeflate_alloc_compressor, c_void_p, c_int)
-            run = _function(
-                deflate.libdeflate_zlib_compress, c_size_t, c_void_p, c_char_p, c_size_t, c_char_p, c_size_t
-            )
-            self._start = lambda: allocate(_DEFLATE_LEVEL)
-            self._run = lambda state, data, out: run(state, data, len(data), out, len(out))
+            run = _function(deflate.libdeflate_zlib_compress, c_size_t, *_STATE_AND_BUFFERS)
+            self._compressor = lambda: allocate(_DEFLATE_LEVEL)
+            self._compress = lambda state, data, out: run(state, data, len(data), out, len(out))
+            self._decompressor = _function(deflate.libdeflate_alloc_decompressor, c_void_p)
+            self._inflate = _function(deflate.libdeflate_zlib_decompress, c_int, *_STATE_AND_BUFFERS, c_void_p)
         else:
             zstd = _load(libraries / "libzstd.so.1")
-            run = _function(zstd.ZSTD_compressCCtx, c_size_t, c_void_p, c_char_p, c_size_t, c_char_p, c_size_t, c_int)
-            self._start = _function(zstd.ZSTD_createCCtx, c_void_p)
-            self._run = lambda state, data, out: run(state, out, len(out), data, len(data), _ZSTD_LEVEL)
+            run = _function(zstd.ZSTD_compressCCtx, c_size_t, *_STATE_AND_BUFFERS, c_int)
+            self._compressor = _function(zstd.ZSTD_createCCtx, c_void_p)
+            self._compress = lambda state, data, out: run(state, out, len(out), data, len(data), _ZSTD_LEVEL)
+            self._decompressor = _function(zstd.ZSTD_createDCtx, c_void_p)
+            self._inflate = _function(zstd.ZSTD_decompressDCtx, c_size_t, *_STATE_AND_BUFFERS)
 
     @property
     def squashfs_id(self) -> int:
         return {"gzip": 1, "zstd": 6}[self.name]
 
     def compress(self, data: bytes) -> bytes | None:
-        """None if that would not make it smaller."""
-        if not hasattr(self._own, "state"):
-            self._own.state, self._own.buffer = self._start(), ctypes.create_string_buffer(2 * BLOCK)
-        size = self._run(self._own.state, data, self._own.buffer)
+        """Return a block in compressed form, or None if that would not make it smaller."""
+        own = self._thread_state()
+        size = self._compress(own.compressor, data, own.buffer)
         # A failure is 0 in libdeflate, and a huge number in zstd.
-        return ctypes.string_at(self._own.buffer, size) if 0 < size < len(data) else None
+        return ctypes.string_at(own.buffer, size) if 0 < size < len(data) else None
+
+    def decompress(self, data: bytes) -> bytes:
+        own, size = self._thread_state(), c_size_t()
+        if self.name == "gzip":
+            self._inflate(own.decompressor, data, len(data), own.buffer, BLOCK, ctypes.byref(size))
+        else:
+            size.value = self._inflate(own.decompressor, own.buffer, BLOCK, data, len(data))
+        if not 0 < size.value <= BLOCK:
+            raise ToolFailed("a packed package changed during the build", "build again")
+        return ctypes.string_at(own.buffer, size.value)
+
+    def _thread_state(self) -> threading.local:
+        own = self._own
+        if not hasattr(own, "buffer"):
+            own.compressor, own.decompressor = self._compressor(), self._decompressor()
+            own.buffer = ctypes.create_string_buffer(2 * BLOCK)
+        return own
 
     def checksum(self, data: bytes, so_far: int = 0) -> int:
         return int(self._crc(so_far, data, len(data)))

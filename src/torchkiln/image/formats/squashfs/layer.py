@@ -1,17 +1,15 @@
 """A layer's file: squashfs data blocks, an index in JSON, and a trailer with a checksum of both."""
 
 import json
-import os
-import stat
 import struct
 from collections import deque
-from collections.abc import Iterator
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
-from torchkiln.files import CHUNK, sha256_file
+from torchkiln.files import read_chunks, sha256_file
+from torchkiln.image.formats.file import walk_folder
 from torchkiln.image.formats.squashfs.codec import BLOCK, Codec
 from torchkiln.process import stop_if_asked
 
@@ -26,7 +24,7 @@ _BLOCKS_IN_A_BATCH, _BATCHES_IN_FLIGHT = 8, 16
 class Entry(NamedTuple):
     path: str
     mode: int
-    """With the bits that give its type."""
+    """The mode includes the bits that give the file's type."""
     size: int = 0
     target: str = ""
     start: int = 0
@@ -44,37 +42,30 @@ class Layer:
     entries: list[Entry]
     fragments: list[tuple[int, int]]
     """The start and size of each shared block."""
-    notes: dict[str, str]
 
 
 def read_layer(file: Path, codec: Codec) -> Layer | None:
-    """None if it is missing or damaged."""
+    """Open a cached layer. Return None if it is missing or damaged."""
     try:
-        with file.open("rb") as stream:
-            left = stream.seek(-_TRAILER.size, os.SEEK_END)
-            data_size, expected = _TRAILER.unpack(stream.read())
-            stream.seek(0)
-            index_size, found = left - data_size, 0
-            while left and (chunk := stream.read(min(left, CHUNK))):
-                found, left = codec.checksum(chunk, found), left - len(chunk)
-            if found != expected or index_size < 0:
-                return None
-            stream.seek(data_size)
-            return _layer(file, data_size, json.loads(stream.read(index_size)))
+        end = file.stat().st_size - _TRAILER.size
+        data_size, expected = _TRAILER.unpack(b"".join(read_chunks(file, end)))
+        found = 0
+        for chunk in read_chunks(file, 0, end):
+            found = codec.checksum(chunk, found)
+        if found != expected or data_size > end:
+            return None
+        index = json.loads(b"".join(read_chunks(file, data_size, end - data_size)))
+        return Layer(file, data_size, list(map(Entry._make, index["entries"])), index["fragments"])
     except (OSError, ValueError):
         return None
 
 
-def _layer(file: Path, data_size: int, index: dict[str, Any]) -> Layer:
-    return Layer(file, data_size, list(map(Entry._make, index["entries"])), index["fragments"], index["notes"])
-
-
-def write_layer(root: Path, file: Path, codec: Codec, pool: Executor, notes: dict[str, str]) -> Layer:
-    """Its bytes depend on the names, contents and executable bits under `root`, and on nothing else."""
+def write_layer(root: Path, file: Path, codec: Codec, pool: Executor) -> Layer:
+    """Pack a folder. The layer's bytes depend on names, contents and executable bits, and on nothing else."""
     with file.open("wb") as stream:
         blocks = _Blocks(stream, codec, pool)
         files = _Files(blocks)
-        drafts = [files.add(entry, root / entry.path) for entry in _walk(root, "")]
+        drafts = [files.add(Entry(f.path, f.public_mode, f.size, f.target), root / f.path) for f in walk_folder(root)]
         files.close_fragment()
         blocks.finish()
         entries = [
@@ -84,25 +75,10 @@ def write_layer(root: Path, file: Path, codec: Codec, pool: Executor, notes: dic
             for entry, run in drafts
         ]
         fragments = [(blocks.starts[number], blocks.sizes[number]) for number in files.fragments]
-        index = {"entries": entries, "fragments": fragments, "notes": notes}
+        index = {"entries": entries, "fragments": fragments}
         text, data_size = json.dumps(index, separators=(",", ":")).encode(), stream.tell()
         stream.write(text + _TRAILER.pack(data_size, codec.checksum(text, blocks.checksum)))
-    return Layer(file, data_size, entries, fragments, notes)
-
-
-def _walk(folder: Path, within: str) -> Iterator[Entry]:
-    """Whatever the builder's umask was, every user can read the image. Devices and the like are left out."""
-    with os.scandir(folder) as listing:
-        found = sorted(listing, key=lambda each: os.fsencode(each.name))
-    for each in found:
-        path, status = within + each.name, each.stat(follow_symlinks=False)
-        if each.is_symlink():
-            yield Entry(path, stat.S_IFLNK | 0o777, target=os.readlink(each.path))  # noqa: PTH115  # Path would tidy it
-        elif each.is_dir():
-            yield Entry(path, stat.S_IFDIR | (0o1777 if status.st_mode & stat.S_ISVTX else 0o755))
-            yield from _walk(folder / each.name, f"{path}/")
-        elif each.is_file():
-            yield Entry(path, stat.S_IFREG | (0o755 if status.st_mode & stat.S_IXUSR else 0o644), status.st_size)
+    return Layer(file, data_size, entries, fragments)
 
 
 class _Blocks:
@@ -155,7 +131,7 @@ class _Files:
         self._digests: dict[Path, str] = {}
 
     def add(self, entry: Entry, path: Path) -> tuple[Entry, range]:
-        """The entry, and the numbers of its own blocks."""
+        """Add a file's content. Return its entry and the numbers of the blocks that are its own."""
         if not entry.size:
             return entry, range(0)
         if entry.size >= BLOCK:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torchkiln.image.formats.squashfs.codec import BLOCK, Codec
 from torchkiln.image.formats.squashfs.layer import Layer
-from torchkiln.image.formats.squashfs.tree import Node, merge
+from torchkiln.image.formats.squashfs.tree import Node, Tree
 
 # magic, inodes, time, block size, fragments; compressor, log of the block size, flags, ids, version;
 # root inode, bytes used, and where the id, xattr, inode, directory, fragment and export tables are
@@ -117,11 +117,11 @@ def _size(node: Node) -> int:
     return 1 + sum(map(_size, node.children.values()))
 
 
-def describe(layers: Sequence[Layer], codec: Codec) -> tuple[bytes, bytes]:
-    """What goes before the layers' data, and what goes after it."""
-    tree, writer = merge(layers), _Writer(layers, codec)
-    inodes = _size(tree)
-    root = writer.write(tree, b"", 1, inodes + 1)
+def build_tables(tree: Tree) -> tuple[bytes, bytes]:
+    """Return the superblock, which goes before the layers' data, and the tables, which go after it."""
+    layers, codec = tree.layers, tree.codec
+    writer, inodes = _Writer(layers, codec), _size(tree.root)
+    root = writer.write(tree.root, b"", 1, inodes + 1)
     fragments = [
         struct.pack("<Q2I", base + start, size, 0)
         for layer, base in zip(layers, writer.data_starts, strict=False)

@@ -1,0 +1,55 @@
+"""The commands `inspect` and `verify`."""
+
+from torchkiln.cli.command import command
+from torchkiln.cli.terminal import show_json, show_result
+from torchkiln.errors import InputError, Mismatch
+from torchkiln.project import Project
+
+_MOST_SHOWN = 50
+
+
+@command("image", packages="List every package.", sbom="Print its bill of materials, as CycloneDX JSON.")
+def inspect(project: Project, image: str, packages: bool = False, sbom: bool = False, json: bool = False) -> None:
+    """Show what an image holds, without running it."""
+    from torchkiln.cli.views import listings
+    from torchkiln.image.sbom import SBOM_FILE
+    from torchkiln.image.store import find_image
+
+    found = find_image(project, image)
+    label = project.label(found.path)
+    if not found.manifest:
+        raise InputError(
+            f"{label} has no torchkiln manifest, or is cut short", "`apptainer inspect` reads other images"
+        )
+    if sbom:
+        print(found.read_record(SBOM_FILE).decode(), end="")
+    elif json:
+        show_json(found.manifest.model_dump(mode="json") | {"path": label, "bytes": found.size})
+    else:
+        listings.show_manifest(label, found.size, found.manifest, packages=packages)
+
+
+@command("image", offline="Use only the cache's downloads.")
+def verify(project: Project, image: str, offline: bool = False, json: bool = False) -> None:
+    """Check an image against the locks inside it: byte for byte where that can be done, or else file by file."""
+    from torchkiln.image.store import find_image, resolve_store_path
+    from torchkiln.image.verify.verdict import verify
+
+    found = find_image(project, image)
+    verdict = verify(project, found, offline=offline)
+    for caution in verdict.cautions:
+        project.reporter.note(caution)
+    lines = verdict.differences[:_MOST_SHOWN]
+    if len(verdict.differences) > _MOST_SHOWN:
+        lines.append(f"and {len(verdict.differences) - _MOST_SHOWN} more; --json lists all")
+    how = f"compared by its {verdict.method}"
+    if verdict.same:
+        digest = f" (unsigned, its sha256 is {verdict.sha256})" if verdict.method == "bytes" else ""
+        lines.append(f"{verdict.path} is what its locks give, {how}{digest}")
+    show_result(json, verdict.model_dump(mode="json"), "\n".join(lines))
+    if not verdict.same:
+        remedy = f"delete {project.label(resolve_store_path(project, found))}, and build again"
+        raise Mismatch(
+            f"{verdict.path} differs from what its locks give, {how}",
+            f"it was changed or damaged after it was built; {remedy}",
+        )

@@ -1,0 +1,63 @@
+"""Container images as Docker and OCI store them: tar archives of files, with every time and owner 0."""
+
+import stat
+import tarfile
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+from torchkiln.files import read_chunks
+from torchkiln.image.formats.file import File
+from torchkiln.platforms import Platform
+
+_EPOCH = "1970-01-01T00:00:00Z"
+_END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
+
+
+def tar_chunks(files: Iterable[File]) -> Iterator[bytes]:
+    """Yield a tar archive piece by piece, so that it never has to be written to a disk."""
+    for file in files:
+        yield _header(file)
+        yield from file.chunks()
+        yield _padding(file)
+    yield _END_OF_ARCHIVE
+
+
+def tar_size(files: Iterable[File]) -> int:
+    return sum(len(_header(file)) + file.size + len(_padding(file)) for file in files) + len(_END_OF_ARCHIVE)
+
+
+def read_tar(path: Path) -> Iterator[File]:
+    with tarfile.open(path) as archive:
+        for member in archive:
+            source = archive.getmember(member.linkname) if member.islnk() else member
+            if member.issym():
+                yield File(member.name, stat.S_IFLNK | 0o777, target=member.linkname)
+            elif member.isdir():
+                yield File(member.name, stat.S_IFDIR | member.mode)
+            elif source.isfile():
+                chunks = partial(read_chunks, path, source.offset_data, source.size)
+                yield File(member.name, stat.S_IFREG | member.mode, source.size, chunks=chunks)
+
+
+def image_config(platform: Platform, settings: Mapping[str, object], layers: Mapping[str, str]) -> dict[str, object]:
+    """Return an image's configuration. `layers` has the sha256 of each layer's archive, by the layer's name."""
+    return {
+        "architecture": platform.oci_architecture,
+        "os": "linux",
+        "created": _EPOCH,
+        "config": settings,
+        "history": [{"created": _EPOCH, "created_by": f"torchkiln: {name}"} for name in layers],
+        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{digest}" for digest in layers.values()]},
+    }
+
+
+def _header(file: File) -> bytes:
+    member = tarfile.TarInfo(file.path)
+    member.type = tarfile.SYMTYPE if file.target else tarfile.DIRTYPE if stat.S_ISDIR(file.mode) else tarfile.REGTYPE
+    member.mode, member.size, member.linkname = stat.S_IMODE(file.mode), file.size, file.target
+    return member.tobuf(encoding="utf-8")
+
+
+def _padding(file: File) -> bytes:
+    return bytes(-file.size % tarfile.BLOCKSIZE)

@@ -1,0 +1,54 @@
+"""A plain environment: the image's /opt/env as a folder, for a cluster with no container runtime."""
+
+import platform
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from packaging.version import Version
+
+from torchkiln.errors import InputError
+from torchkiln.files import disk_usage, remove_tree, scratch
+from torchkiln.image.assembly import Assembly
+from torchkiln.image.formats.file import File, walk_folder
+from torchkiln.image.manifest import ENVIRONMENT, MANIFEST_FILE, SHARE
+from torchkiln.image.outputs.image import Image
+from torchkiln.image.packages.relocation import relocate, unpack
+from torchkiln.lock.model import Lock
+from torchkiln.project import Project
+
+
+class PlainEnvironment(Image):
+    kind, runtime, has_base, size_over_layers = "env", "host", False, 2
+
+    @classmethod
+    def check_host(cls, lock: Lock | None) -> None:
+        host = platform.libc_ver()[1]
+        if lock and host and Version(host) < Version(lock.record.glibc):
+            message = f"a plain environment uses this host's glibc {host}, and the lock is for {lock.record.glibc}"
+            raise InputError(message, "lock for older systems: TORCHKILN_GLIBC=2.17")
+
+    @classmethod
+    def write(cls, project: Project, assembly: Assembly, path: Path) -> None:
+        with scratch(path.parent) as beside, project.reporter.stage("Unpacking"):
+            (beside / ENVIRONMENT).mkdir(parents=True)
+            # Clusters purge old files from their scratch disks, so these do not get an image's time of 0.
+            unpack(relocate(list(assembly.tree.files(ENVIRONMENT)), path), beside, project.jobs, mtime=int(time.time()))
+            remove_tree(path)
+            (beside / ENVIRONMENT).rename(path)
+
+    def read_record(self, name: str) -> bytes:
+        record = self.path / SHARE / name
+        return record.read_bytes() if record.is_file() else b""
+
+    def files(self, project: Project, work: Path, *, offline: bool) -> Iterator[File]:
+        return walk_folder(self.path, f"{ENVIRONMENT}/")
+
+    @property
+    def size(self) -> int:
+        return disk_usage(self.path.resolve())
+
+    def remove(self) -> None:
+        # Without its manifest, what an interruption leaves is not taken for a build.
+        (self.path / SHARE / MANIFEST_FILE).unlink(missing_ok=True)
+        remove_tree(self.path)

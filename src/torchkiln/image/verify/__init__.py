@@ -1,0 +1,1 @@
+"""Checking an image against the locks inside it."""

@@ -1,0 +1,114 @@
+"""What a user can ask for. Each field is also a flag of the commands that take the request, and holds its help."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from torchkiln.errors import InputError, suggest
+
+T = TypeVar("T")
+
+
+def _flag(help: str, default: T) -> T:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass(frozen=True, kw_only=True)
+class LockRequest:
+    """An option that is left empty means what the existing lock records."""
+
+    flavor: str = _flag("cpu, cu118, cu121, rocm, auto and so on; several with commas. `flavors` lists them.", "")
+    spec: str = _flag("An environment.yml, requirements.txt, pyproject.toml or conda-lock.yml.", "")
+    extra: Sequence[str] = _flag("An extra of pyproject.toml; may be repeated.", ())
+    group: Sequence[str] = _flag("A dependency group of pyproject.toml; may be repeated.", ())
+    name: str = _flag("Takes the flavor's place in names and paths.", "")
+    source: str = _flag("Where torch comes from: auto, pytorch, pypi or conda-forge.", "")
+    upgrade: bool = _flag("Solve afresh, with the newest versions and the best source.", False)
+    as_of: str = _flag("Lock the pip side as it stood on this day (YYYY-MM-DD).", "")
+    site: str = ""
+    gpu_type: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildRequest:
+    lock: LockRequest = field(default_factory=LockRequest)
+    format: str = _flag("sif, docker, or env for a cluster with no container runtime.", "sif")
+    base: str = _flag("Build on a registry image, a SIF, an archive or a Dockerfile instead of the built-in base.", "")
+    build_arg: Sequence[str] = _flag("NAME=VALUE for an ARG of that Dockerfile; may be repeated.", ())
+    compress: str = _flag("gzip, which every runtime opens, or zstd, which is quicker to decompress.", "")
+    locked: bool = _flag("Refuse a stale lock instead of refreshing it.", False)
+    offline: bool = _flag("Use only the lock and the cache.", False)
+    no_check: bool = _flag("Skip the checks against the site, the doctor and the benchmark.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllocationRequest:
+    site: str = ""
+    gpus: str = _flag("GPUs on each node. The default is 1, or 0 for a CPU image.", "")
+    gpu_type: str = ""
+    time: str = _flag("The time limit: 2:00:00, 1-12:00:00, 90m or 2h.", "")
+    mem: str = _flag("Memory on each node, as in 32G.", "")
+    cpus: str = _flag("Cores on each node.", "")
+    account: str = _flag("The Slurm account to charge.", "")
+    partition: str = _flag("The partition; the site's profile has a default.", "")
+    sbatch: Sequence[str] = _flag("Any other option of Slurm's, as in --sbatch=--qos=high; may be repeated.", ())
+    no_check: bool = _flag("Skip the checks against the site's profile, and the doctor.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobRequest:
+    image: str = ""
+    allocation: AllocationRequest = field(default_factory=AllocationRequest)
+    nodes: str = _flag("How many nodes.", "")
+    after: Sequence[str] = _flag("Start when this job has ended, however it ends; may be repeated.", ())
+    job_name: str = _flag("The name of the job and its log. The default is the image's.", "")
+    each: str = _flag("A file with one shell command on each line; they run one per GPU at a time.", "")
+    distributed: bool = _flag("Start the command under torchrun, once for each GPU of each node.", False)
+    monitor: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorRequest:
+    image: str = ""
+    python: str = _flag("Use this Python instead of an image.", "")
+    device: str = _flag("auto, cpu, cuda, cuda:N, rocm or mps. One that is named must be there.", "auto")
+    timeout: str = _flag("Seconds until a process that uses torch counts as hung (300).", "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchRequest(DoctorRequest):
+    gpu_ids: str = _flag("The GPUs to time, counted within the job: 0,1. The default is all.", "")
+    threads: str = _flag("CPU threads.", "")
+    processes: str = _flag("How many fresh processes to sample in; more give narrower intervals.", "")
+    ranks: str = _flag("On the CPU, time an all-reduce between this many processes.", "")
+    quick: bool = _flag("Sample in one process only.", False)
+    output: str = _flag("A file or folder for the result, instead of results/.", "")
+    allocation: AllocationRequest = field(default_factory=AllocationRequest)
+
+
+def one_of(flag: str, value: str, choices: Sequence[str]) -> str:
+    if value.lower() not in choices:
+        raise InputError(f"{flag} cannot be {value!r}", suggest(value, choices))
+    return value.lower()
+
+
+def checked(flag: str, value: str, pattern: str = ".*", advice: str = "") -> str:
+    """Return a flag's value if it is one line and matches the pattern."""
+    if not value.isprintable():
+        raise InputError(f"{flag} holds a line break or another control character: {value!r}", "write it on one line")
+    if not re.fullmatch(pattern, value, re.ASCII):
+        raise InputError(f"{flag} cannot be {value!r}", advice)
+    return value
+
+
+def parse_assignments(flag: str, words: Sequence[str]) -> dict[str, str]:
+    for word in words:
+        if not word.partition("=")[0] or "=" not in word:
+            raise InputError(f"{flag} cannot be {word!r}", "write NAME=VALUE")
+    return dict(word.partition("=")[::2] for word in words)
+
+
+def as_flags(**values: str) -> list[str]:
+    """Return the options that were given as flags, to be passed on to another program."""
+    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value]

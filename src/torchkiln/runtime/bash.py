@@ -1,0 +1,85 @@
+"""A container as bash, for jobs, shells and kernels, which start it later and on another machine."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from torchkiln.errors import KilnError
+from torchkiln.project import Project
+from torchkiln.runtime import apptainer
+from torchkiln.runtime.container import ContainerSpec
+
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+class Verbatim(str):
+    """This text goes into a script as it is."""
+
+
+@dataclass(frozen=True)
+class NodeRuntime:
+    """How a node starts images."""
+
+    program: str
+    """This is a program's name, `auto` for whichever the node has, or `env` for a plain environment."""
+    mode: tuple[str, ...] = ()
+    fallback: Path | None = None
+    """This runtime works here, and serves a node that has none on its PATH."""
+
+
+def node_runtime(project: Project, spec: ContainerSpec, *, on_cluster: bool) -> NodeRuntime:
+    """Choose the nodes' runtime. They are taken to be like this host, unless the site loads it from a module."""
+    if spec.image.runtime == "host":
+        return NodeRuntime("env")
+    program = project.settings.runtime or spec.site.runtime
+    program = "auto" if program == "env" else program  # only --no-check lets an image through to such a site
+    if not spec.site.modules and (on_cluster or program == "auto"):
+        with suppress(KilnError):
+            mode = apptainer.working_mode(project, spec.image)
+            if program in ("auto", mode.program.name, str(mode.program)):
+                on_every_path = str(mode.program.parent) in os.defpath.split(":")
+                return NodeRuntime(program, mode.options, None if on_every_path else mode.program)
+    return NodeRuntime(program)
+
+
+def render(template: Path, spec: ContainerSpec, runtime: NodeRuntime, **values: object) -> str:
+    """Fill in a script's template, which can include container.sh.j2. Whatever it prints is quoted for the shell."""
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader([template.parent, _TEMPLATES]),
+        finalize=_as_words,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        comment_start_string="{##",  # bash has ${#array[@]}
+    )
+    options = apptainer.exec_options(spec, runtime.mode)
+    return templates.get_template(template.name).render(values, container=spec, runtime=runtime, options=options)
+
+
+def shell_script(spec: ContainerSpec, runtime: NodeRuntime, command: Sequence[str]) -> str:
+    return render(_TEMPLATES / "shell.sh.j2", spec, runtime, command=tuple(command))
+
+
+def kernel_script(spec: ContainerSpec, runtime: NodeRuntime) -> str:
+    return render(_TEMPLATES / "kernel.sh.j2", spec, runtime)
+
+
+def quote(word: str) -> str:
+    """Quote one word for bash. sbatch refuses a script with a carriage return in it, so such characters are escaped."""
+    if not re.search(r"[\x00-\x1f\x7f\udc80-\udcff]", word):
+        return shlex.quote(word)
+    plain = {byte: chr(byte) for byte in range(32, 127)} | {10: r"\n", 39: r"\'", 92: r"\\"}
+    return "$'" + "".join(plain.get(byte, rf"\x{byte:02x}") for byte in word.encode(errors="surrogateescape")) + "'"
+
+
+def _as_words(value: object) -> str:
+    if isinstance(value, Verbatim):
+        return value
+    return " ".join(map(_as_words, value)) if isinstance(value, list | tuple) else quote(str(value))

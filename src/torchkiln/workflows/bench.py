@@ -1,0 +1,97 @@
+"""Running the doctor and the benchmark, here or as a job."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torchkiln.cluster.compatibility import find_placement, image_problems, torch_problems
+from torchkiln.cluster.resources import parse_resources
+from torchkiln.cluster.script import JobPlan, Work
+from torchkiln.errors import InputError, UsageError
+from torchkiln.image.outputs.image import Image
+from torchkiln.image.store import find_image
+from torchkiln.project import Project
+from torchkiln.request import BenchRequest, DoctorRequest, as_flags, checked
+from torchkiln.results.measure import benchmark_in_turns, in_image, under_python
+from torchkiln.results.model import Diagnosis, Finding, Result
+from torchkiln.results.store import mark_results_folder, output_folder
+from torchkiln.runtime.container import Mount, container_spec, host_vendor
+from torchkiln.sites import find_site
+from torchkiln.workflows.jobs import plan_job
+
+_SECONDS_PER_IMAGE = 600
+_GPU_OPTIONS = {"--device": "auto|cpu|(cuda|rocm)(:[0-9]+)?", "--gpu-ids": "[0-9]+(, ?[0-9]+)*"}
+
+
+def diagnose(project: Project, request: DoctorRequest, site: str) -> Diagnosis:
+    """Run the doctor. With a `site`, add what stands against this torch on its nodes, which this host cannot show."""
+    _require_one_target(request)
+    place, image = find_placement(project, site), find_image(project, request.image) if request.image else None
+    spec = image and container_spec(project, place.site, image)
+    if spec and spec.gpu == "cpu" and host_vendor() == "nvidia" and spec.image.runtime == "apptainer":
+        spec = replace(spec, gpu="nvidia")  # nvidia-smi then tells the doctor which GPUs the image cannot use
+    with in_image(project, spec) if spec else under_python(project, request.python) as target:
+        diagnosis = target.diagnose(as_flags(device=request.device, timeout=request.timeout))
+    problems, torch = [], diagnosis.facts.torch
+    if site and image and image.manifest:
+        problems = list(image_problems(place, image))
+    elif site and torch:
+        problems = list(torch_problems(place, torch.variant, torch.release))
+    findings = [Finding(id="site-mismatch", level="error", message=each.message, fix=each.fix) for each in problems]
+    return diagnosis.model_copy(update={"findings": (*findings, *diagnosis.findings)})
+
+
+def find_images(project: Project, request: BenchRequest) -> list[Image]:
+    _require_one_target(request)
+    names = [request.image] if (project.root / request.image).is_file() else request.image.split(",")
+    images = [find_image(project, name.strip()) for name in names if name]
+    if len(images) > 1 and not output_folder(project, request.output):
+        raise UsageError("several images give several results", "name a folder: --output FOLDER/")
+    return images
+
+
+def benchmark(project: Project, request: BenchRequest, images: Sequence[Image]) -> list[Result]:
+    specs = [container_spec(project, find_site(project), image) for image in images]
+    if len(specs) > 1:
+        return benchmark_in_turns(project, specs, _options(request))
+    with in_image(project, specs[0]) if specs else under_python(project, request.python) as target:
+        return [target.benchmark(_options(request))]
+
+
+def plan_benchmark_job(project: Project, request: BenchRequest, images: Sequence[Image], *, dry_run: bool) -> JobPlan:
+    if not (images and all(image.manifest for image in images)):
+        raise UsageError("a job can time only images that torchkiln built", "give --image with a build's name")
+    output, resources = request.output, parse_resources(request.allocation)
+    resources = replace(resources, seconds=resources.seconds or _SECONDS_PER_IMAGE * len(images))
+    work = Work("bench", (*_options(request), f"--output={output or f'{project.settings.results_dir}/'}"))
+    plan = plan_job(project, request.allocation, images, resources, work)
+    _check_options(_options(request), plan.allocation.gpus)
+    folder = output_folder(project, output) or (project.root / output).parent
+    if not (dry_run or output):
+        mark_results_folder(project)
+    elif not dry_run:
+        folder.mkdir(parents=True, exist_ok=True)
+    outside = output and not folder.is_relative_to(project.root)
+    return replace(
+        plan, name="bench", container=plan.container.with_mount(Mount(str(folder))) if outside else plan.container
+    )
+
+
+def _options(request: BenchRequest) -> list[str]:
+    names = ("device", "gpu_ids", "threads", "processes", "ranks", "timeout")
+    return as_flags(**{name: getattr(request, name) for name in names}) + (["--quick"] if request.quick else [])
+
+
+def _check_options(options: Sequence[str], gpus: int) -> None:
+    """Refuse now what torchkiln-bench would refuse only after the wait in the queue."""
+    for flag, _, value in (option.partition("=") for option in options):
+        checked(flag, value.lower(), _GPU_OPTIONS.get(flag, "([1-9][0-9]*)?"), "see `torchkiln bench --help`")
+        last = max(map(int, re.findall("[0-9]+", value)), default=-1)
+        if flag in _GPU_OPTIONS and last >= gpus:
+            hint = f"ids count from 0 within the job: ask for --gpus {last + 1}"
+            raise InputError(f"{flag} names GPU {last}, and the job holds {gpus}", hint)
+
+
+def _require_one_target(request: DoctorRequest) -> None:
+    if bool(request.image.strip(",")) == bool(request.python):
+        raise UsageError("give either --image or --python", "as in: --image cpu, or --python python3")

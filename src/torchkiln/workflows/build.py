@@ -1,0 +1,148 @@
+"""From a request to locked, built and checked images."""
+
+import os
+import shlex
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from packaging.version import Version
+
+from torchkiln.cluster import compatibility
+from torchkiln.cluster.allocation import ResourceRequest, allocate, as_arguments
+from torchkiln.errors import UsageError
+from torchkiln.image import store
+from torchkiln.image.base.custom import Base, find_base
+from torchkiln.image.outputs.image import Image
+from torchkiln.image.plan import BuildPlan
+from torchkiln.lock.ensure import amend_lock, ensure_locks, require_fresh
+from torchkiln.lock.model import Lock
+from torchkiln.lock.plan import LockPlan
+from torchkiln.project import Project
+from torchkiln.request import BuildRequest, one_of, parse_assignments
+from torchkiln.results.check import Check, check_image
+from torchkiln.results.store import mark_results_folder
+from torchkiln.runtime.container import container_spec
+from torchkiln.settings import COMPRESSIONS
+from torchkiln.workflows.lock import plan_locks
+
+_BUILD_JOB = ResourceRequest(seconds=1800)
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    plan: BuildPlan
+    image: Image
+    check: Check
+    reused: bool
+    seconds: float
+
+
+class BuildWorkflow:
+    """Making one refuses whatever can be known to fail. `describe` and `run` then follow the same plans."""
+
+    def __init__(self, project: Project, request: BuildRequest) -> None:
+        self.project, self.request, self.frozen = project, request, request.locked or request.offline
+        self.output = store.OUTPUTS[one_of("--format", request.format, list(store.OUTPUTS))]
+        self.compress = one_of("--compress", request.compress or project.settings.compress, COMPRESSIONS)
+        if request.lock.upgrade and self.frozen:
+            raise UsageError("--upgrade does not go with --locked or --offline", "leave one out")
+        if request.base and not self.output.has_base:
+            raise UsageError("a plain environment has no base", "leave out --base or --format env")
+        self.lock_plans = plan_locks(project, request.lock)
+        self.place = compatibility.find_placement(project, request.lock.site, request.lock.gpu_type)
+        if self.output.runtime != "docker":  # which is built for elsewhere
+            self._check_site(compatibility.format_problems(self.place.site, self.output, self.compress))
+        for plan in self.lock_plans:
+            self._check_site(compatibility.flavor_problems(self.place, plan.flavor))
+            if plan.existing and not plan.stale_reason:
+                self._check_torch(plan.existing)
+            store.refuse_foreign_file(project, store.current_path(project, plan.name, self.output.kind))
+            if self.frozen:
+                require_fresh(project, plan)
+
+    def describe(self, plan: LockPlan) -> dict[str, str | list[str]]:
+        """Return the steps that `run` would take for one lock."""
+        label = self.project.label
+        path = label(store.current_path(self.project, plan.name, self.output.kind))
+        steps = ["copy the starter"] if plan.needs_starter else []
+        if plan.stale_reason or not plan.existing:
+            steps += [f"lock {label(plan.folder)} ({plan.stale_reason})", f"build {path}"]
+        elif self.request.base or self.output.runtime == "docker":  # only a registry or the daemon could say more
+            steps.append(f"build {path}")
+        else:
+            stored = self._plan(plan.name, plan.existing, None).path
+            steps.append(f"{'reuse' if self.output.open(stored).is_whole else 'build'} {label(stored)} as {path}")
+        return {"name": plan.name, "path": path, "steps": steps}
+
+    def run(self) -> Iterator[BuildResult]:
+        project, request, start = self.project, self.request, time.monotonic()
+        self.output.check_host(None)
+        for lock_plan, lock in zip(self.lock_plans, ensure_locks(project, self.lock_plans), strict=True):
+            if lock_plan.stale_reason:
+                self._check_torch(lock)
+            base = None
+            if request.base:
+                build_args = parse_assignments("--build-arg", request.build_arg)
+                base = find_base(project, request.base, lock.record.bases, build_args, frozen=self.frozen)
+                lock = amend_lock(project, lock_plan, lock, bases=lock.record.bases | base.digests)
+            with project.cache.shared_lock():  # until it is current, `clean` would take the new build for an old one
+                result = self._build(self._plan(lock_plan.name, lock, base), start)
+            yield result
+            start = time.monotonic()
+
+    def warn_of_login_node(self, command: Sequence[str]) -> None:
+        """Where a site forbids heavy work on its login nodes, say how to run `command` as a job."""
+        site = self.place.site
+        if site.heavy_work_on_login or "SLURM_JOB_ID" in os.environ:
+            return
+        options = dict(allocate(site, _BUILD_JOB, wants_gpu=False, interactive=True).options)
+        if partition := site.cpu_partition or site.interactive_partition or site.partition:
+            options["--partition"] = partition
+        if site.gpu_request != "none" and not {"--mem", "--cpus-per-task"} & set(site.rejects):
+            options |= {"--cpus-per-task": "4", "--mem": "8G"}
+        steps = " && ".join([*(f"module load {shlex.quote(name)}" for name in site.modules), shlex.join(command)])
+        job = shlex.join(["sbatch", *as_arguments(options.items()), "--wrap", steps])
+        self.project.reporter.warn(
+            f"{site.title} forbids heavy work on login nodes. If this is one, build in a job:\n  {job}"
+        )
+
+    def _plan(self, name: str, lock: Lock, base: Base | None) -> BuildPlan:
+        out_dir, compiler = self.project.settings.out_dir, self.project.settings.compiler
+        return BuildPlan(
+            name=name,
+            lock=lock,
+            output=self.output,
+            out_dir=out_dir,
+            compress=self.compress,
+            compiler=compiler,
+            base=base,
+        )
+
+    def _build(self, plan: BuildPlan, start: float) -> BuildResult:
+        project, offline = self.project, self.request.offline
+        reused = plan.output.open(plan.path).is_whole
+        if not reused:
+            from torchkiln.image.assemble import build_image  # slow to import
+
+            project.reporter.note(f"building {plan.name}: {plan.lock.describe()}")
+            build_image(project, plan, offline=offline)
+        image, check = plan.output.open(plan.path), Check()
+        if not self.request.no_check:
+            check = check_image(project, container_spec(project, self.place.site, image), offline=offline)
+        if not check.image_is_broken:
+            image = store.make_current(project, image)
+            mark_results_folder(project)
+        return BuildResult(plan, image, check, reused, time.monotonic() - start)
+
+    def _check_torch(self, lock: Lock) -> None:
+        release = Version(Version(lock.record.torch["torch"]).base_version)
+        self._check_site(compatibility.torch_problems(self.place, lock.variant, release))
+
+    def _check_site(self, problems: Iterable[compatibility.Problem]) -> None:
+        """A site that was only detected need not be where the image will run, so its problems are only noted."""
+        found = [] if self.request.no_check else list(problems)
+        if self.request.lock.site or self.project.settings.site:
+            compatibility.refuse(found)
+        for problem in found:
+            self.project.reporter.note(f"not for this site: {problem.message}; {problem.fix}")

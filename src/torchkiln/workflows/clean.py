@@ -1,0 +1,90 @@
+"""Freeing what caches and old builds take. Only what torchkiln made is ever listed."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torchkiln.cache import Bucket
+from torchkiln.cluster.jobs import unfinished_jobs
+from torchkiln.conda.toolchain import toolchain_prefix
+from torchkiln.errors import KilnError
+from torchkiln.files import abandoned_scratch, disk_usage, remove_tree
+from torchkiln.image.store import OUTPUTS, current_path
+from torchkiln.project import Project
+
+_STORED_BUILD = re.compile(rf"(.+)-[0-9a-f]{{12}}\.({'|'.join(OUTPUTS)})")
+
+
+@dataclass(frozen=True)
+class Usage:
+    what: str
+    paths: tuple[Path, ...]
+    spared: str = ""
+    """This is the reason why it stays, if it does."""
+    remove: Callable[[], None] | None = None
+    size: int = 0
+
+
+def clean(project: Project, *, builds: bool, caches: bool, dry_run: bool) -> Iterator[Usage]:
+    """Yield each thing that was removed or spared, with its size."""
+    jobs = unfinished_jobs(project)
+    with nullcontext(True) if dry_run else project.cache.exclusive_lock() as idle:
+        found = [*(_builds(project, jobs) if builds else ()), *(_caches(project, jobs) if caches else ())]
+        for usage in (each for each in found if each.paths):
+            size, spared = sum(map(disk_usage, usage.paths)), usage.spared or ("" if idle else "a build is running")
+            try:
+                if not (spared or dry_run):
+                    _remove(usage)
+            except KilnError as error:
+                spared = error.message
+            yield replace(usage, size=size, spared=spared)
+
+
+def _caches(project: Project, jobs: dict[str, str]) -> Iterator[Usage]:
+    cache = project.cache
+    for bucket in Bucket:
+        entries = _entries(cache.path(bucket), bucket.pattern)
+        if bucket is Bucket.TOOLCHAIN:
+            for path in entries:
+                yield Usage(
+                    bucket.title, (path,), "in use" if path == toolchain_prefix(project) else _job_naming(path, jobs)
+                )
+        else:
+            yield Usage(bucket.title, entries)
+    yield Usage("interrupted work", tuple(abandoned_scratch(cache.work)))
+    if (models := project.settings.models_dir).is_relative_to(cache.root) and models.exists():
+        yield Usage("models", (models,), "offline jobs need them")
+
+
+def _builds(project: Project, jobs: dict[str, str]) -> Iterator[Usage]:
+    folder = project.settings.out_dir / "builds"
+    for path in _entries(folder, _STORED_BUILD.pattern):
+        name, kind = _STORED_BUILD.findall(path.name)[0]
+        current = current_path(project, name, kind)
+        spared = "the current build" if current.exists() and current.samefile(path) else _job_naming(path, jobs)
+        with suppress(KilnError):
+            image = OUTPUTS[kind].open(path)
+            if image.manifest or (path / "conda-meta").is_dir():
+                yield Usage(project.label(path), (path,), spared, image.remove)
+    yield Usage("interrupted builds", tuple(abandoned_scratch(folder)))
+
+
+def _remove(usage: Usage) -> None:
+    if usage.remove:
+        usage.remove()
+    for path in usage.paths:
+        if path.is_dir() and not path.is_symlink():
+            remove_tree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _job_naming(path: Path, jobs: dict[str, str]) -> str:
+    """`jobs` has the script of each job that may still run."""
+    return next((f"job {job} names it" for job, text in jobs.items() if path.name in text), "")
+
+
+def _entries(folder: Path, pattern: str) -> tuple[Path, ...]:
+    return tuple(sorted(path for path in folder.glob("*") if re.fullmatch(pattern, path.name)))

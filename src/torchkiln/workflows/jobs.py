@@ -1,0 +1,159 @@
+"""From a request to a checked job or an interactive shell."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from torchkiln.cluster import allocation, slurm
+from torchkiln.cluster.allocation import Allocation, ResourceRequest, as_arguments
+from torchkiln.cluster.compatibility import image_problems, refuse
+from torchkiln.cluster.cost import cost_of
+from torchkiln.cluster.resources import parse_resources
+from torchkiln.cluster.script import JobPlan, Work
+from torchkiln.cluster.sinfo import draft_profile
+from torchkiln.errors import InputError, KilnError, Unavailable, UsageError
+from torchkiln.image.outputs.image import Image
+from torchkiln.image.store import find_image, resolve_store_path
+from torchkiln.project import Project
+from torchkiln.request import AllocationRequest, JobRequest, checked
+from torchkiln.runtime import bash
+from torchkiln.runtime.container import MODELS_MARKER, ContainerSpec, container_spec, gpu_vendor
+from torchkiln.sites import Site, find_site
+from torchkiln.text import Origin, read_text
+
+_MOST_COMMANDS = 10_000
+
+
+def plan_submission(project: Project, request: JobRequest, command: Sequence[str]) -> JobPlan:
+    if bool(command) == bool(request.each) or (request.each and request.distributed):
+        hint = "as in: submit --image cu121 -- python train.py, or: submit --image cu121 --each commands.txt"
+        raise UsageError("give either a command after two dashes, or --each FILE by itself", hint)
+    resources = parse_resources(request.allocation, request.nodes, request.after)
+    name = checked(
+        "--job-name", request.job_name, r"(\w[\w.+-]*)?", "use letters, digits, dots, dashes and underscores"
+    )
+    kind = "each" if request.each else "distributed" if request.distributed else "command"
+    work = Work(kind, tuple(command or _read_commands(project, request.each)), request.monitor)
+    plan = plan_job(project, request.allocation, [find_image(project, request.image)], resources, work)
+    return replace(plan, name=name or plan.name)
+
+
+def plan_job(
+    project: Project, request: AllocationRequest, images: Sequence[Image], resources: ResourceRequest, work: Work
+) -> JobPlan:
+    reporter, logs = project.reporter, project.settings.logs_dir
+    spreads = work.kind != "command"
+    job = _allocate(project, request, images, resources, fills_node=spreads)
+    if work.kind == "each" and len(work.argv) < job.gpus * resources.nodes:
+        reporter.warn(f"{len(work.argv)} command(s) leave some of the {job.gpus * resources.nodes} GPUs idle")
+    if not spreads and resources.nodes > 1:
+        reporter.warn("the command runs once on each node; --distributed would start torchrun across them")
+    doctor: tuple[str, ...] = ()
+    if not request.no_check and all(image.manifest for image in images):
+        doctor = tuple("cuda" if job.gpus and gpu_vendor(image) != "cpu" else "cpu" for image in images)
+    elif not request.no_check:
+        reporter.note("an image that torchkiln did not build has no doctor, so the job does not check its node")
+    container = _container(project, job, images)
+    if (container.models / MODELS_MARKER).exists() and "HF_HUB_OFFLINE" not in os.environ:
+        reporter.note(f"the job uses the models in {container.models}, offline; HF_HUB_OFFLINE=0 lets it connect")
+    if re.search(r"[\x00-\x1f\\]", f"{project.root}{logs}"):
+        raise InputError("Slurm cannot take a folder whose path has a line break or a backslash", "rename the folder")
+    return JobPlan(
+        name=re.sub(r"[^\w.-]", "_", images[0].manifest.name if images[0].manifest else images[0].path.stem),
+        allocation=job,
+        container=container,
+        runtime=bash.node_runtime(project, container, on_cluster=slurm.available()),
+        images=tuple(resolve_store_path(project, image) for image in images),
+        work=work,
+        doctor=doctor,
+        folder=project.root,
+        logs=logs,
+    )
+
+
+def plan_shell(
+    project: Project,
+    argument: str,
+    request: AllocationRequest,
+    command: Sequence[str],
+    *,
+    terminal: bool,
+    dry_run: bool,
+) -> list[str]:
+    """Return the command line that opens a shell in an image: on a node that Slurm allocates, or else here."""
+    resources, image = parse_resources(request), find_image(project, argument)
+    job, srun = Allocation(find_site(project, request.site), resources), []
+    if "SLURM_JOB_ID" in os.environ and "SLURMD_NODENAME" in os.environ:
+        project.reporter.note(f"this is job {os.environ['SLURM_JOB_ID']} already, so the shell opens here")
+    elif not (slurm.available() or request.site or dry_run):
+        project.reporter.note("there is no Slurm here, so the shell opens on this machine")
+    else:
+        job = _allocate(project, request, [image], resources, interactive=True)
+        if job.site.interactive_command:
+            ask = shlex.join([*job.site.interactive_command.split(), "-p", job.resources.partition])
+            message = f"{job.site.title} gives interactive jobs only through {job.site.interactive_command}"
+            raise Unavailable(message, f"run `{ask}`, and on the node: torchkiln shell --image {shlex.quote(argument)}")
+        # The comment tells `clean` which build is in use.
+        options = [("--job-name", "shell"), ("--comment", resolve_store_path(project, image).name), *job.options]
+        srun = ["srun", *as_arguments(options), *(["--pty"] if terminal else [])]
+    # The host's .bashrc would put its own conda and modules before the image's.
+    command = command or (["bash", "--norc"] if image.manifest and not image.manifest.base else ["sh"])
+    container = _container(project, job, [image])
+    script = bash.shell_script(container, bash.node_runtime(project, container, on_cluster=slurm.available()), command)
+    return [*srun, "bash", *(["-l"] if job.site.modules else []), "-c", script]
+
+
+def _allocate(
+    project: Project, request: AllocationRequest, images: Sequence[Image], resources: ResourceRequest, **use: bool
+) -> Allocation:
+    """Fill in what the request leaves to the site, refuse what cannot work there, and say what it costs."""
+    for_gpus = [image for image in images if not image.manifest or gpu_vendor(image) != "cpu"]
+    site = _with_live_partitions(find_site(project, request.site))
+    job = allocation.allocate(site, resources, wants_gpu=bool(for_gpus), **use)
+    if any(image.runtime == "docker" for image in images):
+        raise InputError("a job cannot run a Docker image", "build it with --format sif")
+    if not request.no_check:
+        found = [problem for image in images for problem in image_problems(job.place, image, on_gpus=job.gpus > 0)]
+        refuse([*found, *allocation.problems(job)])
+    for caution in allocation.cautions(job):
+        project.reporter.warn(caution)
+    if job.gpus and not for_gpus:
+        project.reporter.warn("this image's torch is CPU only, so the job's GPUs will be paid for and idle")
+    if cost := cost_of(job):
+        project.reporter.note(f"cost: up to {cost}")
+    return job
+
+
+def _with_live_partitions(site: Site) -> Site:
+    """A profile that lists no partitions gets them from Slurm, which would accept too long a job and never run it."""
+    if not site.partitions and slurm.available():
+        with suppress(KilnError, ValueError):
+            drafted = Site.model_validate({"name": "", "title": "", **draft_profile(slurm.partition_listing())})
+            chosen = {key: getattr(site, key) or getattr(drafted, key) for key in ("partition", "cpu_partition")}
+            return site.model_copy(update={"partitions": drafted.partitions, **chosen})
+    return site
+
+
+def _container(project: Project, job: Allocation, images: Sequence[Image]) -> ContainerSpec:
+    """Describe the job's container. It names the stored build, so that a later build cannot change a queued job."""
+    if len({image.runtime for image in images}) > 1:
+        raise InputError("one job cannot mix images and plain environments", "submit them one kind at a time")
+    vendors = set(map(gpu_vendor, images)) - {"cpu"}
+    if not all(image.manifest for image in images):
+        vendors = {"amd" if any(gpu.startswith("gfx") for gpu in job.place.gpus.values()) else "nvidia"}
+    stored = replace(images[0], path=resolve_store_path(project, images[0]))
+    return container_spec(project, job.site, stored, gpu=min(vendors, default="cpu"), account=job.resources.account)
+
+
+def _read_commands(project: Project, name: str) -> list[str]:
+    numbered = enumerate(map(str.strip, read_text(project.root / name, name, verbatim=True).split("\n")), 1)
+    commands = {number: line for number, line in numbered if line and not line.startswith("#")}
+    if not 0 < len(commands) <= _MOST_COMMANDS:
+        raise InputError(f"{name} has {len(commands)} commands", f"give from 1 to {_MOST_COMMANDS}, one on each line")
+    for number, line in commands.items():
+        if line.endswith(" \\"):
+            raise InputError(f"a command goes on to the next line ({Origin(name, number)})", "write it on one line")
+    return list(commands.values())
