@@ -9,7 +9,7 @@ ADVICE = "write it as 2:00:00, 1-12:00:00, 90m or 2h"
 
 
 def parse_duration(text: str) -> int:
-    """In seconds. As in Slurm, 30 is minutes and 2:30 is minutes and seconds."""
+    """Return a duration in seconds. As in Slurm, 30 is minutes and 2:30 is minutes and seconds."""
     text = text.strip().lower()
     if found := re.fullmatch(r"(?:([0-9]{1,5})-)?([0-9]{1,7}(?::[0-9]{1,7}){0,2})", text):
         numbers = found[2].split(":")

@@ -61,7 +61,7 @@ class Mismatch(KilnError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A hint that lists the choices, led by the nearest one."""
+    """Return a hint that lists the choices, led by the nearest one."""
     known = list(choices)
     nearest = get_close_matches(word.lower(), known, n=1)
     lead = f"did you mean {nearest[0]}? The" if nearest else "the"

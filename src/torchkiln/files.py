@@ -62,7 +62,7 @@ def sha256_file(path: Path) -> str:
 
 
 def tree_digest(folder: Path) -> str:
-    """A sha256 of the names and contents in a source folder."""
+    """Return a sha256 of the names and contents in a source folder."""
     digests: dict[str, str] = {}
     for parent, folders, names in os.walk(folder):
         left_out = BY_PRODUCTS(parent, folders + names)
@@ -73,7 +73,7 @@ def tree_digest(folder: Path) -> str:
 
 
 def fingerprint(value: object) -> str:
-    """A stable sha256 of JSON-like data."""
+    """Return a stable sha256 of JSON-like data."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
@@ -112,7 +112,7 @@ def flock(path: Path, operation: int) -> Iterator[bool]:
 
 @contextmanager
 def scratch(parent: Path) -> Iterator[Path]:
-    """A private folder that is removed afterwards; those that killed runs left behind go first."""
+    """Yield a private folder that is removed afterwards. Those that killed runs left behind go first."""
     for leftover in abandoned_scratch(parent):
         if leftover.suffix:
             _release(leftover)
@@ -126,7 +126,7 @@ def scratch(parent: Path) -> Iterator[Path]:
 
 
 def abandoned_scratch(parent: Path) -> Iterator[Path]:
-    """What killed runs left: each folder, and then its claim."""
+    """Yield what killed runs left: each folder, and then its claim."""
     for claim in parent.glob(f"{'[0-9a-f]' * 12}.claim"):
         # A claim that can be locked has no living owner.
         if claim.with_suffix("").is_dir():

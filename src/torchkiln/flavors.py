@@ -46,11 +46,11 @@ class Variant:
         return driver
 
     def runs(self, built_for: str) -> bool:
-        """Whether an extension suits it that is compiled for this variant, or for a major version such as cu12."""
+        """Return whether it can load an extension that is built for a variant, or for a major version such as cu12."""
         return self.name == built_for or (self.name[:-1] == built_for and bool(re.fullmatch(r"cu1\d", built_for)))
 
     def architectures(self, torch: Version) -> list[str]:
-        """The GPUs that this release was compiled for; empty where that is not known."""
+        """Return the GPUs that this release was compiled for, or none if that is not known."""
         known = _TABLES["variants"].get(self.name, {}).get("gpus", {})
         return next((gpus.split() for since, gpus in reversed(known.items()) if torch >= Version(since)), [])
 
@@ -126,7 +126,7 @@ def series_of(torch: Version) -> Series | None:
 
 
 def companion_range(name: str, torch: Version, *, any_patch: bool = False) -> SpecifierSet:
-    """The versions of torchvision or torchaudio that go with this torch.
+    """Return the versions of torchvision or torchaudio that go with this torch.
 
     Outside the table it is left to the companion's own metadata. conda-forge builds a companion
     for a whole series, which is what `any_patch` is for.
@@ -144,7 +144,7 @@ def companion_range(name: str, torch: Version, *, any_patch: bool = False) -> Sp
 
 
 def fits_pypi_variant(name: str, version: Version, variant: Variant) -> bool:
-    """Whether PyPI's wheel of torch or a companion, which carries no tag, can be of this variant."""
+    """Return whether PyPI's wheel of torch or a companion, which carries no tag, can be of this variant."""
     if name != "torch":
         return bool(_TABLES["pypi_companions"].get(f"{name} {version}", variant.name) == variant.name)
     series = series_of(version)

@@ -13,7 +13,7 @@ _BYTES_PER_CORE = 350 << 20
 
 
 def usable_cores(environ: Mapping[str, str], root: Path = Path("/")) -> int:
-    """No more than the allocation, the cgroup and the memory of either allow."""
+    """Return as many cores as the allocation, the cgroup and their memory allow."""
     allocated = _number(environ.get("SLURM_CPUS_PER_TASK")) or _number(environ.get("SLURM_CPUS_ON_NODE"))
     limits = [len(os.sched_getaffinity(0)), allocated or _POLITE_CORES]
     for quota, period in _cgroup_values(root, ("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")):
@@ -24,7 +24,7 @@ def usable_cores(environ: Mapping[str, str], root: Path = Path("/")) -> int:
 
 
 def usable_memory(environ: Mapping[str, str], root: Path = Path("/")) -> int | None:
-    """In bytes; None where nothing limits it."""
+    """Return the bytes that the allocation and the cgroup allow, or None if nothing limits them."""
     per_core = _number(environ.get("SLURM_MEM_PER_CPU")) * _number(environ.get("SLURM_CPUS_ON_NODE"))
     limits = [(_number(environ.get("SLURM_MEM_PER_NODE")) or per_core) << 20]
     limits += [limit for [limit] in _cgroup_values(root, ("memory.max",), ("memory.limit_in_bytes",))]
@@ -32,7 +32,7 @@ def usable_memory(environ: Mapping[str, str], root: Path = Path("/")) -> int | N
 
 
 def _cgroup_values(root: Path, *choices: tuple[str, ...]) -> Iterator[list[int]]:
-    """The numbers in each set of files, for our cgroup and those above it, in version 1 and 2."""
+    """Yield the numbers in each set of files, for our cgroup and those above it, in version 1 and 2."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)

@@ -36,7 +36,7 @@ class ProcessResult:
 
     @property
     def tail(self) -> str:
-        """The last lines of the output, where tools explain a failure."""
+        """This is the last lines of the output, where tools explain a failure."""
         return "\n".join((self.stderr.strip() or self.stdout.strip()).splitlines()[-15:])
 
     def require(self, what: str, hint: str = "") -> "ProcessResult":
@@ -81,7 +81,7 @@ def run_in_background(argv: Argv) -> Iterator[None]:
 
 
 def in_parallel(calls: Sequence[Callable[[], T]], at_once: int = 0) -> list[T]:
-    """Each call's value, in order. The first failure, or Ctrl-C, ends the others and their child processes."""
+    """Return each call's value, in order. The first failure, or Ctrl-C, ends the others and their child processes."""
     if len(calls) < 2 or at_once == 1:
         return [call() for call in calls]
     values: dict[int, T] = {}
@@ -119,7 +119,7 @@ def in_parallel(calls: Sequence[Callable[[], T]], at_once: int = 0) -> list[T]:
 
 
 def stop_if_asked() -> None:
-    """For long loops that may be running under `in_parallel`."""
+    """Unwind a long loop under `in_parallel` once its work is no longer wanted."""
     if _failures:
         raise Stopped
 
@@ -167,5 +167,5 @@ def _drain(stream: IO[str] | None, on_line: Callable[[str], None] | None) -> str
 
 
 def _exit_code(status: int) -> int:
-    """The code that a shell would report, 128 + N after signal N."""
+    """Return the code that a shell would report, 128 + N after signal N."""
     return 128 - status if status < 0 else status

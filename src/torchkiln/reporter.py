@@ -16,12 +16,12 @@ class Bar:
 
 class Reporter:
     def note(self, message: str) -> None:
-        """Something the user may want to know."""
+        """Say something that the user may want to know."""
 
     def warn(self, message: str) -> None:
-        """Something the user may have to act on."""
+        """Say something that the user may have to act on."""
 
     @contextmanager
     def stage(self, label: str, total: float = 0, *, in_bytes: bool = False) -> Iterator[Bar]:
-        """A piece of work that takes a while; one without a total just shows that it is alive."""
+        """Show a piece of work that takes a while. One without a total just shows that it is alive."""
         yield Bar()

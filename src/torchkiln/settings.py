@@ -33,7 +33,7 @@ class Settings:
     jobs: int = 0
     site: str = ""
     sites: Mapping[str, dict[str, Any]] = field(default_factory=dict)
-    """The user's profiles as they wrote them; cluster/sites.py checks them."""
+    """These are the user's profiles as they wrote them; cluster/sites.py checks them."""
 
 
 def load_settings(root: Path, environ: Mapping[str, str]) -> Settings:
@@ -64,7 +64,7 @@ def load_settings(root: Path, environ: Mapping[str, str]) -> Settings:
 
 
 def _read_file(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, Any]]:
-    """Each key's value as text, with its place; and the tables under `sites`."""
+    """Return each key's value as text, with its place, and the tables under `sites`."""
     if not path.exists():
         return {}, {}
     text = read_text(path, FILE_NAME)
@@ -85,10 +85,8 @@ def _read_file(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, Any]]:
         if isinstance(value, list) and key == "flavor":
             value = ",".join(map(str, value))
         if isinstance(value, list | dict):
-            raise InputError(
-                f"{key} takes a single value ({where})",
-                f'write {key} = "..."' + "; a profile goes under [sites.NAME]" * (key == "site"),
-            )
+            profile = "; a profile goes under [sites.NAME]" if key == "site" else ""
+            raise InputError(f"{key} takes a single value ({where})", f'write {key} = "..."{profile}')
         given[key] = (str(value), where)
     return given, sites
 

@@ -28,7 +28,7 @@ Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]*$")]
 Seconds = Annotated[int, BeforeValidator(lambda value: parse_duration(str(value)))]
 Amount = Annotated[int, Field(ge=0)]
 Gpus = dict[Line, Annotated[str, Field(pattern=r"^(sm_\d+|gfx\w+|)$")]]
-"""Each type, as Slurm names it, with its architecture where that is known."""
+"""This maps each type, as Slurm names it, to its architecture where that is known."""
 
 
 class _Strict(BaseModel):
@@ -87,13 +87,13 @@ class Site(_Strict):
         return self.partitions.get(partition) or Partition()
 
     def gpus_in(self, partition: str) -> dict[str, str] | None:
-        """None where the profile does not say."""
+        """Return a partition's GPU types, or None where the profile does not say."""
         own = self.limits(partition).gpus
         return self.gpus if own is None else own
 
 
 def find_site(project: Project, name: str = "") -> Site:
-    """The one named here or in the settings, else the one whose `hosts` match this machine, else `generic`."""
+    """Return the site named here or in the settings, else the one that matches this host, else `generic`."""
     sites = load_sites(project)
     name = (name or project.settings.site).strip().lower()
     if name and name not in sites:

@@ -10,7 +10,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from torchkiln.platforms import Platform
 
 PYTHONS = tuple(f"3.{minor}" for minor in range(19, 5, -1))
-"""Every Python that a wheel may be for, newest first."""
+"""A wheel may be for any of these Pythons. The newest comes first."""
 
 _OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
@@ -26,7 +26,7 @@ class Target:
         return f"{self.platform.machine}-manylinux_{self.glibc.replace('.', '_')}"
 
     def best_wheel(self, filenames: Iterable[str]) -> str | None:
-        """The file that pip would prefer on this target."""
+        """Return the file that pip would prefer on this target."""
         ranks = _ranks(self)
         fitting = [(ranks[tag], name) for name in filenames for tag in _tags(name) if tag in ranks]
         return min(fitting)[1] if fitting else None

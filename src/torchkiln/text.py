@@ -62,12 +62,12 @@ def parse_toml(text: str, label: str) -> dict[str, Any]:
 
 
 def line_of(text: str, pattern: str) -> int:
-    """The number of the first line on which `pattern` matches, or 0."""
+    """Return the number of the first line on which `pattern` matches, or 0."""
     found = re.search(pattern, text, re.MULTILINE)
     return text.count("\n", 0, found.start()) + 1 if found else 0
 
 
 def brief(items: list[str], most: int = 8) -> str:
-    """A comma-separated list that stays short."""
+    """Return a comma-separated list that stays short."""
     rest = len(items) - most
     return ", ".join(items) if rest <= 1 else f"{', '.join(items[:most])} and {rest} more"

@@ -30,7 +30,7 @@ class ResourceRequest:
     """Empty or 0 leaves a choice to the site."""
 
     gpus: int | None = None
-    """On each node."""
+    """This counts the GPUs on each node."""
     gpu_type: str = ""
     nodes: int = 1
     seconds: int = 0
@@ -40,7 +40,7 @@ class ResourceRequest:
     partition: str = ""
     after: tuple[str, ...] = ()
     extra: tuple[tuple[str, str], ...] = ()
-    """Other options of sbatch, with their values."""
+    """These are other options of sbatch, with their values."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Allocation:
 
     @property
     def options(self) -> list[tuple[str, str]]:
-        """For sbatch or salloc."""
+        """These are the options for sbatch or salloc."""
         resources = self.resources
         # What the user typed is passed on even if the site is said to reject it, since --no-check leads here.
         ours = {"--ntasks": str(resources.nodes), "--cpus-per-task": str(self.cpus or "")}
@@ -93,7 +93,7 @@ class Allocation:
 
     @property
     def step_options(self) -> list[str]:
-        """One task on each node, with all of the job's cores and GPUs there, which it may not inherit."""
+        """These give a step one task on each node, with all of the job's cores and GPUs, which it may not inherit."""
         options = {"--nodes": self.resources.nodes, "--ntasks": self.resources.nodes, "--cpus-per-task": self.cpus}
         return [f"{name}={value}" for name, value in (options | self._gpu_request).items() if value]
 
@@ -105,14 +105,14 @@ class Allocation:
 
 
 def as_arguments(options: Iterable[tuple[str, str]]) -> list[str]:
-    """Slurm's options, one word each."""
+    """Return Slurm's options, one word each."""
     return [f"{name}={value}" if value and name.startswith("--") else name + value for name, value in options]
 
 
 def allocate(
     site: Site, resources: ResourceRequest, *, wants_gpu: bool, fills_node: bool = False, interactive: bool = False
 ) -> Allocation:
-    """With `fills_node`, the work can use every GPU of a node that is paid for as a whole."""
+    """Fill in what the request leaves open. With `fills_node`, the work can use every GPU of a whole node."""
     on_gpus = wants_gpu if resources.gpus is None else resources.gpus > 0
     special = site.cpu_partition if not on_gpus else site.interactive_partition if interactive else ""
     partition = resources.partition or os.environ.get("SBATCH_PARTITION") or special or site.partition
@@ -179,6 +179,6 @@ def cautions(allocation: Allocation) -> Iterator[str]:
 
 
 def gigabytes(mem: str) -> float:
-    """Slurm's default unit is the megabyte."""
+    """Convert a value of --mem, whose default unit is the megabyte."""
     found = re.fullmatch(r"(\d+)([KMGT]?)", mem)
     return int(found[1]) * 1024.0 ** ("KMGT".index(found[2] or "M") - 2) if found else 0

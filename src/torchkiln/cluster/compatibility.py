@@ -33,7 +33,7 @@ class Placement:
 
     @property
     def gpus(self) -> dict[str, str]:
-        """Those of a known architecture. A type that the profile lacks is judged by its name."""
+        """These are the GPUs of a known architecture. A type that the profile lacks is judged by its name."""
         known = self.site.gpus_in(self.partition) or {}
         if self.gpu_type:
             known = {self.gpu_type: known.get(self.gpu_type) or architecture_of(self.gpu_type)}
@@ -46,7 +46,7 @@ def find_placement(project: Project, site: str, gpu_type: str = "") -> Placement
 
 
 def incompatibility_reason(place: Placement, variant: Variant, torch: Version) -> str:
-    """Why this torch cannot use the GPUs there; empty if nothing that we know stands against it."""
+    """Return why this torch cannot use the GPUs there, or nothing if we know of no reason."""
     site, gpus = place.site, place.gpus
     if variant.vendor == "cpu":
         return ""
@@ -61,14 +61,14 @@ def incompatibility_reason(place: Placement, variant: Variant, torch: Version) -
 
 
 def flavor_incompatibility(place: Placement, flavor: Flavor) -> str:
-    """What stands against its newest release, unless some release will do."""
+    """Return what stands against a flavor's newest release, or nothing if some release will do."""
     builds = [(v, series.last) for series in reversed(flavor.series) for v in flavor.variants if v in series.variants]
     objections = [incompatibility_reason(place, *build) for build in builds or [(flavor.variants[0], Version("0"))]]
     return objections[0] if all(objections) else ""
 
 
 def best_flavors(place: Placement) -> list[str]:
-    """Those whose newest release suits; none if the site's GPUs are not known."""
+    """Return the flavors whose newest release suits the site. There are none if its GPUs are not known."""
     names = dict.fromkeys((*_PREFERRED, *MAIN_FLAVORS)) if place.gpus else {}
     newest = {name: _newest(FLAVORS[name]) for name in names if name != "cpu"}
     return [

@@ -17,7 +17,7 @@ class Cost:
 
 
 def cost_of(allocation: Allocation) -> Cost | None:
-    """None where the profile has no rate."""
+    """Return the most that a job can cost, or None where the profile has no rate."""
     site, resources, limits = allocation.site, allocation.resources, allocation.limits
     hours = max(resources.seconds, site.minimum_charge) / 3600
     gpus = allocation.gpus

@@ -19,7 +19,7 @@ _NOT_FOR_TORCH = ("*.h5", "*.msgpack", "*.ot", "*.tflite", "*.onnx*", "*.gguf", 
 
 
 def download_model(project: Project, name: str, revision: str, include: Sequence[str]) -> Path:
-    """The folder of the model's files."""
+    """Return the folder of the model's files."""
     home = project.settings.models_dir
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:

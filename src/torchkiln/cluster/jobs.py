@@ -71,7 +71,7 @@ def status(project: Project, job: Job, queue: dict[str, Status]) -> Status:
 
 
 def unfinished_jobs(project: Project) -> dict[str, str]:
-    """The script of each of the user's jobs that may still run, whoever wrote it."""
+    """Return the script of each of the user's jobs that may still run, whoever wrote it."""
     ours = all_jobs(project)
     images = {job.id: " ".join(job.images) for job in ours}
     try:

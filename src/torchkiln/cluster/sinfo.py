@@ -26,7 +26,7 @@ _ARCHITECTURES = {
 
 
 def draft_profile(listing: str) -> dict[str, Any]:
-    """`listing` has lines such as `gpu*|1-00:00:00|gpu:a100:4(S:0-1)`; the star marks the default partition."""
+    """Draft a profile from lines such as `gpu*|1-00:00:00|gpu:a100:4(S:0-1)`. A star marks the default partition."""
     partitions: dict[str, dict[str, Any]] = {}
     default = ""
     for name, star, limit, resources in re.findall(r"^([^|*\s]+)(\*?)\|(.*)\|(.*)$", listing, re.MULTILINE):

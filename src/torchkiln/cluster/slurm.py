@@ -22,7 +22,7 @@ _VARIABLES = {
     "--time": "SBATCH_TIMELIMIT",
 }
 TIMED_OUT = 124
-"""As timeout(1) has it."""
+"""timeout(1) exits with this code too."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def _ask(*argv: str | Path, without: Collection[str] = ()) -> process.ProcessRes
 
 
 def submit(script: Path) -> str:
-    """The job's id."""
+    """Submit a script, and return the job's id."""
     # A variable would win over the script's own line.
     text = script.read_text(encoding="utf-8")
     done = _ask(
@@ -78,7 +78,7 @@ def cancel(job: str) -> None:
 
 
 def queued() -> dict[str, Status]:
-    """The user's jobs that the controller still knows, in one request. An array counts as one."""
+    """Return the user's jobs that the controller still knows, in one request. An array counts as one."""
     done = _ask("squeue", "--noheader", "--all", f"--user={os.getuid()}", "--states=all", "--format=%F|%T|%r")
     rows = [line.split("|", 2) for line in done.require("asking Slurm for jobs").stdout.splitlines() if "|" in line]
     jobs = [(job, Status(state, "" if reason == "None" else reason)) for job, state, reason in rows]
@@ -86,7 +86,7 @@ def queued() -> dict[str, Status]:
 
 
 def outcome(job: str) -> Status | None:
-    """How a job ended: the controller remembers for some minutes, and accounting, where there is any, for good."""
+    """Return how a job ended. The controller remembers that for some minutes, and accounting for good."""
     shown = _ask("scontrol", "--oneliner", "show", "job", job).stdout
     rows = re.findall(r"\bJobState=(\w+) .*?\bExitCode=(\d+):(\d+)", shown)
     if not rows and shutil.which("sacct"):
@@ -97,7 +97,7 @@ def outcome(job: str) -> Status | None:
 
 
 def script_of(job: str) -> str:
-    """With its comment and command, which are all that an interactive job has."""
+    """Return a job's script, with its comment and command, which are all that an interactive job has."""
     shown = _ask("scontrol", "show", "job", job).require(f"asking Slurm about job {job}").stdout
     return shown + _ask("scontrol", "write", "batch_script", job, "-").stdout
 

@@ -18,7 +18,7 @@ _LOCAL_FIELDS = ("extracted_package_dir", "package_tarball_full_path", "link")
 
 
 def limit_threads(count: int) -> None:
-    """rattler would start a thread for every core of a login node. It reads these once, at its first use."""
+    """Keep rattler from starting a thread for every core of a login node. It reads these at its first use."""
     for name in ("RAYON_NUM_THREADS", "TOKIO_WORKER_THREADS"):
         os.environ.setdefault(name, str(count))
 

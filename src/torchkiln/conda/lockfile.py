@@ -13,7 +13,7 @@ from torchkiln.text import Origin, read_text
 
 ALIAS_VARIABLE = "CONDA_CHANNEL_ALIAS"
 ALIAS = f"${{{ALIAS_VARIABLE}}}"
-"""Stands for the channels' host in a lock, so that one lock serves every mirror."""
+"""This stands for the channels' host in a lock, so that one lock serves every mirror."""
 
 _REMEDY = "restore the file, or lock again with --upgrade"
 
@@ -63,7 +63,7 @@ def parse_conda_lock(text: str, label: str) -> tuple[CondaPackage, ...]:
 
 
 def dependency_closure(roots: Iterable[str], packages: Iterable[CondaPackage]) -> tuple[CondaPackage, ...]:
-    """The named packages and everything that they depend on."""
+    """Return the named packages and everything that they depend on."""
     by_name = {package.name: package for package in packages}
     seen: set[str] = set()
     waiting = list(roots)

@@ -17,7 +17,7 @@ _TOKEN = re.compile(r"\*\*/?|\[\^?[^\]\\\[]+\]|\\.|.")
 @dataclass(frozen=True)
 class Rule:
     regex: str
-    """Matches ./PATH and all below it, for both Python and GNU find."""
+    """This matches ./PATH and all below it, for both Python and GNU find."""
     ignores: bool
 
 
@@ -36,7 +36,7 @@ class Context:
         return os.path.lexists(self.folder / path) and visible
 
     def find_expression(self) -> str:
-        """find's test for an ignored path, in which the last matching rule decides."""
+        """Return find's test for an ignored path, in which the last matching rule decides."""
         expression = "-false"
         for number, rule in enumerate(self.rules):
             if number and rule.ignores != self.rules[number - 1].ignores:
@@ -46,7 +46,7 @@ class Context:
         return f"\\( {expression} \\)" + (" -prune" if all(rule.ignores for rule in self.rules) else "")
 
     def digest(self, sources: Iterable[str]) -> str:
-        """A hash of the files that these COPY sources bring into a build."""
+        """Return a hash of the files that these COPY sources bring into a build."""
         found = [path for source in sources for path in (self.folder.glob(source) if source != "." else [self.folder])]
         files = {file for path in found for file in (path, *path.rglob("*")) if file.is_file()}
         named = {str(file.relative_to(self.folder)): file for file in files}

@@ -24,7 +24,7 @@ class Converted:
     warnings: tuple[str, ...]
     context: Context
     sources: tuple[str, ...]
-    """What it copies from the context."""
+    """It copies these paths from the context."""
 
 
 def convert_text(
@@ -51,7 +51,7 @@ def convert_file(
     context: Path | None = None,
     also_ignored: Sequence[Path] = (),
 ) -> Converted:
-    """With no `context`, it is the Dockerfile's folder, or the current one if that has more of the files."""
+    """Convert a file. The default context is its folder, or the current one if that has more of the files."""
     label = project.label(dockerfile)
     text, resolve = read_text(dockerfile, label, verbatim=True), cache(resolve)
     outcomes = []
@@ -66,7 +66,7 @@ def unresolved(reference: Reference) -> tuple[Reference, None]:
 
 
 def look_up(project: Project, reference: Reference) -> tuple[Reference, dict[str, Any] | None]:
-    """The image's configuration if its registry answers; a definition can do without."""
+    """Return the image's configuration if its registry answers. A definition can do without it."""
     if reference.host == "localhost":  # Podman's name for an image that is in no registry
         return reference, None
     try:

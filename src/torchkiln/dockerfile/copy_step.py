@@ -26,7 +26,7 @@ class Files:
 
     context: Context
     stage_named: Callable[[Instruction, str], str]
-    """The definition's name for the stage or image after --from."""
+    """This gives the definition's name for the stage or image after --from."""
 
     def park(self, stage: Stage, instruction: Instruction, source: str, origin: str) -> list[str]:
         """Bring a source in from the context or from `origin`, and return the shell words for it."""
@@ -77,14 +77,15 @@ def copy(stage: Stage, instruction: Instruction, files: Files) -> None:
                 stage.setup.append(f"kiln_unpack {words[-1]}")
         else:
             parked = files.park(stage, instruction, path, origin)
-            stage.setup += [f"kiln_unpack {' '.join(parked)}"] * unpack
+            if unpack:
+                stage.setup.append(f"kiln_unpack {' '.join(parked)}")
             words += parked
     written = stage.value(instruction, target)
     into_folder = len(sources) > 1 or re.search(r"(/|(^|/)\.\.?)'?$", written.shell())
     options = [f"--{n}={stage.value(instruction, flags[n]).shell()}" for n in ("chown", "chmod") if n in flags]
     destination = absolute(stage, instruction, written).shell()
     destination += "/" if into_folder and destination != "/" else ""
-    command = " ".join(["kiln_copy", *options, *["--unpack"] * unpack, *words, destination])
+    command = " ".join(["kiln_copy", *options, *(["--unpack"] if unpack else []), *words, destination])
     stage.mark(stage.post if stage.has_shell else stage.setup, instruction, [*before, command])
 
 

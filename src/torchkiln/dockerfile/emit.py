@@ -59,7 +59,7 @@ def _build_sections(stage: Stage, context: Context, *, final: bool) -> Iterator[
 
 
 def _helpers(steps: Iterable[str]) -> list[str]:
-    """The shell functions that these steps call, and those that they call in turn."""
+    """Return the shell functions that these steps call, and those that they call in turn."""
     text = "\n".join(steps)
     used: set[str] = set()
     while new := set(re.findall(r"kiln_\w+", text)) & _HELPERS.keys() - used:
@@ -79,7 +79,7 @@ def _runscript(stage: Stage) -> list[str]:
 
 
 def _section(name: str, blocks: Iterable[str]) -> Iterator[str]:
-    """Not indented, since that would change the text inside quotes."""
+    """Yield a section, in parts if it is long. Indenting it would change the text inside quotes."""
     kept: list[str] = []
     size = 0
     for block in filter(None, blocks):

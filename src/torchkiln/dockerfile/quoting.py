@@ -18,7 +18,7 @@ def quote(text: str) -> str:
 
 
 def double_quote(text: str) -> str:
-    """For the inside of ${X:-...}, where shells disagree about single quotes."""
+    """Quote text for the inside of ${X:-...}, where shells disagree about single quotes."""
     return _LIVE.sub('""', '"' + re.sub(r'([$`"\\])', r"\\\1", text) + '"')
 
 
@@ -27,7 +27,7 @@ def join(words: Iterable[str]) -> str:
 
 
 def quote_pieces(pieces: Iterable[str]) -> str:
-    """One word over several lines, broken where the Dockerfile broke it."""
+    """Return one word over several lines, broken where the Dockerfile broke it."""
     return "\\\n".join(f"'{quoted}'" if (quoted := quote(piece)) == piece else quoted for piece in pieces)
 
 
@@ -40,7 +40,7 @@ def has_wildcard(path: str) -> bool:
 
 
 def glob_words(path: str) -> Iterator[str]:
-    """Shell patterns for one of Docker's, whose wildcards also match a leading dot."""
+    """Yield shell patterns for one of Docker's, whose wildcards also match a leading dot."""
     for parts in product(*map(_spellings, path.split("/"))):
         yield "/".join(parts)
 

@@ -27,7 +27,7 @@ def run(stage: Stage, instruction: Instruction, files: Files) -> None:
         elif (name, value) != ("security", "sandbox"):
             raise instruction.refuse(f"RUN --{name} has no equivalent", "write the step without it")
     unexported = [f"{quote(n)}={v.shell()}" for n, v in (stage.args | stage.env).items() if not exportable(n)]
-    start = " ".join(["kiln_run", *["env"] * bool(unexported), *unexported])
+    start = " ".join(["kiln_run", "env", *unexported]) if unexported else "kiln_run"
     lone = instruction.heredocs[0] if [each.opener for each in instruction.heredocs] == [instruction.text] else None
     if (words := instruction.as_list) is not None:
         lines = [f"{start} {join(words)}"]
@@ -35,7 +35,7 @@ def run(stage: Stage, instruction: Instruction, files: Files) -> None:
         script = f'"$kiln"/line-{instruction.origin.line}'
         lines = [f"kiln_write {script} {quote(lone.content)} 755", f"{start} {script}"]
     else:
-        bodies = ["\n" + "".join(each.raw for each in instruction.heredocs)] * bool(instruction.heredocs)
+        bodies = ["\n" + "".join(each.raw for each in instruction.heredocs)] if instruction.heredocs else []
         lines = [
             f"{start} {join(stage.shell)} {quote_pieces([lone.content] if lone else [*instruction.pieces, *bodies])}"
         ]
@@ -82,8 +82,9 @@ def _secret(
     stage.warn(instruction, f"to give the secret {name!r}, build with {variable}=FILE in the environment")
     given = f'"${{{variable}:{"?is required" if required else "-"}}}"'
     stage.mark(stage.setup, instruction, [f"kiln_park_secret {given} {parked}"])
-    uses = [f"kiln_mount_secret {parked} {literal(path).shell()} {quote(owner)}"] * bool(path)
-    uses += [f"{env}=$(cat {parked}); export {env}"] * bool(env)
+    uses = [f"kiln_mount_secret {parked} {literal(path).shell()} {quote(owner)}"] if path else []
+    if env:
+        uses.append(f"{env}=$(cat {parked}); export {env}")
     return [f"if [ -e {parked} ]; then {use}; fi" for use in uses]
 
 

@@ -16,32 +16,32 @@ _NOT_FROM_A_BASE = {"HOME", "PWD", "OLDPWD", "UID", "EUID", "GID", "PPID", "IFS"
 @dataclass
 class Stage:
     image: str
-    """The registry image at the bottom, or scratch."""
+    """This is the registry image at the bottom, or scratch."""
     config: dict[str, Any] | None
-    """That image's configuration; None if it could not be looked up."""
+    """This is that image's configuration, or None if it could not be looked up."""
     escape: str
     name: str = ""
 
     args: dict[str, Value] = field(default_factory=dict)
     valueless: set[str] = field(default_factory=set)
-    """ARGs that are declared and not given."""
+    """These are ARGs that are declared and not given."""
     frozen: int = 0
     env: dict[str, Value] = field(default_factory=dict)
     workdir: Value | None = None
     workdir_set_by: Instruction | None = None
     user: Instruction | None = None
-    """The USER instruction that is in force, unless it names root."""
+    """This is the USER instruction that is in force, unless it names root."""
     shell: tuple[str, ...] = ("/bin/sh", "-c")
     entrypoint: list[str] | None = None
-    """None while it is the base image's, as is `cmd`."""
+    """This and `cmd` are None for as long as they are the base image's."""
     cmd: list[str] | None = None
     cmd_is_own: bool = False
     triggers: list[Instruction] = field(default_factory=list)
     has_shell: bool = True
-    """False for scratch until its first RUN; until then its files are put in place from the host."""
+    """scratch has no shell until its first RUN, so until then its files are put in place from the host."""
 
     imports: list[tuple[str, str, str]] = field(default_factory=list)
-    """The stage, path and parking place of each thing that is taken from another stage."""
+    """These give the stage, path and parking place of each thing that is taken from another stage."""
     sources: list[str] = field(default_factory=list)
     setup: list[str] = field(default_factory=list)
     post: list[str] = field(default_factory=list)
@@ -70,7 +70,7 @@ class Stage:
         )
 
     def freeze(self, value: Value, lines: list[str]) -> Value:
-        """The value as it is now, whatever becomes of the variables in it. The line that keeps it goes in `lines`."""
+        """Return the value as it is now, whatever becomes of its variables. The line that keeps it goes in `lines`."""
         if value.text is not None and not any(part.unset for part in value.late):
             return literal(value.text)
         self.frozen += 1
@@ -84,7 +84,7 @@ class Stage:
             raise instruction.refuse(str(error), "correct it, or give the value with ARG or ENV") from error
 
     def text(self, instruction: Instruction, word: str) -> str:
-        """A word whose value is needed now, not at build time."""
+        """Return a word whose value is needed now, not at build time."""
         value = self.value(instruction, word)
         if value.text is None:
             problem = f"${value.late[0].name} may come from {self.image}, which could not be looked up"
@@ -93,7 +93,8 @@ class Stage:
 
     def mark(self, section: list[str], instruction: Instruction, lines: Iterable[str]) -> None:
         shown = str(instruction)
-        section.append("\n".join([comment(f"{instruction.origin}: {shown[:90]}{'...' * (len(shown) > 90)}"), *lines]))
+        shown = f"{shown[:90]}..." if len(shown) > 90 else shown
+        section.append("\n".join([comment(f"{instruction.origin}: {shown}"), *lines]))
 
     def step(self, instruction: Instruction, *lines: str) -> None:
         self.mark(self.post, instruction, lines)

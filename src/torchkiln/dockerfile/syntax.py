@@ -23,7 +23,7 @@ class Heredoc:
     opener: str
     name: str
     raw: str
-    """The lines as written, the closing one included."""
+    """These are the lines as written, the closing one included."""
     content: str
     expands: bool
 
@@ -33,7 +33,7 @@ class Instruction:
     keyword: str
     flags: tuple[tuple[str, str], ...]
     pieces: tuple[str, ...]
-    """The arguments, cut where the lines were continued."""
+    """These are the arguments, cut where the lines were continued."""
     origin: Origin
     heredocs: tuple[Heredoc, ...] = ()
 
@@ -43,7 +43,7 @@ class Instruction:
 
     @property
     def as_list(self) -> list[str] | None:
-        """The words of the JSON form; None for any other."""
+        """These are the words of the JSON form. Any other form has None."""
         try:
             words = json.loads(self.text) if self.text.startswith("[") else None
         except (ValueError, RecursionError):
@@ -81,7 +81,7 @@ def parse_dockerfile(text: str, label: str) -> Dockerfile:
 
 
 def split_words(text: str, escape: str) -> list[str]:
-    """Words with their quotes and escapes still in them."""
+    """Return words with their quotes and escapes still in them."""
     mark = re.escape(escape)
     return re.findall(rf"""(?:{mark}.|'[^']*'|"(?:{mark}.|[^"{mark}])*"|\S)+""", text)
 

@@ -17,7 +17,7 @@ from torchkiln.net.registry import Reference
 from torchkiln.platforms import DEFAULT_PLATFORM
 
 Resolve = Callable[[Reference], tuple[Reference, dict[str, Any] | None]]
-"""Gives the name to build from, and the image's configuration if that can be had."""
+"""This gives the name to build from, and the image's configuration if that can be had."""
 
 _ARCH = DEFAULT_PLATFORM.oci_architecture
 _PLATFORM = {
@@ -41,7 +41,7 @@ class Translation:
     build_args: Mapping[str, str]
     resolve: Resolve
     needed: dict[str, Stage] = field(default_factory=dict)
-    """The stages of the definition, each after those that it copies from."""
+    """These are the stages of the definition, each after those that it copies from."""
 
     def __post_init__(self) -> None:
         self._outer = Stage("scratch", {}, self.dockerfile.escape)
@@ -137,7 +137,7 @@ class Translation:
         return stage
 
     def _inherit(self, stage: Stage, instruction: Instruction, config: dict[str, Any]) -> None:
-        """What Apptainer does not take over from a base image."""
+        """Take over what Apptainer does not take from a base image."""
         stage.entrypoint, stage.cmd = config.get("Entrypoint") or [], config.get("Cmd") or []
         stage.shell = tuple(config.get("Shell") or stage.shell)
         lines = [f"export HOME={quote(stage.base_env['HOME'])}"] if "HOME" in stage.base_env else []

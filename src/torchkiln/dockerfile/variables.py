@@ -17,7 +17,7 @@ def exportable(name: str) -> bool:
 
 
 def declare_args(stage: Stage, instruction: Instruction, given: Mapping[str, str], outer: Mapping[str, Value]) -> None:
-    """`given` are the --build-args; `outer` are the ARGs before the first FROM."""
+    """Declare ARGs. `given` are the --build-args, and `outer` are the ARGs before the first FROM."""
     kept: list[str] = []
     lines = []
     for word in split_words(instruction.text, stage.escape):
@@ -33,7 +33,8 @@ def declare_args(stage: Stage, instruction: Instruction, given: Mapping[str, str
         else:
             stage.valueless.add(name)
         if name in stage.args and exportable(name) and name not in stage.env and name not in stage.base_env:
-            lines.append(f'[ -n "${{{name}+set}}" ] || ' * yields + f"export {name}={stage.args[name].shell()}")
+            export = f"export {name}={stage.args[name].shell()}"
+            lines.append(f'[ -n "${{{name}+set}}" ] || {export}' if yields else export)
     stage.step(instruction, *kept, *lines)
     if kept:
         stage.mark(stage.environment, instruction, kept)
@@ -82,7 +83,7 @@ def set_workdir(stage: Stage, instruction: Instruction) -> None:
 
 
 def absolute(stage: Stage, instruction: Instruction, path: Value) -> Value:
-    """A path from the image's root. One that starts with an unknown variable is taken to be absolute."""
+    """Return a path from the image's root. One that starts with an unknown variable is taken to be absolute."""
     first = next((part if isinstance(part, str) else part.text for part in path.parts if part), "")
     if first is not None and not first.startswith("/"):
         path = current_folder(stage, instruction) + literal("/") + path

@@ -29,7 +29,7 @@ class DeferredExpansion:
     text: str | None
     modifier: str = ""
     unset: bool = False
-    """Taken to be unset wherever its value is needed before the build."""
+    """It is then taken to be unset wherever its value is needed before the build."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ class Value:
         words = []
         for is_text, run in groupby(filter(None, self.parts), lambda part: isinstance(part, str)):
             parts = list(run)
-            words += [quoted("".join(map(str, parts)))] * is_text
+            if is_text:
+                words.append(quoted("".join(map(str, parts))))
             words += [f'"${{{part.name}{part.modifier}}}"' for part in parts if isinstance(part, DeferredExpansion)]
         return "".join(words) or quoted("")
 
@@ -65,7 +66,7 @@ Lookup = Callable[[str], Value | None]
 
 
 def expand(word: str, lookup: Lookup, escape: str, *, quotes: bool = True) -> Value:
-    """A word's value. In a here-document, `quotes` are plain characters."""
+    """Return a word's value. In a here-document, `quotes` are plain characters."""
     return _Lexer(word, lookup, escape, quotes).until("")
 
 
@@ -138,7 +139,7 @@ def _apply(name: str, value: Value | None, operator: str, argument: Value) -> Va
 
 
 def _edit(text: str, operator: str, pattern: str) -> str:
-    """${X#pattern}, ${X%pattern} and ${X/pattern/new}."""
+    """Apply ${X#pattern}, ${X%pattern} or ${X/pattern/new}."""
     if operator[0] == "/":
         pattern, _, new = pattern.partition("/")
         regex = "".join({"*": ".*", "?": "."}.get(character, re.escape(character)) for character in pattern)

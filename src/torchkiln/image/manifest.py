@@ -55,10 +55,10 @@ class Manifest(Record):
     compress: str | None
     compiler: bool
     base: str | None = None
-    """What --base named; None for the built-in base."""
+    """--base named this. The built-in base has None."""
     torchkiln: str
     imports: tuple[str, ...]
-    """The modules of the packages that the spec names."""
+    """These are the modules of the packages that the spec names."""
     packages: dict[str, str]
 
     @property

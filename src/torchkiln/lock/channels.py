@@ -29,12 +29,12 @@ class Channels:
         self._records: dict[str, list[rattler.RepoDataRecord]] = {}
         written = [a.url if "://" in a.url or a.url.startswith("$") else f"{ALIAS}/{a.url}" for a in addresses]
         self.stored = [strip_credentials(url) for url in written]
-        """The addresses as a lock holds them."""
+        """These are the addresses as a lock holds them."""
         self._written = written
 
     @cached_property
     def urls(self) -> list[str]:
-        """The real addresses, each known to answer."""
+        """These are the real addresses, and each is known to answer."""
         urls = [conda_address(self._project, url) for url in self._written]
         for url, address in zip(urls, self._addresses, strict=True):
             where = f" ({address.origin})" if address.origin.file else ""
@@ -48,7 +48,7 @@ class Channels:
         return urls
 
     def address_of(self, name: str) -> str:
-        """How the addresses of a channel's packages begin, without credentials."""
+        """Return how the addresses of a channel's packages begin, without credentials."""
         return strip_credentials(self.urls[[address.url for address in self._addresses].index(name)]) + "/"
 
     def records(self, names: Iterable[str]) -> dict[str, list[rattler.RepoDataRecord]]:
@@ -61,7 +61,7 @@ class Channels:
         return {name: self._records[name] for name in names}
 
     def nearest(self, specs: Sequence[str], virtual: dict[str, str], old: Sequence[CondaPackage]) -> list[str]:
-        """Exact specs for the solution that differs least from an old lock; none if there is no solution.
+        """Return exact specs for the solution that differs least from an old lock, or none if there is no solution.
 
         conda-lock cannot be told to prefer versions, only to take them.
         """
@@ -108,7 +108,7 @@ def is_python_package(record: rattler.RepoDataRecord) -> bool:
 
 
 def accepts(record: rattler.RepoDataRecord, name: str, version: str) -> bool:
-    """Whether the record's dependencies allow this version of another package."""
+    """Return whether the record's dependencies allow this version of another package."""
     ranges = [words[1] for words in map(str.split, record.depends) if words[0] == name and len(words) > 1]
     return all(rattler.VersionSpec(each).matches(rattler.Version(version)) for each in ranges)
 

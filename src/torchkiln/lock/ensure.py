@@ -30,7 +30,7 @@ def require_fresh(project: Project, plan: LockPlan) -> Lock:
 
 
 def ensure_locks(project: Project, plans: Sequence[LockPlan]) -> list[Lock]:
-    """Side by side, as far as cores and memory allow."""
+    """Return each plan's lock, solving the stale ones side by side as far as cores and memory allow."""
     if any(plan.needs_starter for plan in plans):
         copy_starter(project)
     at_once = min(project.jobs, _MOST_SOLVERS, (usable_memory(os.environ) or inf) // _BYTES_PER_SOLVER)

@@ -19,17 +19,17 @@ class PipPackage(Model):
     name: str
     version: str
     filename: str = Field(default="", pattern=r"^[^/]*$")
-    """The one wheel or archive that is installed; empty for a git commit or a folder."""
+    """This one wheel or archive is installed. A git commit or a folder has none."""
     index: str = ""
-    """Who serves the file: `pypi`, `pytorch` or the address of another index."""
+    """`pypi`, `pytorch` or the index at this address serves the file."""
     links: str = ""
-    """Or the page of links that does."""
+    """Otherwise this page of links serves it."""
     url: str = ""
-    """Or where it is: an address, a git commit, or a path from the project's folder."""
+    """Otherwise it is at this address, this git commit, or this path from the project's folder."""
     asked: str = ""
-    """The git address as the spec gives it, with its branch or tag."""
+    """This is the git address as the spec gives it, with its branch or tag."""
     sha256: str = Field(default="", exclude=True)
-    """Stored in requirements.txt alone, as is `line`."""
+    """This and `line` come from requirements.txt, and are not stored in lock.json."""
     line: int = Field(default=0, exclude=True)
 
     @property
@@ -55,18 +55,18 @@ class LockRecord(Record):
     source: str
     python: str
     torch: dict[str, str]
-    """The versions of torch and of the companions that are locked."""
+    """These are the versions of torch and of the companions that are locked."""
     spec: SpecChoice
     as_of: date | None = None
     glibc: str
     inputs: str
-    """A hash of all that the lock was made from. The lock is stale when it no longer matches."""
+    """This is a hash of all that the lock was made from. The lock is stale when it no longer matches."""
     conda_inputs: str
-    """The same for the conda side alone, which is kept as it is while this matches."""
+    """This is the same for the conda side alone, which is kept as it is while this matches."""
     requested: tuple[str, ...]
-    """The packages that the spec names; a build tries to import them."""
+    """These are the packages that the spec names; a build tries to import them."""
     bases: dict[str, str] = Field(default_factory=dict)
-    """The digest of each registry image that --base has named."""
+    """This is the digest of each registry image that --base has named."""
     pip: tuple[PipPackage, ...]
 
 
@@ -75,7 +75,7 @@ class Lock:
     record: LockRecord
     conda: tuple[CondaPackage, ...]
     texts: dict[str, str]
-    """The three files, by name."""
+    """These are the three files, by name."""
     label: str
 
     @property
@@ -108,7 +108,7 @@ class Lock:
 
 
 def changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    """What differs between two sets of versions, one package to an entry."""
+    """Return what differs between two sets of versions, one package to an entry."""
     lines = []
     for name in sorted(old.keys() | new.keys()):
         if name not in old:

@@ -30,7 +30,7 @@ def check_torch(lock: Lock) -> None:
 
 
 def conda_variant(package: str, build: str, depends: Iterable[str]) -> Variant | None:
-    """The variant of a conda-forge torch package. Some CUDA builds of torchaudio are named cpu."""
+    """Return the variant of a conda-forge torch package. Some CUDA builds of torchaudio are named cpu."""
     for dependency in depends:
         name, _, versions = dependency.partition(" ")
         if (package, name) == ("torchaudio", "cudatoolkit") and build.startswith("cpu"):

@@ -27,9 +27,9 @@ _ATTEMPTS = 3
 class Artifact:
     filename: str
     sha256: str
-    """Empty while locking a file whose index gives no hash."""
+    """This is empty while locking a file whose index gives no hash."""
     locate: Callable[[], str] = field(compare=False)
-    """Finds the address, which may take a request; not called for a cached file."""
+    """This finds the address, which may take a request. It is not called for a cached file."""
     locked_in: str = field(compare=False)
 
 
@@ -64,14 +64,14 @@ class Downloader:
         self._address = lru_cache(None)(lambda artifact: artifact.locate())
         self._verified: dict[Artifact, Path] = {}
         self._counted: set[Artifact] = set()
-        """Those that the bar's total holds already."""
+        """The bar's total holds these already."""
         self.missing = [artifact for artifact in self._guards if not self._cached(artifact).is_file()]
         if offline and self.missing:
             raise _not_cached(self.missing)
 
     @cached_property
     def _announced(self) -> dict[Artifact, int]:
-        """The size of each missing file, or 0 if its server does not say."""
+        """This has the size of each missing file, or 0 if its server does not say."""
         asked = [partial(self._ask_size, artifact) for artifact in self.missing]
         sizes = in_parallel(asked, 2 * CONNECTIONS)
         self.bar.extend(sum(sizes))

@@ -34,7 +34,7 @@ class Http:
         )
 
     def authorize(self, url: str) -> str:
-        """The address with its host's credentials. Those seen once serve the host's other files too."""
+        """Return the address with its host's credentials. Those seen once serve the host's other files too."""
         parts = urlsplit(url)
         login, _, host = parts.netloc.rpartition("@")
         key = f"{parts.scheme}://{host}"
@@ -47,7 +47,7 @@ class Http:
     def get(
         self, url: str, *, fail_fast: bool = False, stream: bool = False, accept: str = "*/*", authorization: str = ""
     ) -> requests.Response:
-        """The response, whatever its status. With `fail_fast`, a silent host is given up within seconds."""
+        """Return the response, whatever its status. With `fail_fast`, a silent host is given up within seconds."""
         headers = {"Accept": accept, "Accept-Encoding": "identity" if stream else "gzip"}
         ask = partial(
             (self._fail_fast_session if fail_fast else self._retrying_session).get,
@@ -75,7 +75,7 @@ class Http:
             raise no_answer(url, explain(error)) from error
 
     def size(self, url: str) -> int:
-        """0 if the server does not say; a download will find out why."""
+        """Return a file's size, or 0 if the server does not say. A download will find out why."""
         with suppress(requests.RequestException, ValueError):
             verify = self.mirrors.ca_bundle or True
             with self._fail_fast_session.head(
@@ -125,7 +125,7 @@ def no_answer(url: str, reason: str) -> Unavailable:
 
 
 def explain(error: Exception) -> str:
-    """The cause at the bottom of requests' chain of exceptions."""
+    """Return the cause at the bottom of requests' chain of exceptions."""
     text = str(error)
     if isinstance(error, requests.exceptions.SSLError):
         return "its certificate is not trusted (SSL_CERT_FILE names a CA bundle)"

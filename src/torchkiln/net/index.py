@@ -27,7 +27,7 @@ class Link:
 
 
 def project_links(http: Http, index: str, name: str, *, fail_fast: bool = False) -> list[Link]:
-    """A project's files; none if the index lacks the project."""
+    """Return a project's files, or none if the index lacks the project."""
     url = f"{index.rstrip('/')}/{name}/"
     response = http.get(url, fail_fast=fail_fast, accept=ACCEPT_JSON_PREFERRED)
     if response.status_code in _ABSENT:
@@ -53,7 +53,7 @@ def project_links(http: Http, index: str, name: str, *, fail_fast: bool = False)
 
 
 def page_links(http: Http, url: str) -> list[Link]:
-    """The files behind pip's --find-links: a page of links, or a folder."""
+    """Return the files behind pip's --find-links: a page of links, or a folder."""
     parts = urlsplit(url)
     if parts.scheme == "file" and (folder := Path(url2pathname(parts.path))).is_dir():
         return [Link(path.name, path.as_uri()) for path in sorted(folder.iterdir())]

@@ -42,7 +42,7 @@ class Mirrors:
         return variables
 
     def tool_environment(self) -> dict[str, str]:
-        """An environment for solvers and installers: the same network, none of the user's options."""
+        """Return an environment for solvers and installers: the same network, none of the user's options."""
         kept = {k: v for k, v in os.environ.items() if not k.startswith(_TOOL_PREFIXES + _CA_VARIABLES)}
         return kept | self.network_variables
 

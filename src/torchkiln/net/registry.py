@@ -60,7 +60,7 @@ class Reference:
 class RemoteImage:
     digest: str
     config: dict[str, Any]
-    """Env, WorkingDir, Entrypoint and the rest."""
+    """This is env, WorkingDir, Entrypoint and the rest."""
 
 
 def describe(http: Http, reference: Reference, platform: Platform) -> RemoteImage:

@@ -109,7 +109,7 @@ def unpack(archive: Path, folder: Path) -> Path:
 
 
 def copy_folder(source: Path, folder: Path) -> Path:
-    """A copy to build in, since a build writes into its folder."""
+    """Make a copy to build in, since a build writes into its folder."""
     return Path(shutil.copytree(source, folder, ignore=BY_PRODUCTS, ignore_dangling_symlinks=True))
 
 

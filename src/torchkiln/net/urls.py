@@ -14,12 +14,12 @@ _SECRET_QUERY = re.compile(r"[?&]([\w-]*(?:token|secret|key|password|sig|signatu
 
 
 def redact(text: str) -> str:
-    """Text for the screen, with the secret parts of every address in it masked."""
+    """Return text for the screen, with the secret parts of every address in it masked."""
     return _QUERY.sub(r"\1?***", _CONDA_TOKEN.sub(r"\1/t/***", _USER_INFO.sub(r"\1***@", text)))
 
 
 def strip_credentials(url: str) -> str:
-    """An address for a lock: `${NAME}` placeholders stay, literal credentials go."""
+    """Return an address for a lock: `${NAME}` placeholders stay, literal credentials go."""
     url = _USER_INFO.sub(lambda found: found[0] if found[2].endswith("}") else found[1], url)
     return _CONDA_TOKEN.sub(r"\1", url)
 

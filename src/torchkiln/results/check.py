@@ -21,7 +21,7 @@ class Check:
     result: Result | None = None
     saved: Path | None = None
     obstacle: KilnError | None = None
-    """Why the image could not be run on this host."""
+    """This is why the image could not be run on this host."""
 
     @property
     def status(self) -> str:

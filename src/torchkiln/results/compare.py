@@ -11,7 +11,7 @@ from torchkiln.results.model import Measurement, Result
 class Side(Model):
     size: int
     quiet_s: float
-    """The time when undisturbed, which is what is compared."""
+    """This is the time when undisturbed, which is what is compared."""
     median_s: float
     tflops: float | None
     gb_per_s: float | None
@@ -25,7 +25,7 @@ class Row(Model):
     a: Side | None
     b: Side | None
     ratio: float | None = None
-    """B's time over A's; None unless both did the same work and got it right."""
+    """This is B's time over A's, or None unless both did the same work and got it right."""
     interval: tuple[float, float] | None = None
     verdict: Verdict | None = None
 

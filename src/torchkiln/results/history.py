@@ -16,7 +16,7 @@ class Series:
     name: str
     hardware: str
     builds: tuple[Result, ...]
-    """Each build's newest result, in the order in which the builds were first timed."""
+    """These are each build's newest result, in the order in which the builds were first timed."""
 
     @property
     def latest(self) -> Result:
@@ -41,7 +41,7 @@ def build_of(result: Result) -> str:
 
 
 def arrange(results: Sequence[Result]) -> list[Series]:
-    """`results` are oldest first; the series that was timed last comes first."""
+    """Group results, which come oldest first, into series. The one that was timed last comes first."""
     groups: dict[tuple[str, str], dict[str, Result]] = {}
     for result in results:
         on_cpu = result.devices[0].type == "cpu"
@@ -53,7 +53,7 @@ def arrange(results: Sequence[Result]) -> list[Series]:
 
 
 def package_changes(results: Sequence[Result]) -> list[PackageChange]:
-    """Between each build and the one before it of the same name, newest first."""
+    """Return what changed between each build and the one before it of the same name, newest first."""
     builds: dict[str, dict[str, Result]] = {}
     for result in results:
         builds.setdefault(name_of(result), {}).setdefault(build_of(result), result)

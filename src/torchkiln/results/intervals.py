@@ -35,7 +35,7 @@ _BIAS_IN_TURNS = 1.01
 class Estimate:
     seconds: float
     doubt: float
-    """On a log scale: how much faster it might be on a machine that was never disturbed."""
+    """On a log scale, it might be this much faster on a machine that was never disturbed."""
     drift: float
 
     @property
@@ -57,7 +57,7 @@ def was_disturbed(measurement: Measurement) -> bool:
 
 
 def side_by_side(a: Measurement, b: Measurement) -> list[float]:
-    """The ratio of each of B's turns to the turn of A next to it, in order of size.
+    """Return the ratio of each of B's turns to the turn of A next to it, in order of size.
 
     Whatever slowed the machine then slowed both. Empty unless the two took turns, in several processes.
     """
@@ -70,12 +70,12 @@ def side_by_side(a: Measurement, b: Measurement) -> list[float]:
 
 
 def _turns(measurement: Measurement) -> dict[float, float]:
-    """The best sample of each turn, by its moment."""
+    """Return the best sample of each turn, by its moment."""
     return dict(sorted(zip(measurement.sampled_at, measurement.samples_s, strict=False), reverse=True))
 
 
 def _median_interval(ordered: list[float]) -> tuple[float, float]:
-    """The sign test's, which assumes no distribution, so that a few disturbed turns do not widen it."""
+    """Return the sign test's interval, which assumes no distribution, so a few disturbed turns do not widen it."""
     count = len(ordered)
     tails = accumulate(comb(count, below) / 2**count for below in range(count))
     outside = sum(tail <= (1 - CONFIDENCE) / 2 for tail in tails) - 1
@@ -83,7 +83,7 @@ def _median_interval(ordered: list[float]) -> tuple[float, float]:
 
 
 def ratio(a: Measurement, b: Measurement) -> tuple[float, tuple[float, float] | None]:
-    """B's time over A's, and its interval. A lone reading, such as one import, has none."""
+    """Return B's time over A's, and its interval. A lone reading, such as one import, has none."""
     if ratios := side_by_side(a, b):
         low, high = _median_interval(ratios)
         return median(ratios), (low / _BIAS_IN_TURNS, high * _BIAS_IN_TURNS)

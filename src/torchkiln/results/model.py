@@ -42,7 +42,7 @@ class Measurement(Model):
     samples_s: tuple[Seconds, ...] = Field(min_length=1)
     samples_per_process: tuple[PositiveInt, ...] = ()
     sampled_at: tuple[FiniteFloat, ...] = ()
-    """The time of each sample, if it was taken in turns with another image."""
+    """This is the time of each sample, if it was taken in turns with another image."""
     relative_error: float | None
     correct: bool
 
@@ -81,14 +81,14 @@ class Result(Record):
     driver: str | None = None
     devices: tuple[Device, ...] = Field(min_length=1)
     no_gpu: str | None
-    """Why a GPU build was timed on the CPU."""
+    """This is why a GPU build was timed on the CPU."""
     threads: int
     measurements: tuple[Measurement, ...]
     warnings: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
     packages: dict[str, str]
     from_build: bool = False
-    """Whether it is the quick check that ends a build."""
+    """This says whether it is the quick check that ends a build."""
 
     def outranks(self, earlier: "Result | None") -> bool:
         """Building again on a login node must not hide what was timed on purpose."""

@@ -22,7 +22,7 @@ def mark_results_folder(project: Project) -> None:
 
 
 def output_folder(project: Project, output: str) -> Path | None:
-    """The folder that an --output names, by default that of the results; None if it names a file."""
+    """Return the folder that --output names, by default that of the results, or None if it names a file."""
     if not output:
         return project.settings.results_dir
     path = project.root / output
@@ -73,7 +73,7 @@ def find_result(project: Project, argument: str) -> Result:
 
 
 def all_results(project: Project, prefix: str = "") -> tuple[list[Result], list[str]]:
-    """The results, oldest first, and what is wrong with each file that was skipped."""
+    """Return the results, oldest first, and what is wrong with each file that was skipped."""
     results, skipped = [], []
     for path in sorted(project.settings.results_dir.glob(f"{prefix}*.json")):
         try:

@@ -35,7 +35,7 @@ def parse_conda(text: str, origin: Origin) -> CondaItem:
 
 
 def pip_ranges(item: CondaItem) -> tuple[str, ...]:
-    """The item's version as PEP 440 ranges, one for each of conda's alternatives."""
+    """Return the item's version as PEP 440 ranges, one for each of conda's alternatives."""
     try:
         return tuple(_pip_range(each) for each in item.version.split("|"))
     except InvalidSpecifier as error:
@@ -53,5 +53,5 @@ def _pip_range(text: str) -> str:
 
 
 def conda_range(specifier: str) -> str:
-    """A PEP 440 range in conda's terms."""
+    """Return a PEP 440 range in conda's terms."""
     return ",".join(re.sub(r"^===?(.*\.\*)$", r"\1", clause) for clause in specifier.split(",")).replace("===", "==")

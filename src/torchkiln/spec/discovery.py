@@ -23,7 +23,7 @@ def is_starter(path: Path) -> bool:
 
 
 def find_spec(project: Project, recorded: Path | None) -> Path | None:
-    """The recorded spec if it is still there, else the first of the usual names; None if there is none."""
+    """Return the recorded spec if it is still there, else the first of the usual names, else None."""
     own = [path for name in _USERS_OWN if (path := project.root / name).is_file()]
     usual = [path for path in (starter_place(project),) if path.is_file()] + own
     if _has_dependencies(pyproject := project.root / "pyproject.toml"):

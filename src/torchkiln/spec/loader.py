@@ -1,7 +1,6 @@
 """Reading a spec file of any kind. Its content tells the kind; its name is only a last resort."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -11,12 +10,25 @@ from torchkiln.files import fingerprint, sha256_file, tree_digest
 from torchkiln.net.urls import refuse_secret_query, strip_credentials
 from torchkiln.platforms import DEFAULT_PLATFORM, Platform
 from torchkiln.spec.model import Address, Document, PipItem, Spec
-from torchkiln.spec.readers import conda_list, environment_yml, local_project, requirements_txt
+from torchkiln.spec.readers import conda_list, environment_yml, local_project, pyproject_toml, requirements_txt
 from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.spec.rewrite import rewrite
 
-_TOML = re.compile(r"^[ \t]*\[+ *(project|tool\.|build-system|dependency-groups)", re.MULTILINE)
-_YAML = re.compile(r"^[ \t{\"']*(dependencies|channels|name|package)[\"' ]*:", re.MULTILINE | re.IGNORECASE)
+Reader = Callable[[ReadContext, Source], None]
+
+
+def _read_pyproject(context: ReadContext, source: Source) -> None:
+    item = PipItem("", "", source.at(), tuple(map(canonicalize_name, context.extras)))
+    local_project.read_project(context, source, item, context.groups, requirements_txt.read)
+
+
+READERS: list[tuple[Callable[[Source], bool], Reader]] = [
+    (pyproject_toml.recognizes, _read_pyproject),
+    (environment_yml.recognizes, environment_yml.read),
+    (conda_list.recognizes, conda_list.read),
+    (lambda source: True, requirements_txt.read),
+]
+"""The first format that recognizes a file reads it."""
 
 
 def load_spec(
@@ -26,9 +38,9 @@ def load_spec(
     groups: Sequence[str] = (),
     platform: Platform = DEFAULT_PLATFORM,
 ) -> Spec:
-    context = ReadContext(root, Document(platform))
+    context = ReadContext(root, Document(platform), extras, groups)
     with context.open(path) as source:
-        _read(context, source, extras, groups)
+        _read(context, source)
     with_address: list[Address | PipItem] = [*context.document.addresses, *context.document.pip]
     for each in with_address:
         refuse_secret_query(each.url, each.origin)
@@ -38,27 +50,18 @@ def load_spec(
     return spec
 
 
-def _read(context: ReadContext, source: Source, extras: Sequence[str], groups: Sequence[str]) -> None:
-    text = source.text
-    if not text.strip():  # as a failed export leaves it
+def _read(context: ReadContext, source: Source) -> None:
+    if not source.text.strip():  # as a failed export leaves it
         raise InputError(f"{source.label} is empty", "list your packages in it, or name another file with --spec")
-    if _TOML.search(text):
-        item = PipItem("", "", source.at(), tuple(map(canonicalize_name, extras)))
-        local_project.read_project(context, source, item, groups, requirements_txt.read)
-        return
-    if extras or groups:
+    if (context.extras or context.groups) and not pyproject_toml.recognizes(source):
         message = f"--extra and --group need a pyproject.toml, and {source.label} is not one"
         raise InputError(message, "add --spec pyproject.toml")
-    if _YAML.search(text) or (source.path.suffix in (".yml", ".yaml") and re.search(r"(?m):( |$)|^ *- ", text)):
-        environment_yml.read(context, source)
-    elif conda_list.recognizes(text):
-        conda_list.read(context, source)
-    else:
-        requirements_txt.read(context, source)
+    read = next(reader for recognizes, reader in READERS if recognizes(source))
+    read(context, source)
 
 
 def _digest(root: Path, document: Document) -> str:
-    """A hash of what was read, before any rule applies, so that new rules do not make locks stale."""
+    """Return a hash of what was read, before any rule applies, so that new rules do not make locks stale."""
     local = [root / item.url for item in document.pip if item.url.startswith(".")]
     return fingerprint(
         {

@@ -24,7 +24,7 @@ class CondaItem:
     build: str = ""
     channel: str = ""
     for_python: bool = False
-    """Whether its build string showed it to be a Python package."""
+    """This says whether its build string showed it to be a Python package."""
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}".strip()
@@ -33,13 +33,13 @@ class CondaItem:
 @dataclass(frozen=True)
 class PipItem:
     name: str
-    """Normalized. Empty for an address that does not say what it holds."""
+    """The name is normalized. An address that does not say what it holds has none."""
     specifier: str
     origin: Origin
     extras: tuple[str, ...] = ()
     marker: str = ""
     url: str = ""
-    """An address, or a path from the project's folder that starts with a dot or a slash."""
+    """This is an address, or a path from the project's folder that starts with a dot or a slash."""
     editable: bool = False
 
     def __str__(self) -> str:
@@ -70,7 +70,7 @@ class Pin:
     origin: Origin
     marker: str = ""
     requested: bool = True
-    """False for a constraint, which limits a package without asking for it."""
+    """This is false for a constraint, which limits a package without asking for it."""
     by_conda: bool = False
 
     def allows(self, version: Version) -> bool:
@@ -88,7 +88,7 @@ class Hint:
     what: str
     origin: Origin
     binding: bool = False
-    """Set for a package that is compiled for this variant and works with no other. It may be a major version: cu12."""
+    """A binding hint comes from a package that works with no other variant. It may be a major version: cu12."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Document:
     python: list[Pin] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     exported: bool = False
-    """Whether a tool listed a whole environment, rather than a person what they need."""
+    """This says whether a tool listed a whole environment, rather than a person what they need."""
 
 
 @dataclass
@@ -120,7 +120,7 @@ class Spec(Document):
 
     label: str = ""
     digest: str = ""
-    """Changes when the files' meaning does, but not with their comments or line ends."""
+    """This changes when the files' meaning does, but not with their comments or line ends."""
     torch: list[Pin] = field(default_factory=list)
     hints: list[Hint] = field(default_factory=list)
 
@@ -134,7 +134,7 @@ def python_pin(ranges: Iterable[str], origin: Origin) -> Pin:
 
 
 def applies(marker: str, python: str, platform: Platform) -> bool:
-    """Whether an environment marker holds in an image with this Python, whatever the host is."""
+    """Return whether an environment marker holds in an image with this Python, whatever the host is."""
     version = python if python.count(".") > 1 else f"{python}.99"
     image = {
         "implementation_name": "cpython",
@@ -156,7 +156,7 @@ def applies(marker: str, python: str, platform: Platform) -> bool:
 
 
 def summarize(notes: Iterable[Note]) -> list[str]:
-    """One line for each reason, however many packages it concerns."""
+    """Return one line for each reason, however many packages it concerns."""
     groups: dict[tuple[str, str], list[Note]] = {}
     for note in dict.fromkeys(notes):
         groups.setdefault((note.action, note.why), []).append(note)

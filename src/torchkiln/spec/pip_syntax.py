@@ -45,7 +45,7 @@ def parse_requirement(text: str, origin: Origin, *, editable: bool = False) -> P
 
 
 def wheel_identity(url: str) -> tuple[str, str] | None:
-    """The name and version in a wheel's address."""
+    """Return the name and version in a wheel's address."""
     try:
         name, version, _, _ = parse_wheel_filename(file_name(url.replace("\\", "/")))
     except (InvalidWheelFilename, ValueError):

@@ -150,7 +150,7 @@ def _conda(spec: Spec, item: CondaItem) -> None:
 
 
 def _pip(spec: Spec, item: PipItem, *, requested: bool) -> list[PipItem]:
-    """What is left of the item for the pip side."""
+    """Return what is left of the item for the pip side."""
 
     def note(action: Action, what: str, why: str) -> None:
         spec.notes.append(Note(action, what, why, item.origin))
@@ -223,7 +223,7 @@ def _without_tag(specifier: str) -> str:
 
 
 def variant_in(text: str) -> str | None:
-    """The variant that a version tag, build string or address names."""
+    """Return the variant that a version tag, build string or address names."""
     # flash-attn and its kin publish one wheel for all of a major version, whatever minor one the tag has.
     found = _VARIANT.search(re.sub(r"(cu1\d)\d(?=torch[\d.]+cxx)", r"\1", text.lower()))
     if not found:

@@ -19,7 +19,7 @@ class Limit:
     why: str
     conda: bool = False
     soft: bool = False
-    """Whether it gives way to the user's own pin."""
+    """This says whether it gives way to the user's own pin."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Libraries:
     conda: str
     why: str
     if_named: bool = False
-    """Whether it is only for a wheel that the spec itself names."""
+    """This says whether it is only for a wheel that the spec itself names."""
 
 
 LIMITS = [Limit(**row) for row in _TABLES["limits"]]
@@ -38,7 +38,7 @@ RENAMED: dict[str, str] = _TABLES["pip"]["renamed"]
 
 
 def matches(rule: str, name: str) -> bool:
-    """Whether the name is in a list such as `conda.cuda`, and not in its `not_` list."""
+    """Return whether the name is in a list such as `conda.cuda`, and not in its `not_` list."""
     table, key = rule.split(".")
     return bool(_pattern(table, key).match(name)) and not _pattern(table, f"not_{key}").match(name)
 

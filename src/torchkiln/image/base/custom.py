@@ -23,17 +23,17 @@ class Base:
     label: str
     identity: str
     source: str | Path = ""
-    """What `apptainer build` takes, unless there is a `definition` to build in `context`."""
+    """`apptainer build` takes this, unless there is a `definition` to build in `context`."""
     definition: str = ""
     context: Path | None = None
     digests: dict[str, str] = field(default_factory=dict)
-    """The registry images that it stands on."""
+    """These are the registry images that it stands on."""
 
 
 def find_base(
     project: Project, argument: str, locked: Mapping[str, str], build_args: Mapping[str, str], *, frozen: bool
 ) -> Base:
-    """A registry image keeps the digest in `locked`; with `frozen`, it must have one there."""
+    """Find what --base names. A registry image keeps the digest in `locked`, and with `frozen` must have one."""
     written = re.sub(r"^(docker|oci)-archive:(//)?", "", argument)
     path = project.root / written
     path = path / "Dockerfile" if (path / "Dockerfile").is_file() else path

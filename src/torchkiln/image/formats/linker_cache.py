@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from torchkiln.platforms import Platform
 
 FOLDERS = ("opt/env/lib", "usr/lib", "usr/lib64")
-"""As in etc/ld.so.conf, and then glibc's own. The first that has a library wins."""
+"""These are the folders of etc/ld.so.conf, and then glibc's own. The first that has a library wins."""
 CACHE_FILE = "etc/ld.so.cache"
 
 _LIBRARY = re.compile(r"(lib|ld-)[ -~]*\.so(\.[ -~]+)?(?<!\.py)")

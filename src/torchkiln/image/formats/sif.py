@@ -42,7 +42,7 @@ class Item:
 
 
 def file_system_offset(items: Sequence[Item]) -> int:
-    """Where the file system must start, to leave room for the header and these items."""
+    """Return where the file system must start, to leave room for the header and these items."""
     end = _DATA_START + sum(len(item.content) for item in items)
     return end + -end % _ALIGNMENT
 
@@ -76,7 +76,7 @@ def is_sif(path: Path) -> bool:
 
 
 def file_system_start(path: Path) -> int | None:
-    """Where the root file system of any SIF is, if it is a squashfs."""
+    """Return where the root file system of any SIF is, if it is a squashfs."""
     wanted = struct.pack("<2i", _SQUASHFS, _PRIMARY_SYSTEM)
     return next((row[5] for row in _descriptors(path) if row[0] == _PARTITION and row[-1].startswith(wanted)), None)
 
@@ -97,7 +97,7 @@ def has_item(path: Path, name: str) -> bool:
 
 
 def read_item(path: Path, name: str) -> bytes | None:
-    """The named object; None if there is none, or if the file is not a whole SIF."""
+    """Return the named object, or None if there is none or the file is not a whole SIF."""
     extents, size = _extents(path), path.stat().st_size
     if name not in extents or not all(0 <= at <= at + length <= size for at, length in extents.values()):
         return None
@@ -105,7 +105,7 @@ def read_item(path: Path, name: str) -> bytes | None:
 
 
 def _extents(path: Path) -> dict[str, tuple[int, int]]:
-    """The offset and size of each object, by its name or else its number."""
+    """Return the offset and size of each object, by its name or else its number."""
     return {
         name.rstrip(b"\0").decode(errors="replace") or str(number): (offset, size)
         for _, _, number, _, _, offset, size, *_, name, _ in _descriptors(path)

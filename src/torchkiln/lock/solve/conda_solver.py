@@ -22,7 +22,7 @@ from torchkiln.project import Project
 
 
 def virtual_packages(platform: Platform, glibc: str, cuda: str | None) -> dict[str, str]:
-    """The machine that the solver is to assume. Left alone, conda-lock assumes CUDA 11.4."""
+    """Return the machine that the solver is to assume. Left alone, conda-lock assumes CUDA 11.4."""
     machine = {"__unix": "0", "__linux": "4.18", "__glibc": glibc, "__archspec": f"1 {platform.machine}"}
     return machine | ({"__cuda": cuda} if cuda else {})
 
@@ -78,7 +78,7 @@ def _without_implied_pip(text: str, specs: Sequence[str]) -> str:
 
 
 def _python_variables() -> dict[str, str]:
-    """Lets the child find conda-lock wherever this process does."""
+    """Return the variables that let the child find conda-lock wherever this process does."""
     inherited = {} if sys.flags.ignore_environment else os.environ
     return {name: value for name, value in inherited.items() if name.startswith("PYTHON")}
 

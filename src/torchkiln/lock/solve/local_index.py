@@ -42,7 +42,7 @@ def write_page(path: Path, links: Iterable[Link]) -> None:
 
 
 def write_stub(folder: Path, stub: Stub) -> Link:
-    """A wheel that holds only metadata."""
+    """Write a wheel that holds only metadata."""
     stem = f"{stub.name.replace('-', '_')}-{stub.version}"
     extras = sorted({name for line in stub.requires for name in re.findall(r"extra *== *['\"]([^'\"]+)", line)})
     metadata = [

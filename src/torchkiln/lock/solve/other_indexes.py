@@ -18,7 +18,7 @@ from torchkiln.target import Target
 
 
 def real_address(project: Project, url: str) -> str:
-    """Where an address from a spec or a lock leads on this machine."""
+    """Return where an address from a spec or a lock leads on this machine."""
     if url.startswith("."):
         return (project.root / url).resolve().as_uri()
     return project.http.authorize(expand(url))
@@ -32,7 +32,7 @@ class OtherIndexes:
 
     @cached_property
     def addresses(self) -> list[str]:
-        """The indexes that may serve any package, each known to answer."""
+        """These are the indexes that may serve any package, each known to answer."""
         general = [index for index in self._indexes if not index.only]
         for index in general:
             self._links(index, "pip")
@@ -58,12 +58,12 @@ class OtherIndexes:
         yield from project_links(self._project.http, self._project.mirrors.pip_index, name)
 
     def has_wheel(self, target: Target, item: PipItem) -> bool:
-        """Whether any of them, or PyPI, lists one that the item allows and the target can install."""
+        """Return whether any of them, or PyPI, lists one that the item allows and the target can install."""
         usable = (wheel_identity(link.url) for link in self.files_of(item.name) if target.best_wheel([link.filename]))
         return any(wheel[1] in SpecifierSet(item.specifier) for wheel in usable if wheel)
 
     def server_of(self, name: str, filename: str) -> dict[str, str]:
-        """The fields that tell a lock where this file is."""
+        """Return the fields that tell a lock where this file is."""
         for page, links in self._loose.items():
             if any(link.filename == filename for link in links):
                 return {"links": strip_credentials(page.url)}

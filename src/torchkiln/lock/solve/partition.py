@@ -25,7 +25,7 @@ from torchkiln.spec.rules import LIBRARIES, LIMITS, OPENCV, matches, pypi_name
 from torchkiln.text import Origin
 
 OURS = Origin("")
-"""The origin of what torchkiln adds."""
+"""This is the origin of what torchkiln adds."""
 
 _SECOND_TORCH = "to the pip side, since conda's would bring a second torch"
 _NOT_ON_CONDA = "to the pip side at the same version, which the channels lack for this Python"
@@ -78,7 +78,7 @@ class PackagePartition:
         return [self._python_spec, *(spec.strip().removesuffix(" *") for spec in specs)]
 
     def pip_items(self) -> list[PipItem]:
-        """torch leads, so that the solver settles it first."""
+        """Return what pip is asked for. torch leads, so that the solver settles it first."""
         if self.conda_owns_torch:
             return self.pip
         # Much research code, and Triton, imports setuptools without asking for it.
@@ -134,7 +134,7 @@ class PackagePartition:
         return bool(needed)
 
     def with_one_opencv(self, solved: Sequence[PipPackage]) -> tuple[PipPackage, ...]:
-        """Of several builds, the one that the user pinned or named stays; failing that, the fullest."""
+        """Keep one build of OpenCV: the one that the user pinned or named, or else the fullest."""
         pinned = {item.name: bool(item.specifier) for item in self.pip}
         builds = [name for name in OPENCV if any(package.name == name for package in solved)]
         kept = min(builds, key=lambda name: (not pinned.get(name), name not in pinned), default="")
@@ -177,7 +177,7 @@ class PackagePartition:
         return len(self.constraints) > before
 
     def drop_pins_against_torch(self, explanation: str) -> bool:
-        """A conda export's pins suited conda's torch, and the wheel may insist on others."""
+        """Drop the pins of a conda export that suited conda's torch, where the wheel insists on others."""
         demanded = set(re.findall(r"\btorch(?:==\S+)? depends? on ([\w.-]+)", explanation))
         exported = {item.origin for item in self._spec.conda if self._spec.exported}
         clashing = [item for item in self.pip if item.name in demanded and item.origin in exported]
@@ -202,7 +202,7 @@ class PackagePartition:
         return bool(pinned)
 
     def _choose_python(self) -> tuple[str, str]:
-        """The release that conda will probably take, and the spec for it."""
+        """Return the release that conda will probably take, and the spec for it."""
         series = self._choice.python
         texts = {str(record.version) for record in self._records["python"]}
         listed = sorted(Version(text) for text in texts if text.removeprefix(f"{series}.").isdigit())

@@ -39,14 +39,14 @@ _BUILD_FAILURE = re.compile(r"Failed to (?:download and )?build `(?:([\w.-]+)==(
 class PipProblem:
     target: Target
     python: str
-    """With its patch number, which packages' own limits can depend on."""
+    """This includes the patch number, which packages' own limits can depend on."""
     items: Sequence[PipItem]
     constraints: Sequence[str]
     source: str
     pages: dict[str, list[Link]]
-    """The only files that these packages may come from; `source` serves them."""
+    """These are the only files that these packages may come from; `source` serves them."""
     stubs: Sequence[Stub] = ()
-    """What conda installs."""
+    """These stand for what conda installs."""
 
 
 @dataclass
@@ -110,7 +110,7 @@ class PipSolver:
         return run_uv(self.project, arguments, folder, indexes=indexes, metadata=metadata)
 
     def _read_without_building(self, output: str) -> bool:
-        """After uv fails to build a package for its metadata, read what its files say. True if that is new.
+        """Read the metadata of a package that uv failed to build from its files. Return whether that is new.
 
         The usual cause is a setup.py that imports torch, or that needs the image's Python.
         """
@@ -169,7 +169,7 @@ def _file_name(file: dict[str, Any]) -> str:
 
 
 def _preferences(previous: Sequence[PipPackage]) -> str:
-    """uv keeps the versions in an existing output file wherever it can."""
+    """Return the old versions as an output file, since uv keeps those wherever it can."""
     packages = [{"name": package.name, "version": package.version} for package in previous if not package.url]
     return tomli_w.dumps({"lock-version": "1.0", "created-by": "torchkiln", "packages": packages})
 

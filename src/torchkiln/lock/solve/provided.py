@@ -62,7 +62,7 @@ def _distributions(archive: Path) -> list[tuple[str, str, list[str]]]:
 
 
 def _release(*candidates: str) -> str:
-    """The first usable version. Conda builds often call themselves 0.0.0, 2.5.1.post303 or 0.20.1a0+abc."""
+    """Return the first usable version. Conda builds often call themselves 0.0.0, 2.5.1.post303 or 0.20.1a0+abc."""
     versions = []
     for text in candidates:
         try:

@@ -58,7 +58,7 @@ class Solver:
             self._conda[self.previous.record.conda_inputs] = self.previous.texts[CONDA_FILE]
 
     def solve(self, choices: Sequence[CandidateSet]) -> Solution:
-        """The solution for the best choice that has one. If none has, the best one's failure is the cause."""
+        """Return the solution for the best choice that has one. If none has, the best one's failure is the cause."""
         try:
             return self._prefer_wheels(self._attempt(choices[0]), choices)
         except Unsatisfiable:
@@ -68,7 +68,7 @@ class Solver:
             raise
 
     def _alternatives(self, choices: Sequence[CandidateSet]) -> Iterator[CandidateSet]:
-        """For each variant and Python, the newest torch that the pip packages can live with."""
+        """Yield for each variant and Python the newest torch that the pip packages can live with."""
         groups: dict[tuple[Variant, str], list[CandidateSet]] = {}
         for choice in choices:
             groups.setdefault((choice.torch.variant, choice.python), []).append(choice)
@@ -162,7 +162,7 @@ class Solver:
     def _problem(
         self, choices: Sequence[CandidateSet], partition: PackagePartition, provided: dict[str, Provided]
     ) -> PipProblem:
-        """The pip side, with torch and its companions limited to these choices."""
+        """Return the pip side, with torch and its companions limited to these choices."""
         candidates = list(dict.fromkeys(candidate for choice in choices for candidate in choice.candidates))
         constraints = [f"{item.name}{item.specifier}" for item in partition.constraints]
         pages = dict(self._family_links(choices[0].torch.variant)) if self.source == "pytorch" else {}
@@ -197,12 +197,12 @@ class Solver:
 
 
 def _first_version(name: str, choice: CandidateSet) -> str:
-    """The version that the missing companion would have, for uv to name in its message."""
+    """Return the version that the missing companion would have, for uv to name in its message."""
     return min(re.findall(r"\d+(?:\.\d+)+", str(companion_range(name, choice.torch.release))), default="0")
 
 
 def _explained(error: Unsatisfiable, choice: CandidateSet, partition: PackagePartition) -> Unsatisfiable:
-    """With what was tried: uv saw only one torch, and lines that the file has on the conda side."""
+    """Add what was tried to an error. uv saw only one torch, and lines that the file has on the conda side."""
     moved = summarize(note for note in partition.notes if note.action == "moved")
     lines = [error.message, f"tried with torch {choice.torch.version} on Python {choice.python}", *moved]
     lines += [

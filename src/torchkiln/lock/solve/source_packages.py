@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from email import message_from_string
+from importlib.metadata import Distribution
 from pathlib import Path
 from tempfile import mkdtemp
 from urllib.parse import parse_qs
@@ -31,9 +32,9 @@ class DirectRequirement:
     item: PipItem
     path: Path
     package: PipPackage
-    """Its entry in the lock, short of the name and version that solving finds."""
+    """This is its entry in the lock, short of the name and version that solving finds."""
     stub: Stub | None = None
-    """Set when it cannot be asked for its metadata before torch is installed."""
+    """This is set if it cannot be asked for its metadata before torch is installed."""
 
     @property
     def requirement(self) -> str:
@@ -94,7 +95,7 @@ def with_static_metadata(project: Project, direct: DirectRequirement) -> DirectR
 
 
 def static_metadata(folder: Path) -> tuple[Stub, bool]:
-    """What a source tree says about itself without being run, and whether that is all of it."""
+    """Return what a source tree says about itself without being run, and whether that is all of it."""
     if (info := folder / "PKG-INFO").is_file():
         headers = message_from_string(read_text(info, info.name))
         requires = headers.get_all("Requires-Dist") or _egg_requirements(folder)
@@ -128,16 +129,8 @@ def _mended(line: str) -> str:
 
 
 def _egg_requirements(folder: Path) -> list[str]:
-    """requires.txt has a section for each extra or marker: [test], [:python_version < "3.9"]."""
-    sections: dict[str, list[str]] = {"": []}
-    current = sections[""]
-    for listing in [*folder.glob("*.egg-info/requires.txt"), *folder.glob("*/*.egg-info/requires.txt")][:1]:
-        for line in filter(None, map(str.strip, read_text(listing, listing.name).split("\n"))):
-            if line.startswith("["):
-                current = sections.setdefault(line.strip("[]"), [])
-            else:
-                current.append(line)
-    return _with_extras(sections.pop(""), sections)
+    found = [*folder.glob("*.egg-info/requires.txt"), *folder.glob("*/*.egg-info/requires.txt")]
+    return (Distribution.at(found[0].parent).requires or []) if found else []
 
 
 def _with_extras(plain: list[str], optional: dict[str, list[str]]) -> list[str]:

@@ -3,7 +3,7 @@
 import re
 from bisect import bisect
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from packaging.version import Version
 
@@ -15,7 +15,7 @@ from torchkiln.spec.rules import matches
 
 
 def blockers(spec: Spec, flavor: Flavor) -> list[str]:
-    """What rules the flavor out, whichever torch it has."""
+    """Return what rules the flavor out, whichever torch it has."""
     causes = [
         f"{hint.what} is compiled for {hint.variant}, not {flavor.name} ({hint.origin})"
         for hint in spec.hints
@@ -32,14 +32,14 @@ def fits(spec: Spec, flavor: Flavor) -> bool:
 
 
 def fitting_flavors(spec: Spec) -> list[str]:
-    """Those that the file hints at come first. Single ROCm variants are left to `rocm`."""
+    """Return the flavors that fit, led by those that the file hints at. Single ROCm variants are left to `rocm`."""
     hinted = [hint.variant for hint in spec.hints if hint.variant in FLAVORS]
     names = dict.fromkeys(hinted + [name for name in FLAVORS if not Variant(name).rocm])
     return [name for name in names if fits(spec, FLAVORS[name])]
 
 
 def conflict_error(spec: Spec, flavor: Flavor, detail: str = "") -> Unsatisfiable:
-    """Every cause at once."""
+    """Return an error that gives every reason why the pins do not fit the flavor."""
     candidates = known_candidates(flavor)
     causes = blockers(spec, flavor) + (
         [] if candidate_sets(candidates, spec) else list(shortfalls(spec, candidates, flavor.name))
@@ -56,7 +56,7 @@ def conflict_error(spec: Spec, flavor: Flavor, detail: str = "") -> Unsatisfiabl
 
 
 def shortfalls(spec: Spec, candidates: Sequence[Candidate], who: str) -> Iterator[str]:
-    """Each pin that no candidate meets; failing that, the pins that do not go together."""
+    """Yield each pin that no candidate meets; failing that, the pins that do not go together."""
     alone = True
     matched = {candidate for choice in candidate_sets(candidates, Spec()) for candidate in choice.candidates}
     for pin in spec.torch:
@@ -81,7 +81,7 @@ def shortfalls(spec: Spec, candidates: Sequence[Candidate], who: str) -> Iterato
 
 
 def _choices(pin: Pin, releases: Sequence[Version]) -> str:
-    """The range of the releases; if the pin falls into a gap in it, the nearest on either side."""
+    """Describe the range of the releases or, if the pin falls into a gap, the nearest on either side."""
     for text in re.findall(r"==(\d+(?:\.\d+)*)", "".join(pin.ranges))[:1]:
         if 0 < (place := bisect(releases, Version(text))) < len(releases):
             return f"the nearest are {releases[place - 1]} and {releases[place]}"
@@ -93,7 +93,7 @@ def _span(what: str, versions: Sequence[Version]) -> str:
 
 
 def overridden(spec: Spec, flavor: Flavor) -> list[str]:
-    """Where the file asks for another variant than the flavor's."""
+    """Return where the file asks for another variant than the flavor's."""
     names = [variant.name for variant in flavor.variants]
     first = {hint.variant: hint for hint in reversed(spec.hints) if not hint.binding}
     if any(name in first for name in names):
@@ -107,9 +107,9 @@ def _spelled(name: str) -> str:
 
 
 def automatic_flavor(spec: Spec, site_flavors: Sequence[str] = ()) -> tuple[Flavor, str]:
-    """The flavor that the file was written for, unless it does not suit the site; and the evidence."""
+    """Return the flavor that the file was written for, unless it does not suit the site, and the evidence."""
     suitable = [name for name in site_flavors if fits(spec, FLAVORS[name])]
-    with suppress(*[InputError] * bool(suitable)):
+    with suppress(InputError) if suitable else nullcontext():
         flavor, evidence = _intended_flavor(spec)
         if not suitable or flavor.name in suitable:
             return flavor, evidence

@@ -21,7 +21,7 @@ class Candidate:
     variant: Variant
     python: str
     link: Link | None = None
-    """The wheel; a conda package has a `build` pattern instead."""
+    """This is the wheel. A conda package has a `build` pattern instead."""
     build: str = ""
 
     @property
@@ -46,7 +46,7 @@ class CandidateSet:
 
 
 def candidate_sets(candidates: Sequence[Candidate], spec: Spec) -> list[CandidateSet]:
-    """In the order of the candidates' variants, then by newest torch, then by newest Python."""
+    """Return the sets that meet the pins, in the order of the variants, then by newest torch and Python."""
     variants = list(dict.fromkeys(candidate.variant for candidate in candidates))
     shelves: dict[tuple[str, Variant, str], list[Candidate]] = {}
     pythons = [python for python in PYTHONS if all(allows_python(pin, python) for pin in spec.python)]
@@ -87,7 +87,7 @@ def allows_python(pin: Pin, python: str) -> bool:
 
 
 def known_candidates(flavor: Flavor) -> list[Candidate]:
-    """The flavor's builds according to flavors.toml, for advice that needs no network."""
+    """Return the flavor's builds according to flavors.toml, for advice that needs no network."""
     return [
         Candidate(name, version, variant, python)
         for variant in flavor.variants

@@ -20,13 +20,13 @@ class Selection:
     source: str
     choices: list[CandidateSet]
     silent: list[str]
-    """What went wrong with each better source that did not answer."""
+    """These say what went wrong with each better source that did not answer."""
 
 
 def select_source(
     project: Project, spec: Spec, flavor: Flavor, source: str, channels: Channels, as_of: date | None
 ) -> Selection:
-    """The first source that answers and has a build within the pins."""
+    """Return the first source that answers and has a build within the pins."""
     if advice.blockers(spec, flavor):
         raise advice.conflict_error(spec, flavor)
     bound = {hint.variant for hint in spec.hints if hint.binding}

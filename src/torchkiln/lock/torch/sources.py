@@ -17,7 +17,7 @@ from torchkiln.spec.pip_syntax import wheel_identity
 from torchkiln.target import PYTHONS, Target
 
 TITLES = {"pytorch": "PyTorch's index", "pypi": "PyPI", "conda-forge": "conda-forge"}
-"""In the order in which `auto` tries them."""
+"""`auto` tries the sources in this order."""
 
 
 def index_address(project: Project, source: str, variant: Variant) -> str:
@@ -42,7 +42,7 @@ def list_candidates(
 
 
 def family_links(project: Project, variant: Variant) -> dict[str, list[Link]]:
-    """What PyTorch's index has of Triton and the like. Its stale copies of other packages are never read."""
+    """Return what PyTorch's index has of Triton and the like. Its stale copies of other packages are never read."""
     index, names = index_address(project, "pytorch", variant), TRITONS + EXTENSIONS
     with ThreadPoolExecutor(8) as pool:
         pages = pool.map(lambda name: project_links(project.http, index, name), names)

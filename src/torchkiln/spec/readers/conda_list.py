@@ -14,8 +14,8 @@ _SIGNS = re.compile(
 _TABLE_ROW = re.compile(r"([\w.-]+)\s+(\d\S*)\s+(\S+)(?:\s+(\S+))?")
 
 
-def recognizes(text: str) -> bool:
-    if _SIGNS.search(text):
+def recognizes(source: Source) -> bool:
+    if _SIGNS.search(text := source.text):
         return True
     # Without build strings it shows only in that every pin has a single equals sign.
     pins = re.findall(r"^ *[\w.-]+ *(=+)", text, re.MULTILINE)

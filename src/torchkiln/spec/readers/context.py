@@ -1,7 +1,7 @@
 """The state that the readers share while they follow a file and its includes."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,11 +31,13 @@ class Source:
 class ReadContext:
     root: Path
     document: Document = field(default_factory=Document)
+    extras: Sequence[str] = ()
+    groups: Sequence[str] = ()
     _open: list[Source] = field(default_factory=list)
     _opened: int = 0
 
     def label(self, path: Path) -> str:
-        """The path from the project's folder, which holds on any machine that has the project."""
+        """Return the path from the project's folder, which holds on any machine that has the project."""
         return os.path.relpath(path, self.root)
 
     def is_open(self, path: Path) -> bool:

@@ -23,6 +23,13 @@ _SELECTORS |= {"win", "win64", "osx", "arm64", "aarch64", "ppc64le"}
 _OTHER_PLATFORM = "for another platform"
 
 
+def recognizes(source: Source) -> bool:
+    has_our_keys = re.search(r"(?im)^[ \t{\"']*(dependencies|channels|name|package)[\"' ]*:", source.text)
+    return bool(
+        has_our_keys or (source.path.suffix in (".yml", ".yaml") and re.search(r"(?m):( |$)|^ *- ", source.text))
+    )
+
+
 def read(context: ReadContext, source: Source) -> None:
     sections = [pair for top in compose(source) for pair in pairs(source, top)]
     keys = [key for key, _ in sections]
@@ -67,7 +74,7 @@ def _read_dependencies(context: ReadContext, source: Source, node: yaml.Node) ->
                 _add_conda(context, source, value, text_of(source, value), _selects(context, platform[1]))
             else:  # "- python: 3.10"
                 version = text_of(source, value)
-                _add_conda(context, source, value, f"{key}{'=' * version[:1].isdigit()}{version}", True)
+                _add_conda(context, source, value, key + re.sub(r"^(?=\d)", "=", version), True)
 
 
 def _selects(context: ReadContext, expression: str, *, negated: bool = False) -> bool:

@@ -88,7 +88,7 @@ def _add_dependencies(context: ReadContext, item: PipItem, path: Path, read_requ
 def read_project(
     context: ReadContext, source: Source, item: PipItem, groups: Sequence[str], read_requirements: ReadRequirements
 ) -> None:
-    """A pyproject.toml with the item's extras, and the setup files beside it if it leaves the dependencies to them."""
+    """Read a pyproject.toml with the item's extras, and the setup files beside it if it leaves the rest to them."""
     declares = pyproject_toml.declares_dependencies(source)
     pyproject_toml.read(context, source, item.extras if declares else (), groups, read_requirements, add)
     if not declares:

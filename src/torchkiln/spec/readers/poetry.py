@@ -28,13 +28,13 @@ def groups(poetry: Table) -> dict[str, list[str]]:
 
 
 def routes(poetry: Table) -> dict[str, str]:
-    """The name of the index that each package is sent to."""
+    """Return the name of the index that each package is sent to."""
     entries = poetry.get("dependencies", {}).items()
     return {canonicalize_name(n): e["source"] for n, e in entries if isinstance(e, dict) and "source" in e}
 
 
 def address(entry: Table) -> str:
-    """The pip address of a git, url or path table. uv's sources have the same keys."""
+    """Return the pip address of a git, url or path table. uv's sources have the same keys."""
     if "git" in entry:
         ref = entry.get("rev") or entry.get("tag") or entry.get("branch")
         url = "git+" + entry["git"].removeprefix("git+") + (f"@{ref}" if ref else "")
@@ -46,7 +46,7 @@ def address(entry: Table) -> str:
 
 
 def ranges(text: str) -> list[str]:
-    """The alternatives in a Poetry constraint, in PEP 440's form. Standard ranges pass unchanged."""
+    """Return the alternatives in a Poetry constraint, in PEP 440's form. Standard ranges pass unchanged."""
     alternatives = (re.findall(r"([<>=!~^]*)\s*([^\s,<>=!~^]+)", each) for each in re.split(r"\|+", text))
     return [",".join(filter(None, (_clause(*clause) for clause in each))) for each in alternatives]
 

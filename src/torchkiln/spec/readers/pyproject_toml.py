@@ -22,8 +22,12 @@ ReadRequirements = Callable[[ReadContext, Source], None]
 AddItem = Callable[[ReadContext, PipItem, Path, ReadRequirements], None]
 
 
+def recognizes(source: Source) -> bool:
+    return bool(re.search(r"(?m)^[ \t]*\[+ *(project|tool\.|build-system|dependency-groups)", source.text))
+
+
 def declares_dependencies(source: Source) -> bool:
-    """False for a file that only configures tools, or that leaves the dependencies to setup.py."""
+    """Return False for a file that only configures tools, or that leaves the dependencies to setup.py."""
     data = parse_toml(source.text, source.label)
     dynamic = _table(data, "project").get("dynamic")
     if _table(data, "tool", "poetry"):
@@ -130,7 +134,7 @@ class _File:
         return table[name]
 
     def listings(self) -> Iterator[str]:
-        """The requirements files that setuptools is told to read."""
+        """Yield the requirements files that setuptools is told to read."""
         optional = _normalized(_table(self.dynamic, "optional-dependencies"))
         for entry in (self.dynamic.get("dependencies"), *map(optional.get, self.chosen["extra"])):
             if entry:

@@ -88,7 +88,7 @@ def _apply(context: ReadContext, name: str, value: str, folder: Path, origin: Or
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Lines joined at backslashes, each with the number of its first line."""
+    """Yield lines joined at backslashes, each with the number of its first line."""
     start, parts = 1, []
     for number, line in enumerate([*text.split("\n"), ""], 1):
         line = _COMMENT.sub("", line).rstrip()

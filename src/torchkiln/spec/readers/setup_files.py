@@ -24,7 +24,7 @@ class SetupMetadata:
     install_requires: list[str] = field(default_factory=list)
     extras_require: dict[str, list[str]] = field(default_factory=dict)
     complete: bool = True
-    """False if the dependencies are computed in a way that cannot be followed."""
+    """This is false if the dependencies are computed in a way that cannot be followed."""
 
     def requires(self, extras: Iterable[str]) -> list[str]:
         return self.install_requires + [line for extra in extras for line in self.extras_require.get(extra, [])]
@@ -83,7 +83,7 @@ def _read_script(declared: SetupMetadata, text: str) -> None:
     if (requires and (literal is None or script.changes(requires))) or (not requires and None in given):
         # The commonest computation by far is reading a requirements file.
         named = re.findall(r"[\w./-]+\.txt", ast.unparse(requires or ast.Tuple([])))
-        named += ["requirements.txt"] * ("requirements.txt" in text)
+        named += re.findall(r"requirements\.txt", text)
         listing = next(filter(Path.is_file, map(declared.file.parent.joinpath, named)), None)
         declared.complete = listing is not None
         declared.install_requires += _listed(listing, set()) if listing else []
@@ -106,7 +106,7 @@ class _Script:
         return self._variables.get(node.id) if isinstance(node, ast.Name) else node
 
     def value(self, node: ast.expr | None, depth: int = 8) -> Any:
-        """As first assigned; None if it is computed."""
+        """Return a value as it is first assigned, or None if it is computed."""
         node = self.resolve(node)
         try:
             if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add) and depth:
@@ -116,7 +116,7 @@ class _Script:
             return None
 
     def changes(self, node: ast.expr) -> bool:
-        """Whether the script goes on to change a variable that this is made of."""
+        """Return whether the script goes on to change a variable that this is made of."""
         parts = (part for each in (node, self.resolve(node) or node) for part in ast.walk(each))
         return any(isinstance(part, ast.Name) and part.id in self._changed for part in parts)
 
@@ -132,7 +132,7 @@ def _extra(name: object) -> str:
 
 
 def _listed(path: Path, seen: set[Path]) -> list[str]:
-    """A requirements file's packages, with those of the files that it includes."""
+    """Return a requirements file's packages, with those of the files that it includes."""
     if path.resolve() in seen or not path.is_file():
         return []
     seen.add(path.resolve())

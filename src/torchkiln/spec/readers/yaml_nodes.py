@@ -13,7 +13,7 @@ _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
 def compose(source: Source) -> list[yaml.Node]:
-    """The top node of each document in the file."""
+    """Return the top node of each document in the file."""
     try:
         _check_limits(source)
         return [node for node in yaml.compose_all(source.text, _LOADER) if not is_empty(node)]
@@ -66,7 +66,7 @@ def entries(source: Source, node: yaml.Node) -> list[yaml.Node]:
 
 
 def pairs(source: Source, node: yaml.Node) -> list[tuple[str, yaml.Node]]:
-    """A mapping's keys in lower case, with their values. A repeated key is kept."""
+    """Return a mapping's keys in lower case, with their values. A repeated key is kept."""
     if not isinstance(node, yaml.MappingNode):
         hint = "an environment file has `dependencies:` and under it a list"
         raise InputError(f"expected `key: value` here ({origin_of(source, node)})", hint)

@@ -10,7 +10,7 @@ from typing import Any
 from torchkiln.errors import ToolFailed, Unavailable
 
 BLOCK = 1 << 17
-"""mksquashfs's default. A larger one would make each small read of `import torch` slower."""
+"""This is mksquashfs's default. A larger one would make each small read of `import torch` slower."""
 
 _DEFLATE_LEVEL, _ZSTD_LEVEL = 1, 3
 _STATE_AND_BUFFERS = (c_void_p, c_char_p, c_size_t, c_char_p, c_size_t)

@@ -14,7 +14,7 @@ from torchkiln.image.formats.squashfs.codec import BLOCK, Codec
 from torchkiln.process import stop_if_asked
 
 STORED = 1 << 24
-"""Marks the size of a block that is not compressed."""
+"""This marks the size of a block that is not compressed."""
 
 # where the index starts; the checksum
 _TRAILER = struct.Struct("<QI")
@@ -28,10 +28,10 @@ class Entry(NamedTuple):
     size: int = 0
     target: str = ""
     start: int = 0
-    """Where its first block is, from the start of the layer."""
+    """This is where its first block is, from the start of the layer."""
     blocks: tuple[int, ...] = ()
     fragment: int = -1
-    """For a file smaller than a block: which of the layer's shared blocks holds it."""
+    """A file that is smaller than a block lies in this one of the layer's shared blocks."""
     offset: int = 0
 
 
@@ -41,7 +41,7 @@ class Layer:
     data_size: int
     entries: list[Entry]
     fragments: list[tuple[int, int]]
-    """The start and size of each shared block."""
+    """These give the start and size of each shared block."""
 
 
 def read_layer(file: Path, codec: Codec) -> Layer | None:

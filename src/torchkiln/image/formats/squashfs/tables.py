@@ -36,7 +36,7 @@ class _Table:
 
     @property
     def position(self) -> tuple[int, int]:
-        """The start of the current block, and the offset in it once it is unpacked."""
+        """This is the start of the current block, and the offset in it once it is unpacked."""
         return len(self._packed), len(self._open)
 
     def write(self, data: bytes) -> None:
