@@ -5,6 +5,10 @@ from pathlib import Path
 
 from invoke import Collection
 
+from torchkiln.__main__ import prefer_own_packages
+
+prefer_own_packages()
+
 from torchkiln import process
 from torchkiln.cli import collection
 from torchkiln.cli.command import command, passthrough_args

@@ -15,6 +15,7 @@ from .errors import BenchError, DeviceError, UsageError
 _CHILD_JOBS: dict[str, Callable[..., None]] = {
     "torch": probe.try_torch,
     "imports": probe.try_imports,
+    "compile": probe.try_compile,
     "sample": sampling.sample,
     "all-reduce": sampling.all_reduce,
     "fit": fit.search,
@@ -101,9 +102,11 @@ def _bench(argv: Sequence[str]) -> int:
 
 
 def _doctor(argv: Sequence[str]) -> int:
-    options = _Parser("torchkiln-doctor", "Say whether torch can use its device, and why not.").parse_args(argv)
+    parser = _Parser("torchkiln-doctor", "Say whether torch can use its device, and why not.")
+    parser.add_argument("--compile", action="store_true", help="also try torch.compile, which can take a minute")
+    options = parser.parse_args(argv)
     devices.parse_device(options.device)
-    facts = probe.gather(options.device, _count(options.timeout, "seconds", children.TIME_LIMIT))
+    facts = probe.gather(options.device, _count(options.timeout, "seconds", children.TIME_LIMIT), options.compile)
     found = findings.judge(facts)
     report = {"format": 1, "findings": [asdict(finding) for finding in found], "facts": facts}
     print(json.dumps(report, indent=2) if options.json else output.findings_text(found))

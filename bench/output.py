@@ -59,12 +59,21 @@ def save(result: dict[str, Any], output: str) -> Path:
         build = result["build"] or {"name": "python", "id": "unlocked"}
         moment = re.sub(r"[-:.]|\+.*", "", result["created"])
         path /= f"{build['name']}-{build['id']}-{moment}-{result['host']['name']}.json"
-    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
-        draft.replace(path)
+        _write(path, json.dumps(result, indent=2) + "\n")
     except OSError as error:
         hint = "name a writable place with --output; in a container it must be bound in"
         raise BenchError(f"cannot write {path}: {error.strerror}", hint) from error
     return path
+
+
+def _write(path: Path, text: str) -> None:
+    """Write to what the path names. A link is followed, and a pipe or a device gets the text directly."""
+    if path.exists() and not path.is_file():
+        path.write_text(text, encoding="utf-8")
+        return
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.{os.getpid()}.part")
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(target)

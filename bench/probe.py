@@ -6,6 +6,7 @@ import ctypes
 import importlib
 import importlib.util
 import os
+import tempfile
 from time import perf_counter
 from typing import Any, Sequence
 
@@ -14,13 +15,25 @@ from .errors import DeviceError
 from .workloads import BACKWARD, MATMUL
 
 _COMPANIONS = ("torchvision", "torchaudio")
+# These load a library that no wheel brings, so they are tried even if only another package asked for them.
+_LOADERS = {"mpi4py": "mpi4py.MPI", "torchcodec": "torchcodec.decoders"}
 
 
-def gather(device: str, seconds: float) -> dict[str, Any]:
+def gather(device: str, seconds: float, compiling: bool = False) -> dict[str, Any]:
     gathered = {**without_torch(device), **children.ask("torch", {"device": device}, seconds)}
-    companions = [name for name in _COMPANIONS if name in gathered["environment"]["packages"]]
-    modules = sorted({*facts.manifest().get("imports", ()), *companions}) if "torch" in gathered else []
-    return {**gathered, "imports": _try_imports(modules, seconds)}
+    if "torch" not in gathered:
+        return {**gathered, "imports": {}}
+    installed = gathered["environment"]["packages"]
+    modules = sorted({*facts.manifest().get("imports", ()), *(name for name in _COMPANIONS if name in installed)})
+    loaders = [module for name, module in _LOADERS.items() if name in installed]
+    imports = _try_imports([*modules, *loaders], seconds)
+    for module in loaders:  # only its failure is news, and that outweighs the success of its top module
+        top = module.partition(".")[0]
+        imports.pop(top if imports[module] else module, None)
+    if compiling and gathered.get("devices"):
+        told = children.ask("compile", {"device": gathered["devices"][0]["id"]}, seconds)
+        gathered["compile"] = {"device": gathered["devices"][0]["id"], "failure": told.get("ended")}
+    return {**gathered, "imports": imports}
 
 
 def without_torch(device: str) -> dict[str, Any]:
@@ -49,8 +62,31 @@ def _try_imports(waiting: list[str], seconds: float) -> dict[str, str | None]:
 
 
 def try_imports(tell: children.Tell, modules: Sequence[str]) -> None:
+    os.environ["MPI4PY_RC_INITIALIZE"] = "false"  # starting MPI could hang outside a launcher
     for name in modules:
         tell(name, children.failure(importlib.import_module, name))
+
+
+def try_compile(tell: children.Tell, device: str) -> None:
+    """Compile and run a small function, with empty caches so that nothing is taken from an earlier success."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=folder, TORCHINDUCTOR_COMPILE_THREADS="1")
+        torch = importlib.import_module("torch")
+        if not hasattr(torch, "compile"):
+            raise RuntimeError("it came with torch 2.0")
+
+        def function(x: Any) -> Any:
+            return (x.sin() * 2).sum(dim=1)
+
+        x = torch.rand(512, 512, device=device)  # large enough for OpenMP
+        try:
+            right = torch.allclose(torch.compile(function)(x), function(x), rtol=1e-3)
+        except Exception as error:  # the first line is seldom the cause
+            lines = str(error).strip().splitlines()
+            causes = [line for line in lines if "error:" in line.lower()] or lines or [type(error).__name__]
+            raise RuntimeError(causes[-1].strip()[:300]) from error
+        if not right:
+            raise ArithmeticError("the compiled function gave a wrong result")
 
 
 def import_torch(tell: children.Tell) -> Any:

@@ -42,6 +42,7 @@ def gather() -> dict[str, Any]:
         "bound_needs": {path.name: need for path in listing(BOUND_LIBRARIES) for need in _glibc_needed(path)},
         "compiler": _compiler_failure(),
         "caches": _caches(),
+        "extension_locks": _extension_locks(),
         "dangling": [name for name in _CERTIFICATES if not os.path.exists(os.environ.get(name) or "/")],  # noqa: PTH110
         "infiniband": bool(listing(Path("/sys/class/infiniband"))),
         "verbs": not failure(ctypes.CDLL, "libibverbs.so.1"),
@@ -126,6 +127,13 @@ def _caches() -> dict[str, dict[str, str]]:
     mounts = read(Path("/proc/mounts"))
     paths = {name: os.environ.get(name) or default for name, default in defaults.items()}
     return {name: {"path": path, "disk": file_system(os.path.realpath(path), mounts)} for name, path in paths.items()}
+
+
+def _extension_locks() -> list[str]:
+    """torch waits for ever on the file that a killed compile leaves. A running compile has one too."""
+    cache = os.environ.get("XDG_CACHE_HOME") or f"{os.environ.get('HOME', '/')}/.cache"
+    folder = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or f"{cache}/torch_extensions")
+    return [str(path) for pattern in ("*/lock", "*/*/lock") for path in listing(folder, pattern)]
 
 
 def file_system(path: str, mounts: str) -> str:

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.containers import RICH, busybox_layer, running_dockerd, running_registry
+from tests.support.fuzzing import FUZZ
 from tests.support.server import Server
 from tests.support.slurm import running_slurm
 from tests.support.user import REPOSITORY, User
@@ -17,7 +18,7 @@ from torchkiln.project import Project
 from torchkiln.reporter import Reporter
 from torchkiln.settings import load_settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.register_profile("seeded", derandomize=not FUZZ, deadline=None, database=None, max_examples=FUZZ or 200)
 settings.load_profile("seeded")
 
 RELEASES = {

@@ -1,6 +1,9 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from torchkiln.files import replacing, scratch
+from torchkiln.files import replacing, write_atomic
 
 
 def test_an_interrupted_write_leaves_the_old_file(tmp_path):
@@ -15,9 +18,14 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
-def test_scratch_clears_what_dead_runs_left_and_spares_living_ones(tmp_path):
-    (tmp_path / f"{0:012}/big").mkdir(parents=True)
-    (tmp_path / f"{0:012}.claim").touch()
-    with scratch(tmp_path) as first, scratch(tmp_path) as second:
-        assert {path for path in tmp_path.iterdir() if path.is_dir()} == {first, second}
-    assert not list(tmp_path.iterdir())
+def test_a_write_goes_to_what_its_path_names(tmp_path):
+    (tmp_path / "real").write_text("old")
+    (tmp_path / "real").chmod(0o750)
+    (tmp_path / "link").symlink_to("real")
+    write_atomic(tmp_path / "link", "new")
+    assert ((tmp_path / "real").read_text(), (tmp_path / "real").stat().st_mode & 0o777) == ("new", 0o750)
+    os.mkfifo(tmp_path / "pipe")
+    with ThreadPoolExecutor() as pool:
+        read = pool.submit((tmp_path / "pipe").read_text)
+        write_atomic(tmp_path / "pipe", "through")
+    assert (read.result(), (tmp_path / "pipe").is_fifo(), (tmp_path / "link").is_symlink()) == ("through", True, True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import PurePath
 from typing import Iterator
 
@@ -18,6 +19,14 @@ def judge(case: Case) -> Iterator[Finding]:
     if around["compiler"] and numbers(case["torch"]["version"]) >= (2,):
         fix = "build with the setting compiler = true, or load a compiler's module for a plain environment"
         yield Finding("no-compiler", "warning", f"torch.compile will fail: {around['compiler']}", fix)
+    if case["compile"] and case["compile"]["failure"]:
+        fix = "it needs torch 2, a C++ compiler with OpenMP, Python's headers and, on a GPU, torch's own Triton"
+        yield Finding("compile-failed", "error", f"torch.compile fails: {case['compile']['failure']}", fix)
+    elif case["compile"]:
+        yield Finding("compile-works", "ok", f"torch.compile works on {case['compile']['device']}")
+    for path in around.get("extension_locks", ()):
+        message = f"{path} is left by a compile, and loading that extension waits until it is gone"
+        yield Finding("extension-lock", "warning", message, f"if no job is compiling now: rm {shlex.quote(path)}")
     for name in around["dangling"]:
         message = f"{name} names a path that is not here, so HTTPS will fail"
         yield Finding("certificates-missing", "warning", message, f"unset {name}")

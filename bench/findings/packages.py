@@ -15,6 +15,8 @@ _KNOWN_FAILURES = {
         "another CUDA's library won over torch's own: module unload cuda, or unset LD_LIBRARY_PATH"
     ),
     r"GLIBC_[\d.]+' not found": "this glibc is too old for it: use an image, or lock with TORCHKILN_GLIBC=2.17",
+    r"libmpi|MPI library": "add openmpi to the spec's conda packages, or build on a --base that has MPI",
+    r"libtorchcodec|libav(codec|util)": "it needs FFmpeg, and a release made for this torch: torchkiln build --upgrade",
     r"libGL\.so|libglib|libxcb": "use opencv-python-headless, or add libgl and libglib to the spec's conda packages",
     r"_ARRAY_API|compiled using NumPy 1": "pin numpy<2",
     r"too much memory": "give the job more memory, as in --mem=16G",

@@ -13,7 +13,7 @@
 version: 1
 metadata:
   content_hash:
-    linux-64: f60f655c02f953e6126cb06baa5fe0133d30c2cb476aa6ed3a4c4763da56c5ce
+    linux-64: 5224a623bce663513e0e430b13cb00e362efb4e530ff49a072b0dd047c9f01f6
   channels:
   - url: ${CONDA_CHANNEL_ALIAS}/conda-forge
     used_env_vars: []
@@ -742,6 +742,20 @@ package:
   hash:
     md5: ee6c0cd80a60961a1f48aa3e0b91f986
     sha256: 5d46557214ed184381dafe835b7c94a474a1c3b307a08a250b1ea4779b44ffb3
+  category: main
+  optional: false
+- name: ninja
+  version: 1.13.2
+  manager: conda
+  platform: linux-64
+  dependencies:
+    __glibc: '>=2.17,<3.0.a0'
+    libgcc: '>=14'
+    libstdcxx: '>=14'
+  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/linux-64/ninja-1.13.2-h171cf75_1.conda
+  hash:
+    md5: 2db7a395d7dc2b6ed5effaf68fb99443
+    sha256: 2b5f2e865122f9fc0637f520a7cb22e16b9727b2db6761ee16cb5e6404412c81
   category: main
   optional: false
 - name: openssl

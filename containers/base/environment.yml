@@ -33,3 +33,4 @@ dependencies:
   - binutils
   - gxx=13
   - make
+  - ninja  # torch.utils.cpp_extension builds with it

@@ -1,13 +1,17 @@
 """The cache: its folders, its working space, and the locks that let several runs share it."""
 
-import fcntl
-from collections.abc import Iterator
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
-from torchkiln.files import fingerprint, flock, scratch
+from torchkiln.claims import scratch, try_flock, try_lock
+from torchkiln.files import fingerprint
+from torchkiln.process import stop_if_asked
 from torchkiln.reporter import Reporter
 
 
@@ -42,22 +46,30 @@ class Cache:
     def scratch(self) -> AbstractContextManager[Path]:
         return scratch(self.work)
 
-    @contextmanager
-    def lock_path(self, path: Path) -> Iterator[None]:
+    def lock_path(self, path: Path) -> AbstractContextManager[None]:
         """Keep other torchkiln processes away from a path, waiting for any that is working on it."""
-        guard = self.root / "guards" / fingerprint(str(path.resolve()))[:16]
-        with flock(guard, fcntl.LOCK_EX | fcntl.LOCK_NB) as held:
-            if held:
-                yield
-                return
-        self.reporter.note(f"waiting for another torchkiln that is working on {path}")
-        with flock(guard, fcntl.LOCK_EX):
-            yield
+        name = self.root / "guards" / fingerprint(str(path.resolve()))[:16]
+        return self._wait(lambda: try_lock(name), f"that is working on {path}")
 
-    def shared_lock(self) -> AbstractContextManager[bool]:
+    def shared_lock(self) -> AbstractContextManager[None]:
         """Keep `clean` away. Any number of builds may hold this lock at once."""
-        return flock(self.root / "guards/cache", fcntl.LOCK_SH)
+        return self._wait(lambda: self.try_lock_all(shared=True), f"that is cleaning the cache {self.root}")
 
-    def exclusive_lock(self) -> AbstractContextManager[bool]:
-        """Try to lock the cache exclusively, and yield whether that succeeded."""
-        return flock(self.root / "guards/cache", fcntl.LOCK_EX | fcntl.LOCK_NB)
+    @contextmanager
+    def try_lock_all(self, *, shared: bool = False) -> Iterator[str]:
+        """Try once to lock the whole cache. Yield who is in the way, which is nobody ("") if the lock is now held."""
+        name = self.root / "guards/cache"
+        with try_lock(name, shared=shared) as rival, name.open("a+") as file:
+            yield rival or ("" if try_flock(file, shared=shared) else "an older release")
+
+    @contextmanager
+    def _wait(self, attempt: Callable[[], AbstractContextManager[str]], doing: str) -> Iterator[None]:
+        for tries in itertools.count():
+            with attempt() as rival:
+                if not rival:
+                    yield
+                    return
+            if tries == 1:  # two that came at the same moment both step back once
+                self.reporter.note(f"waiting for another torchkiln {doing} ({rival})")
+            stop_if_asked()
+            time.sleep(random.uniform(0.05, 0.5))

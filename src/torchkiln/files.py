@@ -1,6 +1,5 @@
-"""Writing, hashing and locking files so that an interruption loses nothing."""
+"""Writing, hashing and removing files so that an interruption loses nothing."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -11,8 +10,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from torchkiln.waiting import waiting_for
+
 CHUNK = 1 << 20
-BY_PRODUCTS = shutil.ignore_patterns(".git", ".venv", ".*_cache", "__pycache__", "*.egg-info", "build")
 
 
 @contextmanager
@@ -28,10 +28,30 @@ def replacing(target: Path) -> Iterator[Path]:
 
 
 def write_atomic(target: Path, content: str | bytes) -> None:
+    """Write to what the path names. A link is followed, and a pipe or a device gets the bytes directly."""
+    data = content.encode() if isinstance(content, str) else content
+    if str(target).startswith(("/dev/std", "/dev/fd/", "/proc/")) or (target.exists() and not target.is_file()):
+        with waiting_for(f"a program to read {target}"), target.open("ab") as file:
+            file.write(data)
+        return
+    target = Path(os.path.realpath(target))
     with replacing(target) as draft, draft.open("wb") as file:
-        file.write(content.encode() if isinstance(content, str) else content)
+        if target.exists():
+            shutil.copymode(target, draft)
+        file.write(data)
         file.flush()
         os.fsync(file.fileno())
+
+
+def ignore_in_git(folder: Path) -> None:
+    """Make a folder for large or passing files. If it is new, it keeps itself out of git."""
+    if not folder.exists():
+        write_atomic(folder / ".gitignore", "# torchkiln made this folder.\n*\n")
+
+
+def stays_inside(path: Path, folder: Path) -> bool:
+    """Return whether a path leads to somewhere in the folder, whichever links are on its way."""
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
 
 
 def overwrite(target: Path, content: str | bytes, mode: int = 0o644) -> None:
@@ -61,17 +81,6 @@ def sha256_file(path: Path) -> str:
     return sha256(read_chunks(path))
 
 
-def tree_digest(folder: Path) -> str:
-    """Return a sha256 of the names and contents in a source folder."""
-    digests: dict[str, str] = {}
-    for parent, folders, names in os.walk(folder):
-        left_out = BY_PRODUCTS(parent, folders + names)
-        folders[:] = set(folders) - left_out
-        paths = (Path(parent, name) for name in set(names) - left_out)
-        digests |= {str(path.relative_to(folder)): sha256_file(path) for path in paths if path.is_file()}
-    return fingerprint(digests)
-
-
 def fingerprint(value: object) -> str:
     """Return a stable sha256 of JSON-like data."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
@@ -87,54 +96,13 @@ def disk_usage(path: Path) -> int:
     return total
 
 
-def remove_tree(folder: Path) -> None:
-    """Remove a folder of ours, read-only subfolders included."""
-    shutil.rmtree(folder, ignore_errors=True)
-    if folder.exists():
-        for parent, _, _ in os.walk(folder):
+def remove_tree(path: Path) -> None:
+    """Remove a file or a folder of ours, read-only subfolders included, as far as that is possible."""
+    with suppress(OSError):
+        path.unlink()
+    shutil.rmtree(path, ignore_errors=True)
+    if path.exists():
+        for parent, _, _ in os.walk(path):
             with suppress(OSError):
                 Path(parent).chmod(0o700)
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextmanager
-def flock(path: Path, operation: int) -> Iterator[bool]:
-    """Lock a file, and yield whether that succeeded. Only an operation that does not wait can fail."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+") as file:
-        try:
-            fcntl.flock(file, operation)
-            held = True
-        except BlockingIOError:
-            held = False
-        yield held
-
-
-@contextmanager
-def scratch(parent: Path) -> Iterator[Path]:
-    """Yield a private folder that is removed afterwards. Those that killed runs left behind go first."""
-    for leftover in abandoned_scratch(parent):
-        if leftover.suffix:
-            _release(leftover)
-    claim = parent / f"{secrets.token_hex(6)}.claim"
-    with flock(claim, fcntl.LOCK_EX):
-        try:
-            claim.with_suffix("").mkdir(mode=0o700)
-            yield claim.with_suffix("")
-        finally:
-            _release(claim)
-
-
-def abandoned_scratch(parent: Path) -> Iterator[Path]:
-    """Yield what killed runs left: each folder, and then its claim."""
-    for claim in parent.glob(f"{'[0-9a-f]' * 12}.claim"):
-        # A claim that can be locked has no living owner.
-        if claim.with_suffix("").is_dir():
-            with suppress(OSError), flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB) as held:
-                if held:
-                    yield from (claim.with_suffix(""), claim)
-
-
-def _release(claim: Path) -> None:
-    remove_tree(claim.with_suffix(""))
-    claim.unlink(missing_ok=True)
+        shutil.rmtree(path, ignore_errors=True)

@@ -149,9 +149,17 @@ def run_attached(argv: Argv, *, env: Mapping[str, str] | None = None, cwd: Path 
             signal.signal(number, handler)
 
 
+def set_for_libraries(variables: Mapping[str, str]) -> None:
+    """Set variables for the compiled libraries in this process. Children get os.environ, which stays the user's."""
+    for name, value in variables.items():
+        os.putenv(name, value)
+
+
 def _start(argv: Argv, env: Mapping[str, str] | None, **options: Any) -> "subprocess.Popen[str]":
     try:
-        return subprocess.Popen(argv, env=env, encoding="utf-8", errors="replace", **options)
+        return subprocess.Popen(
+            argv, env=os.environ if env is None else env, encoding="utf-8", errors="replace", **options
+        )
     except OSError as error:
         hint = "check that it exists and that its file system allows running programs"
         raise Unavailable(f"cannot start {argv[0]}: {error.strerror}", hint) from error

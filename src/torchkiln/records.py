@@ -1,11 +1,14 @@
 """JSON files that users keep: each carries a format number and is validated when read."""
 
 import json
-from typing import TypeVar
+from pathlib import Path
+from typing import ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from torchkiln.errors import InputError, NewerFormat
+
+_MOST_BYTES = 8 << 20
 
 
 class Model(BaseModel):
@@ -16,9 +19,11 @@ class Record(Model):
     """The top of a stored file. The default of `format` is the newest one that can be read."""
 
     format: int = 1
+    added_later: ClassVar[set[str]] = set()
+    """These fields came after a release. A file that lacks them is written back without them."""
 
     def to_json(self) -> str:
-        return self.model_dump_json(indent=2) + "\n"
+        return self.model_dump_json(indent=2, exclude=self.added_later - self.model_fields_set) + "\n"
 
 
 R = TypeVar("R", bound=Record)
@@ -42,3 +47,12 @@ def parse_record(kind: type[R], text: str | bytes, label: str, remedy: str) -> R
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
         raise InputError(f"{label} is damaged: {field}: {first['msg']}", remedy) from error
+
+
+def read_record(kind: type[R], path: Path, label: str, remedy: str) -> R:
+    """Read a file that lies among the user's own. One that cannot be ours is refused before it is parsed."""
+    if not path.is_file() or path.stat().st_size > _MOST_BYTES:
+        raise InputError(
+            f"{label} is not a file of up to {_MOST_BYTES >> 20} MiB, so torchkiln did not write it", remedy
+        )
+    return parse_record(kind, path.read_bytes(), label, remedy)

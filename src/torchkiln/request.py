@@ -34,7 +34,9 @@ class LockRequest:
 class BuildRequest:
     lock: LockRequest = field(default_factory=LockRequest)
     format: str = _flag("sif, docker, or env for a cluster with no container runtime.", "sif")
-    base: str = _flag("Build on a registry image, a SIF, an archive or a Dockerfile instead of the built-in base.", "")
+    base: str = _flag(
+        "Build on a registry image, a SIF, an archive or a Dockerfile. It is kept until you give none.", ""
+    )
     build_arg: Sequence[str] = _flag("NAME=VALUE for an ARG of that Dockerfile; may be repeated.", ())
     compress: str = _flag("gzip, which every runtime opens, or zstd, which is quicker to decompress.", "")
     locked: bool = _flag("Refuse a stale lock instead of refreshing it.", False)

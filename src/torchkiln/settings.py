@@ -13,6 +13,8 @@ from torchkiln.text import Origin, line_of, parse_toml, read_text
 FILE_NAME = "torchkiln.toml"
 SOURCES = ("auto", "pytorch", "pypi", "conda-forge")
 COMPRESSIONS = ("gzip", "zstd")
+GLIBCS = ("2.17", "2.28", *(f"2.{minor}" for minor in range(31, 40)))
+"""uv can solve for these. The last is that of the built-in base."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,11 @@ def load_settings(root: Path, environ: Mapping[str, str]) -> Settings:
     values.setdefault("models_dir", Path(environ.get("HF_HOME") or models))
     values |= {key: root / value.expanduser() for key, value in values.items() if isinstance(value, Path)}
     return Settings(**values)
+
+
+def glibc_setting_for(version: str) -> str:
+    """Return the newest value of the `glibc` setting that a system with this glibc can run."""
+    return max((each for each in GLIBCS if int(each[2:]) <= int(version.split(".")[1])), default=GLIBCS[0])
 
 
 def _read_file(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, Any]]:
@@ -147,7 +154,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "flavor": str,
     "source": _choice(SOURCES),
     "torch_index": _matching(r"(https?|file)://\S+", "write the address before /cu121/, with its https://"),
-    "glibc": _matching(r"2\.(17|28|3[1-9])", "write 2.17, 2.28 or one of 2.31 to 2.39"),
+    "glibc": _matching("|".join(map(re.escape, GLIBCS)), "write 2.17, 2.28 or one of 2.31 to 2.39"),
     "compress": _choice(COMPRESSIONS),
     "compiler": _boolean,
     "runtime": str,

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import tomli
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from torchkiln import process
 from torchkiln.durations import parse_duration
 from torchkiln.errors import InputError, suggest
 from torchkiln.project import Project
@@ -66,6 +67,7 @@ class Site(_Strict):
     zstd: bool = False
     modules: tuple[Line, ...] = ()
     binds: tuple[Line, ...] = ()
+    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], Line] = Field(default_factory=dict)
     local_dir: Line = "/tmp"
     heavy_work_on_login: bool = True
     interactive_command: Line = ""
@@ -75,6 +77,8 @@ class Site(_Strict):
     rejects: tuple[Line, ...] = ()
     cores_per_gpu: Amount = 0
     gpus: Gpus | None = None
+    gpu_aliases: dict[Line, Line] = Field(default_factory=dict)
+    """This maps other names of a GPU type to Slurm's."""
     driver: Annotated[str, Field(pattern=r"^(\d+(\.\d+)*)?$")] = ""
     unit: Line = "SU"
     minimum_charge: Seconds = 0
@@ -103,7 +107,9 @@ def find_site(project: Project, name: str = "") -> Site:
     names = " ".join(_host_names())
     for site in reversed(sites.values()):  # the user's own come last, and win
         if site.hosts and any(re.search(site.hosts, each, re.IGNORECASE) for each in names.split()):
-            project.reporter.note(f"site: {site.name}, going by the host's name; --site chooses another")
+            project.reporter.note(
+                f"site: {site.name}, going by the name of the host or its cluster; --site chooses another"
+            )
             return site
     return sites["generic"]
 
@@ -128,7 +134,11 @@ def _merged(shipped: dict[str, Any], own: dict[str, Any], *, names: bool = False
         key = written if names else written.strip().lower().replace("-", "_")
         if isinstance(value, dict) and (names or key != "gpus"):
             before = shipped.get(key)
-            value = _merged(before if isinstance(before, dict) else {}, value, names=key == "partitions" and not names)
+            value = _merged(
+                before if isinstance(before, dict) else {},
+                value,
+                names=key in ("partitions", "env", "gpu_aliases") and not names,
+            )
         joined[key] = value
     return joined
 
@@ -150,6 +160,10 @@ def _bad_profile(project: Project, name: str, error: ValidationError) -> InputEr
 
 
 def _host_names() -> list[str]:
-    names = [socket.gethostname(), os.environ.get("SLURM_CLUSTER_NAME", "")]
+    host, cluster = socket.gethostname(), os.environ.get("SLURM_CLUSTER_NAME", "")
+    # Only jobs have that variable, and a login node's own name may say nothing.
+    if not cluster and shutil.which("scontrol") and shutil.which("timeout"):
+        shown = process.capture(["timeout", "3", "scontrol", "show", "config"]).stdout
+        cluster = " ".join(re.findall(r"(?m)^ClusterName *= *(\S+)", shown))
     # A lookup can take seconds on a laptop, and is of use only on a cluster.
-    return [*names, socket.getfqdn()] if shutil.which("sbatch") else names
+    return [host, cluster, socket.getfqdn()] if shutil.which("sbatch") else [host, cluster]

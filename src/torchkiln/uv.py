@@ -1,5 +1,6 @@
 """Running uv with the user's network and none of their other options."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -30,9 +31,11 @@ def run_uv(
     # In a private file, since any user of a login node can read a command line.
     config = work / "uv.toml"
     defaults = [(url, False) for url in indexes] + [(project.mirrors.pip_index, True)]
-    entries = [{"url": url, "default": default, "ignore-error-codes": [403]} for url, default in defaults]
+    entries = [{"url": url, "default": default} for url, default in defaults]
     config.write_text(tomli_w.dumps({"index": entries, "dependency-metadata": list(metadata)}), encoding="utf-8")
+    no_proxy = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
     environment = project.mirrors.tool_environment() | {
+        **dict.fromkeys(("NO_PROXY", "no_proxy"), f"127.0.0.1,{no_proxy}"),
         "TMPDIR": str(work),
         "UV_CACHE_DIR": str(project.cache.path(Bucket.TOOL_CACHES) / "uv"),
         "UV_CONCURRENT_INSTALLS": str(project.jobs),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -46,6 +47,15 @@ def test_a_registry_base_is_locked_by_its_digest(user, debian, registry):
     assert done.stdout == "first []\n/usr/bin/apt-get\n/opt/env/bin/python\nran\n"
     registry.push("moving", debian[2], {"Env": [PATH, "SITE=second"]})
     assert user.json("build", "--flavor", "cpu", "--base", base, "--no-check", "--locked")["builds"][0]["reused"]
+
+    listed = user("run", "--image", "cpu", "--", "/sbin/ldconfig", "-p").stdout
+    assert re.search(r"libz\.so\.1 .* => /(usr/)?lib/x86_64-linux-gnu/", listed)
+    assert re.search(r"libsqlite3\.so\.0 .* => /opt/env/lib/", listed)
+    assert f"base: {base}, as out/cpu.sif has" in user("build", "--flavor", "cpu", "--no-check").stderr
+    assert user.json("inspect", "cpu")["base"]
+    for options in (("--base", "none"), ()):
+        user("build", "--flavor", "cpu", "--no-check", *options)
+        assert user.json("inspect", "cpu")["base"] is None
 
 
 def test_a_dockerfile_base_brings_apt_packages_into_either_format(user, debian, client):

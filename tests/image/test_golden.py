@@ -69,6 +69,7 @@ def test_the_bytes_change_only_with_a_format_number(project, plan, torch_index, 
         {"compiler": True},
         {"base": Base("base.sif", "identity")},
         {"version": "1"},
+        {"build_variables": {"TORCH_CUDA_ARCH_LIST": "8.0"}},
         {"shipped": SHIPPED | {".singularity.d/runscript": b"#!/bin/bash\n"}},
     ],
     ids=lambda change: next(iter(change)),
@@ -106,7 +107,9 @@ def test_a_comment_in_every_source_file_changes_no_key_and_no_byte(user, tmp_pat
         shutil.copytree(REPOSITORY / name, tmp_path / "edited" / name)
     for path in (tmp_path / "edited/src").rglob("*.py"):
         path.write_text(f"# A comment.\n{path.read_text()}")
-    start = f"import sys; sys.path.insert(0, {str(tmp_path / 'edited/src')!r}); import torchkiln.__main__"
+    start = (
+        f"import sys; sys.path.insert(0, {str(tmp_path / 'edited/src')!r}); from torchkiln.__main__ import main; main()"
+    )
     user.program = [user.program[0], "-c", start]
     reused, _, total = user("build", "--flavor", "cpu", "--no-check").stderr.partition(" packages are")[0].split()[-3:]
     assert (reused, sha256_file(user.folder / "out/cpu.sif")) == (total, before)

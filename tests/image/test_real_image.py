@@ -63,7 +63,7 @@ def test_what_the_image_holds(real):
     script = """
         set -e
         cmp envs/cpu/conda-lock.yml /opt/env/share/torchkiln/lock/conda-lock.yml
-        for tool in pip awk curl find grep less ps sed tar g++ make ldd; do command -v $tool; done
+        for tool in pip awk curl find grep less ps sed tar g++ make ninja ldd; do command -v $tool; done
         ls /opt/env/lib/python3.10/site-packages/torch/__pycache__/__init__.*.pyc
         python -c 'import ssl; assert ssl.create_default_context().get_ca_certs()'
         ! grep -rl "$TORCHKILN_CACHE" /opt/env/bin /opt/env/conda-meta /usr/conda-meta /etc
@@ -72,9 +72,19 @@ def test_what_the_image_holds(real):
 
 
 @pytest.mark.thorough
-def test_torch_compile(real, tmp_path):
-    code = "import torch; print(torch.compile(lambda x: x * 2 + 1)(torch.ones(2)).tolist())"
-    assert real.python("cpu", code, TORCHINDUCTOR_CACHE_DIR=str(tmp_path), CXX="/gone/g++") == "[3.0, 3.0]"
+def test_torch_compile(real):
+    found = real.json("doctor", "--image", "cpu", "--compile", CXX="/gone/g++")["findings"]
+    assert "compile-works" in [finding["id"] for finding in found]
+
+
+@pytest.mark.thorough
+def test_an_extension_is_compiled_at_run_time_and_its_stale_lock_is_named(real, tmp_path):
+    source = '#include <pybind11/pybind11.h>\nPYBIND11_MODULE(one, m) { m.def("f", [] { return 7; }); }'
+    (tmp_path / "one.cpp").write_text(source)
+    code = f"import torch.utils.cpp_extension as e; print(e.load('one', [{str(tmp_path / 'one.cpp')!r}]).f())"
+    assert real.python("cpu", code, TORCH_EXTENSIONS_DIR=str(tmp_path)) == "7"
+    (tmp_path / "one/lock").touch()
+    assert f"rm {tmp_path}/one/lock" in real("doctor", "--image", "cpu", TORCH_EXTENSIONS_DIR=str(tmp_path)).stdout
 
 
 def test_triton_can_link_with_the_driver_that_nv_binds(real, toolchain, tmp_path):

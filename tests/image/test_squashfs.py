@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.fuzzing import seeds
 from torchkiln.image.formats import sif
 from torchkiln.image.formats.linker_cache import linker_cache
 from torchkiln.image.formats.squashfs.codec import BLOCK, Codec
@@ -71,6 +72,28 @@ def test_every_kind_of_file_comes_back(round_trip, compress):
     # More entries than one header, one block of metadata or a plain folder inode can hold.
     second = {f"many/{number:040}": noise(number % 900) for number in range(4000)}
     assert round_trip(first, {"empty": None}, second, compress=compress) == first | second
+
+
+@pytest.mark.parametrize("seed", seeds(8))
+def test_random_layers_come_back(round_trip, seed):
+    chance = random.Random(seed)
+
+    def content():
+        size = max(0, chance.choice([0, 100, 8192, BLOCK // 2, BLOCK, 3 * BLOCK]) + chance.randint(-2, 2))
+        pieces = [chance.randbytes(size), bytes(size), (b"text" * size)[:size], bytes(size) + chance.randbytes(size)]
+        return chance.choice([*pieces, "gone/" + "t" * chance.randint(1, 4000)])
+
+    def path():
+        folders = chance.choices(["a", "é", "a b", "Z" * 255], k=chance.randint(0, 4))
+        name = bytes(chance.choices(range(48, 256), k=chance.choice([1, 2, 30, 254])))
+        return "/".join([*folders, os.fsdecode(b"." + name)])
+
+    trees = [{path(): content() for _ in range(chance.choice([1, 5, 60]))} for _ in range(chance.randint(1, 3))]
+    trees.append(
+        {f"wide/{number}{'w' * chance.randint(0, 200)}": b"" for number in range(chance.choice([1, 257, 900]))}
+    )
+    expected = {name: each for tree in trees for name, each in tree.items()}
+    assert round_trip(*trees, compress=chance.choice(["gzip", "zstd"])) == expected
 
 
 def test_layers_lie_over_each_other_as_if_unpacked(round_trip):

@@ -1,8 +1,10 @@
 import json
+import re
 import shutil
 
 import pytest
 
+from tests.support.released import RELEASED
 from torchkiln.assets import STARTER
 from torchkiln.errors import InputError
 from torchkiln.lock import store
@@ -38,6 +40,8 @@ def test_the_starter_locks_are_fresh_and_complete(project, flavor, source):
         ("cu121", "requirements.txt", "torch==2.4.1", "torch==2.4.0", r"not what lock.json records \(x/requirements"),
         ("cu121", "lock.json", '"format": 1', '"format": 2', "has format 2; this torchkiln reads formats up to 1"),
         ("cpu", "conda-lock.yml", "sha256: ", "sha256: x", "no valid sha256"),
+        ("cpu", "conda-lock.yml", "- name: python\n", "- name: gone\n", "do not belong together"),
+        ("cpu", "conda-lock.yml", "    python_abi: 3.10.*\n", "", r"is not the file .* \(x/conda-lock.yml:\d+\)"),
         ("cpu", "lock.json", '"glibc"', '"other"', "damaged: glibc"),
     ],
 )
@@ -72,3 +76,25 @@ def test_the_starter_is_copied_and_then_gives_way_to_the_users_file(user):
     user.write("requirements.txt", "torch\n")
     said = user("lock", "--flavor", "cpu", "--check", code=5).stderr
     assert "spec: requirements.txt (passed over: envs/environment.yml)" in said
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("python", "lacks python 3.10"), ("openssl", "which .* needs"), ("tqdm", "spec names")]
+)
+def test_a_released_lock_that_lost_an_entry_is_refused(user, name, cause):
+    user.copy(RELEASED / "project")
+    path = user.folder / "envs/cpu/conda-lock.yml"
+    path.write_text(re.sub(rf"(?m)^- name: {name}\n(  .*\n)+", "", path.read_text()))
+    said = user("lock", "--flavor", "cpu", "--check", code=2).stderr
+    assert re.search(f"do not belong together: .*{cause}.*\nhint: restore it", said)
+
+
+def test_locked_writes_nothing_under_envs(user):
+    user("export", "--flavor", "cpu", "--locked")
+    assert not (user.folder / "envs").exists()
+    user("lock", "--flavor", "cpu")
+    user.write("other.yml", (user.folder / "envs/environment.yml").read_text())
+    before = user.snapshot("envs")
+    user("export", "--flavor", "cpu", "--locked", "--spec", "other.yml")
+    assert user.snapshot("envs") == before
+    assert (user.folder / "out/.gitignore").read_text().endswith("\n*\n")

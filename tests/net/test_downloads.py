@@ -7,7 +7,7 @@ from torchkiln.errors import InputError, Unavailable
 from torchkiln.net.downloads import Artifact, fetch
 from torchkiln.net.index import project_links
 from torchkiln.net.mirrors import default_pip_index, find_mirrors
-from torchkiln.net.urls import redact, strip_credentials
+from torchkiln.process import in_parallel
 
 CONTENT = bytes(range(256)) * 64
 
@@ -79,13 +79,38 @@ def test_other_options_do_not_reach_the_solvers(project, monkeypatch):
     assert "leak" not in project.mirrors.tool_environment().values()
 
 
-@pytest.mark.parametrize(
-    "url", ["https://me:secret@h.example/a", "https://secret@h.example/a", "https://h.example/t/secret/a"]
-)
-def test_credentials_are_neither_shown_nor_stored(url):
-    assert "secret" not in redact(f"cannot fetch {url}: no")
-    assert strip_credentials(url) == "https://h.example/a"
+def test_a_cut_download_goes_on_where_it_stopped(project, server, artifact):
+    server.ranges, server.cut_after = True, len(CONTENT) // 10
+    assert fetch(project.http, project.cache, [artifact], "")[0].read_bytes() == CONTENT
+    assert server.sent["/a.whl"] == len(CONTENT)
 
 
-def test_a_placeholder_is_stored():
-    assert strip_credentials("https://me:${TOKEN}@h.example/a") == "https://me:${TOKEN}@h.example/a"
+@pytest.mark.parametrize("damaged", [False, True])
+def test_the_next_run_uses_what_a_failed_one_fetched(project, server, artifact, damaged):
+    server.ranges, server.faults["/a.whl"] = True, ["cut", 404]
+    with pytest.raises(Unavailable, match="HTTP 404"):
+        fetch(project.http, project.cache, [artifact], "")
+    if damaged:
+        next(project.settings.cache.rglob("*.part")).write_bytes(b"rot" * len(CONTENT))
+    assert fetch(project.http, project.cache, [artifact], "")[0].read_bytes() == CONTENT
+    assert server.sent["/a.whl"] == len(CONTENT) * (1.5 if damaged else 1)
+
+
+def test_a_server_that_always_cuts_and_takes_no_range_is_given_up(project, server, artifact):
+    server.cut_after = 100
+    with pytest.raises(Unavailable, match="the connection broke"):
+        fetch(project.http, project.cache, [artifact], "")
+
+
+def test_runs_at_once_fetch_a_file_once(project, server, artifact):
+    in_parallel([lambda: fetch(project.http, project.cache, [artifact], "")] * 4)
+    assert server.sent["/a.whl"] == len(CONTENT)
+
+
+def test_a_wait_says_what_it_is_for(project, server, artifact, monkeypatch, caplog):
+    monkeypatch.setattr("torchkiln.waiting.PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("torchkiln.net.http.PATIENCE_SECONDS", 0.1)
+    server.faults["/a.whl"], server.retry_after = [429], 1
+    fetch(project.http, project.cache, [artifact], "")
+    host = server.url.removeprefix("http://")
+    assert caplog.messages == [f"waiting 1 s, as {host} asks with HTTP 429", f"waiting for {host} to answer"]

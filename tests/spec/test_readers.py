@@ -1,6 +1,7 @@
 import pytest
 
 from torchkiln.errors import InputError
+from torchkiln.source_folders import copy_sources
 from torchkiln.spec.loader import load_spec
 from torchkiln.spec.model import summarize
 
@@ -31,7 +32,7 @@ def listed(items):
         ("# platform: osx-arm64\na~=1.5", ["a~=1.5"]),
         ("a>=1.2.*", ["a>=1.2"]),
         ("sklearn==0.0\npkg-resources==0.0.0\npywin32==306", ["scikit-learn"]),
-        ("scipy==1.11.2+computecanada\nxformers==0.0.23+cu118", ["scipy==1.11.2", "xformers==0.0.23"]),
+        ("scipy==1.11.2+computecanada\nxformers==0.0.23+cu118", ["scipy==1.11.2+computecanada", "xformers==0.0.23"]),
         ('a; sys_platform == "win32"\nb; python_version < "3.9"', ['b ; python_version < "3.9"']),
         ("git+https://h.example/r.git@v1#egg=Pkg[x]", ["pkg[x] @ git+https://h.example/r.git@v1"]),
         ("https://h.example/a_b-1.0-py3-none-any.whl", ["a-b @ https://h.example/a_b-1.0-py3-none-any.whl"]),
@@ -192,6 +193,48 @@ def test_a_folder_to_build_is_part_of_the_digest(read):
     assert read("./vendor/ops", {"vendor/ops/setup.py": "2"}).digest != before.digest
 
 
+@pytest.mark.parametrize(
+    "path", ["ops/build/__init__.py", "ops/build/table.csv", "build/version.py", "ops/.grid_cache/a"]
+)
+def test_a_source_file_counts_whatever_its_folder_is_called(read, tmp_path, path):
+    before = read("./vendor", {"vendor/setup.py": "", f"vendor/{path}": "1", "vendor/__pycache__/a.pyc": ""})
+    assert read("./vendor", {f"vendor/{path}": "2"}).digest != before.digest
+    copy = copy_sources(tmp_path / "vendor", tmp_path / "copy")
+    assert {str(file.relative_to(copy)) for file in copy.rglob("*") if file.is_file()} == {"setup.py", path}
+
+
+def test_a_linked_folder_of_sources_counts_too(read, tmp_path):
+    read("./vendor", {"vendor/setup.py": "", "common/a.py": "1"})
+    (tmp_path / "vendor/common").symlink_to("../common")
+    (tmp_path / "common/circle").symlink_to("../vendor")
+    assert read("./vendor").digest != read("./vendor", {"common/a.py": "2"}).digest
+
+
+@pytest.mark.parametrize(
+    ("selector", "kept"),
+    [
+        *(
+            (each, False)
+            for each in ("win32", "osx-arm64", "win and x86_64", "not (linux or osx)", "linux and aarch64")
+        ),
+        *((each, True) for each in ("linux-64", "not win", "unix and (x86_64 or arm64)")),
+    ],
+)
+def test_selectors_hold_in_every_list(read, selector, kept):
+    lines = ["channels:", "- lab #S", "dependencies:", "- a #S", f"- sel({selector}): b", "- pip:", "  - c #S"]
+    spec = read("\n".join(lines).replace("#S", f"# [{selector}]"))
+    found = [spec.addresses[0].url, *listed(spec.conda), *listed(spec.pip)]
+    assert found == (["lab", "a", "b", "c"] if kept else ["conda-forge"])
+    assert ("dropped lab, a, b, c (spec:2,4,5,7): for another platform" in summarize(spec.notes)) != kept
+
+
+def test_a_selector_that_is_not_understood_is_reported(read):
+    assert (
+        "read a (spec:2): [py<38] is not a platform selector"
+        in summarize(read("dependencies:\n- a # [py<38]").notes)[0]
+    )
+
+
 def test_notes_are_grouped_by_reason(read):
     notes = summarize(read("torch\n" + "".join(f"nvidia-cublas-cu{n}\n" for n in range(30))).notes)
     assert len(notes) == 1
@@ -213,7 +256,9 @@ def test_notes_are_grouped_by_reason(read):
         ("torch @ git+https://h.example/pytorch", {}, r"the flavor supplies it \(spec:1\)"),
         ("\n", {}, "spec is empty"),
         ("```yaml\ndependencies: []\n```", {}, r"Markdown fence .* \(spec:1\)"),
-        ("-f https://h.example/?private_token=abc", {}, r"/\?\*\*\* has a secret in its query.* \(spec:1\)"),
+        ("[project]\nname = 'a'\n[dependencies]\nnumpy = '*'", {}, r"is a pixi manifest.* \(spec:3\)"),
+        ("[workspace]\nchannels = []", {}, r"is a pixi manifest.* \(spec:1\)"),
+        ("[[source]]\n[packages]\nnumpy = '*'", {}, r"is a Pipfile.* \(spec:2\)"),
         ("./gone", {}, r"\./gone does not exist \(spec:1\)"),
         ("-r b", {"b": "-c spec"}, r"cycle: spec -> b -> spec \(b:1\)"),
         ("-r 0", {str(n): f"-r {n + 1}" for n in range(30)}, "too many includes"),

@@ -4,7 +4,7 @@ import base64
 import hashlib
 import json
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote
 
@@ -20,6 +20,13 @@ class Server:
         self.login = None
         self.requests = []
         self.missing = missing
+        self.refusal = 401
+        """This is the answer to a wrong login. A path sends the client there."""
+        self.ranges = False
+        self.cut_after = None
+        self.retry_after = 0
+        self.sent = Counter()
+        """This counts the bytes that were sent of each path."""
         self._http = ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (_Handler,), {"site": self}))
         self.url = f"http://127.0.0.1:{self._http.server_port}"
 
@@ -54,23 +61,32 @@ class _Handler(BaseHTTPRequestHandler):
     site = None
 
     def do_GET(self):
-        site, path = self.site, unquote(self.path)
+        site, path = self.site, unquote(self.path.partition("?")[0])
         site.requests.append(path)
         site.before_answering(path)
         fault = site.faults[path].pop(0) if site.faults[path] else None
         given = self.headers.get("Authorization", "").removeprefix("Basic ")
 
-        if site.login and base64.b64decode(given).decode() != site.login:
-            self._answer(401)
+        if site.login and base64.b64decode(given).decode() != site.login and path != site.refusal:
+            self._answer(302 if isinstance(site.refusal, str) else site.refusal, Location=site.refusal)
         elif isinstance(fault, int) and fault != 200:
-            self._answer(fault)
+            self._answer(fault, **{"Retry-After": site.retry_after})
         elif path not in site.files:
             self._answer(site.missing)
         else:
-            body = site.files[path]
-            kind = "text/html" if path.endswith(("/", ".html")) else "application/octet-stream"
-            sent = {"cut": body[: len(body) // 2], "altered": body[::-1]}.get(fault, body)
-            self._answer(200, sent, len(body), **{"Content-Type": kind})
+            body, status = site.files[path], 200
+            headers = {"Content-Type": "text/html" if path.endswith(("/", ".html")) else "application/octet-stream"}
+            if site.ranges:
+                headers["Accept-Ranges"] = "bytes"
+                if wanted := self.headers.get("Range", "").removeprefix("bytes="):
+                    first, last = wanted.split("-")
+                    start = int(first) if first else max(0, len(body) - int(last))
+                    end = min(len(body), int(last) + 1) if first and last else len(body)
+                    headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(body)}"
+                    body, status = body[start:end], 206 if start < end else 416
+            sent = {"cut": body[: len(body) // 2], "altered": body[::-1]}.get(fault, body)[: site.cut_after]
+            site.sent[path] += len(sent) * (self.command == "GET")
+            self._answer(status, sent, len(body), **headers)
 
     do_HEAD = do_GET
 

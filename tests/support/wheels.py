@@ -4,6 +4,7 @@ import io
 import json
 import tarfile
 import zipfile
+from pathlib import Path
 
 VISION = {"2.1.2": "0.16.2", "2.3.1": "0.18.1", "2.4.1": "0.19.1", "2.5.1": "0.20.1", "2.6.0": "0.21.0"}
 
@@ -45,19 +46,26 @@ def torch_family(variant, release, python, *, built_for=None):
 
 
 def tarball(files, mode="w:gz"):
+    """Text makes a file, and a path makes a link."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode=mode) as archive:
-        for path, text in files.items():
-            member = tarfile.TarInfo(path)
-            member.size = len(text.encode())
-            archive.addfile(member, io.BytesIO(text.encode()))
+        for path, content in files.items():
+            member, data = tarfile.TarInfo(path), b"" if isinstance(content, Path) else content.encode()
+            member.size = len(data)
+            if isinstance(content, Path):
+                member.type, member.linkname = tarfile.SYMTYPE, str(content)
+            archive.addfile(member, io.BytesIO(data))
     return buffer.getvalue()
 
 
-def conda_package(name, version, depends=()):
+def conda_package(name, version, depends=(), files=None):
     """A conda package's record, file name and bytes."""
     record = {"name": name, "version": version, "build": "0", "build_number": 0, "subdir": "linux-64"}
     record["depends"] = list(depends)
-    paths = {"paths_version": 1, "paths": []}
-    content = tarball({"info/index.json": json.dumps(record), "info/paths.json": json.dumps(paths)}, "w:bz2")
+    listed = [
+        {"_path": path, "path_type": "softlink" if isinstance(each, Path) else "hardlink"}
+        for path, each in (files or {}).items()
+    ]
+    info = {"info/index.json": json.dumps(record), "info/paths.json": json.dumps({"paths_version": 1, "paths": listed})}
+    content = tarball(info | (files or {}), "w:bz2")
     return record, f"{name}-{version}-0.tar.bz2", content

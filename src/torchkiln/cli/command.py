@@ -3,7 +3,6 @@
 import errno
 import gc
 import inspect
-import io
 import os
 import signal
 import sys
@@ -16,6 +15,7 @@ from typing import Any
 
 from invoke import Argument, Context, Exit, Task
 
+from torchkiln.cli.streams import command_streams
 from torchkiln.cli.terminal import COMMAND_NAMES, Terminal
 from torchkiln.errors import InputError, KilnError, ToolFailed
 from torchkiln.project import Project
@@ -76,27 +76,26 @@ class Command(Task[Body]):
         given = self._signature.bind(*args, **options).arguments
         if context.config.run.dry:
             given["dry_run"] = True
-        if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job's locale is often ASCII
-            sys.stdout.reconfigure(errors="backslashreplace")
         terminal = Terminal()
-        try:
-            with _signals_interrupt():
-                root = Path.cwd()
-                code = self.body(
-                    Project(root, load_settings(root, os.environ), terminal), **_arguments(self._parameters, given)
-                )
-        except KeyboardInterrupt:
-            raise Exit("interrupted", INTERRUPTED) from None
-        except BrokenPipeError:  # as in `torchkiln inspect cpu | head`
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            code = 0
-        except (KilnError, OSError) as caught:
-            error = caught if isinstance(caught, KilnError) else _from_the_system(caught)
-            terminal.fail(error)
-            code = error.exit_code
+        with command_streams(terminal):
+            code = self._exit_code(terminal, _arguments(self._parameters, given))
         self.times_called += 1
         if code:
             raise Exit(code=code)
+
+    def _exit_code(self, terminal: Terminal, arguments: dict[str, Any]) -> int | None:
+        try:
+            with _signals_interrupt():
+                root = Path.cwd()
+                code: int | None = self.body(Project(root, load_settings(root, os.environ), terminal), **arguments)
+                return code
+        except KeyboardInterrupt:
+            terminal.note("interrupted")
+            return INTERRUPTED
+        except (KilnError, OSError) as caught:
+            error = caught if isinstance(caught, KilnError) else _from_the_system(caught)
+            terminal.fail(error)
+            return error.exit_code
 
 
 def command(*positional: str, **help: str) -> Callable[[Body], Command]:

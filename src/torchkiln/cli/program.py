@@ -1,4 +1,4 @@
-"""The `torchkiln` command."""
+"""The collection as a program of its own, which needs no tasks.py."""
 
 from invoke import Config, Program
 
@@ -12,5 +12,5 @@ class _Isolated(Config):
     prefix = "torchkiln_invoke"
 
 
-def main() -> None:
+def run_program() -> None:
     Program(__version__, collection, name="torchkiln", binary="torchkiln", config_class=_Isolated).run()

@@ -7,14 +7,15 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import contextmanager, nullcontext
+from functools import cache, cached_property
 from pathlib import Path
 from textwrap import indent
 from typing import TYPE_CHECKING
 
 from rich import filesize
 
+from torchkiln import waiting
 from torchkiln.errors import KilnError
 from torchkiln.net.urls import redact
 from torchkiln.reporter import Bar, Reporter
@@ -32,9 +33,11 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _WORTH_A_LINE = 2.0
 
 
+@cache
 def program_name() -> str:
     """Return how the user called us, for the commands that we suggest."""
-    if called := os.environ.get("TORCHKILN_PROGRAM"):
+    # ./run sets this, and it is taken out so that the user's own programs do not inherit it.
+    if called := os.environ.pop("TORCHKILN_PROGRAM", ""):
         return called
     script = Path(sys.argv[0])
     return "invoke" if (script.parent.name if script.suffix else script.name) in ("invoke", "inv") else "torchkiln"
@@ -61,6 +64,7 @@ class Terminal(Reporter):
         self._progress: Progress | None = None
         self._stages, self._guard = 0, threading.Lock()
         self._said: set[str] = set()
+        program_name()  # before any child process starts
 
     @cached_property
     def _console(self) -> "Console":
@@ -90,9 +94,14 @@ class Terminal(Reporter):
     @contextmanager
     def stage(self, label: str, total: float = 0, *, in_bytes: bool = False) -> Iterator[Bar]:
         start = time.monotonic()
-        if total and not self._console.is_terminal:
-            self._say("", "", f"{label} ...")
-        with self._display() as progress:
+
+        def announce() -> None:
+            if not self._console.is_terminal:  # where there is no bar to show it
+                self._say("", "", f"{label} ...")
+
+        if total:
+            announce()
+        with self._display() as progress, nullcontext() if total else waiting.if_slow(announce):
             bar = _RichBar(progress, _shown(label), total, in_bytes)
             try:
                 yield bar

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from torchkiln.cluster.compatibility import Placement, Problem
 from torchkiln.durations import format_duration
-from torchkiln.runtime.container import expand
+from torchkiln.runtime.mounts import expand
 from torchkiln.sites import Partition, Site
 
 # A script or a charge depends on these, so they have flags of their own.
@@ -122,6 +122,7 @@ def allocate(
     filled = replace(
         resources,
         partition=partition,
+        gpu_type=site.gpu_aliases.get(resources.gpu_type, resources.gpu_type),
         gpus=(usual_gpus if on_gpus else 0) if resources.gpus is None else resources.gpus,
         seconds=resources.seconds
         or (min(_TIME_WHERE_CHARGED, limits.max_time or _TIME_WHERE_CHARGED) if charged else 0),

@@ -42,7 +42,7 @@ class Placement:
 
 def find_placement(project: Project, site: str, gpu_type: str = "") -> Placement:
     profile = find_site(project, site)
-    return Placement(profile, profile.partition, gpu_type)
+    return Placement(profile, profile.partition, profile.gpu_aliases.get(gpu_type, gpu_type))
 
 
 def incompatibility_reason(place: Placement, variant: Variant, torch: Version) -> str:

@@ -8,11 +8,13 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors
 
+from torchkiln.cluster.models import unfinished_mark
 from torchkiln.errors import InputError, Unavailable
 from torchkiln.files import write_atomic
 from torchkiln.net.urls import redact
 from torchkiln.project import Project
 from torchkiln.runtime.container import MODELS_MARKER
+from torchkiln.waiting import waiting_for
 
 # A repository often holds the same weights for several frameworks.
 _NOT_FOR_TORCH = ("*.h5", "*.msgpack", "*.ot", "*.tflite", "*.onnx*", "*.gguf", "onnx/*", "openvino/*", "coreml/*")
@@ -23,10 +25,12 @@ def download_model(project: Project, name: str, revision: str, include: Sequence
     home = project.settings.models_dir
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
-        files = huggingface_hub.HfApi().model_info(name, revision=revision or None).siblings or []
+        with waiting_for("the Hugging Face hub"):
+            files = huggingface_hub.HfApi().model_info(name, revision=revision or None).siblings or []
         wanted = wanted_files([file.rfilename for file in files], include)
         if not wanted:
             raise InputError(f"{name} has no file that matches {', '.join(include) or 'torch'}", "change --include")
+        write_atomic(unfinished_mark(home, name), "")
         folder = huggingface_hub.snapshot_download(
             name, revision=revision or None, cache_dir=home / "hub", allow_patterns=wanted
         )
@@ -41,6 +45,7 @@ def download_model(project: Project, name: str, revision: str, include: Sequence
         if isinstance(error, InputError) or (isinstance(error, OSError) and error.errno):
             raise
         raise _no_hub(error) from error
+    unfinished_mark(home, name).unlink(missing_ok=True)
     write_atomic(home / MODELS_MARKER, "torchkiln's jobs use this cache, with no network.\n")
     return Path(folder)
 

@@ -3,6 +3,7 @@
 import codecs
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timezone
@@ -16,7 +17,7 @@ from torchkiln.cluster.slurm import Status
 from torchkiln.errors import InputError, ToolFailed, Unavailable
 from torchkiln.files import write_atomic
 from torchkiln.project import Project
-from torchkiln.records import Record, parse_record
+from torchkiln.records import Record, read_record
 
 # A controller serves the whole cluster, so it is asked less and less often.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.3, 15.0
@@ -31,16 +32,19 @@ class Job(Record):
     images: tuple[str, ...]
     log: str
     script: str
+    cluster: str = ""
+    """Slurm's --clusters sent the job here. The local cluster has no name."""
 
 
 def submit(project: Project, plan: JobPlan) -> Job:
     script = plan.script
     with project.cache.scratch() as work:
         write_atomic(work / "job.sh", script)
-        number = slurm.submit(work / "job.sh")
+        number, cluster = slurm.submit(work / "job.sh")
     stem = project.settings.logs_dir / f"{plan.name}-{number}"
     job = Job(
         id=number,
+        cluster=cluster,
         name=plan.name,
         site=plan.allocation.site.name,
         submitted=datetime.now(timezone.utc),
@@ -49,7 +53,7 @@ def submit(project: Project, plan: JobPlan) -> Job:
         script=f"{project.label(stem)}.sh",
     )
     write_atomic(project.root / job.script, script)
-    write_atomic(_records(project) / f"{number}.json", job.to_json())
+    write_atomic(_records(project) / f"{number}{cluster and '.' + cluster}.json", job.to_json())
     return job
 
 
@@ -57,7 +61,7 @@ def all_jobs(project: Project) -> list[Job]:
     jobs = []
     for path in _records(project).glob("*.json"):
         try:
-            jobs.append(parse_record(Job, path.read_bytes(), project.label(path), "delete it"))
+            jobs.append(read_record(Job, path, project.label(path), "delete it"))
         except InputError as error:
             project.reporter.warn(f"skipped: {error.message}")
     return sorted(jobs, key=lambda job: job.submitted)
@@ -67,19 +71,24 @@ def status(project: Project, job: Job, queue: dict[str, Status]) -> Status:
     known = queue.get(job.id)
     if known and not known.over:
         return known
-    return slurm.outcome(job.id) or known or _from_the_log(project.root / job.log)
+    return slurm.outcome(job.id, job.cluster) or known or _from_the_log(project.root / job.log)
 
 
 def unfinished_jobs(project: Project) -> dict[str, str]:
     """Return the script of each of the user's jobs that may still run, whoever wrote it."""
     ours = all_jobs(project)
-    images = {job.id: " ".join(job.images) for job in ours}
-    try:
-        queue = slurm.queued()
-    except (ToolFailed, Unavailable):
-        # With no Slurm to ask, any job of ours whose log does not say that it has ended may be waiting.
-        return {job.id: images[job.id] for job in ours if _from_the_log(project.root / job.log).state == "UNKNOWN"}
-    return {job: images.get(job, "") + slurm.script_of(job) for job, now in queue.items() if not now.over}
+    scripts: dict[str, str] = defaultdict(str)
+    for cluster in {"", *(job.cluster for job in ours)}:
+        there = [job for job in ours if job.cluster == cluster]
+        try:
+            waiting = {job: slurm.script_of(job, cluster) for job, now in slurm.queued(cluster).items() if not now.over}
+        except (ToolFailed, Unavailable):
+            # With no Slurm to ask, any job of ours whose log does not say that it has ended may be waiting.
+            waiting = {job.id: "" for job in there if _from_the_log(project.root / job.log).state == "UNKNOWN"}
+        images = {job.id: " ".join(job.images) for job in there}
+        for number, script in waiting.items():
+            scripts[number] += images.get(number, "") + script
+    return scripts
 
 
 def follow(project: Project, job: Job, write: Callable[[str], object]) -> Status:
@@ -90,7 +99,7 @@ def follow(project: Project, job: Job, write: Callable[[str], object]) -> Status
     while True:
         if time.monotonic() >= next_question:
             try:
-                now, failures = status(project, job, slurm.queued()), 0
+                now, failures = status(project, job, slurm.queued(job.cluster)), 0
             except ToolFailed:  # a busy controller does not end the job
                 if (failures := failures + 1) > _MOST_FAILED_QUERIES:
                     raise

@@ -9,9 +9,11 @@ from pathlib import Path
 import rattler
 
 from torchkiln.conda.lockfile import ALIAS, CondaPackage
-from torchkiln.errors import ToolFailed
+from torchkiln.errors import InputError, ToolFailed
+from torchkiln.files import overwrite, stays_inside
 from torchkiln.net.downloads import Artifact
 from torchkiln.net.urls import expand
+from torchkiln.process import set_for_libraries
 from torchkiln.project import Project
 
 _LOCAL_FIELDS = ("extracted_package_dir", "package_tarball_full_path", "link")
@@ -19,12 +21,15 @@ _LOCAL_FIELDS = ("extracted_package_dir", "package_tarball_full_path", "link")
 
 def limit_threads(count: int) -> None:
     """Keep rattler from starting a thread for every core of a login node. It reads these at its first use."""
-    for name in ("RAYON_NUM_THREADS", "TOKIO_WORKER_THREADS"):
-        os.environ.setdefault(name, str(count))
+    set_for_libraries(
+        {name: os.environ.get(name, str(count)) for name in ("RAYON_NUM_THREADS", "TOKIO_WORKER_THREADS")}
+    )
 
 
 def conda_address(project: Project, url: str) -> str:
-    return expand(url.replace(ALIAS, project.mirrors.conda_alias))
+    if url.startswith(ALIAS):
+        return project.mirrors.conda_alias + expand(url.removeprefix(ALIAS))
+    return project.http.requested_form(url)
 
 
 def conda_artifact(project: Project, package: CondaPackage) -> Artifact:
@@ -85,6 +90,8 @@ def record_path(folder: Path, package: CondaPackage) -> Path:
 def _normalize_prefix_record(folder: Path, package: CondaPackage) -> None:
     """Take what the installer recorded about this machine out of a package's record."""
     path = record_path(folder, package)
+    if not stays_inside(path, folder):
+        raise InputError(f"{package.name} has a link that leads out of conda-meta ({package.origin})", "distrust it")
     record = {key: value for key, value in json.loads(path.read_bytes()).items() if key not in _LOCAL_FIELDS}
     record |= {"url": package.url, "channel": package.url.rsplit("/", 2)[0].removeprefix(f"{ALIAS}/")}
-    path.write_text(json.dumps(record, sort_keys=True))
+    overwrite(path, json.dumps(record, sort_keys=True))

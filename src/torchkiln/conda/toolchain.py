@@ -1,29 +1,34 @@
 """Apptainer, micromamba and the compression libraries: pinned, and installed into the cache at first use."""
 
+import filecmp
+import json
 from pathlib import Path
 
 from torchkiln.assets import TOOLCHAIN_LOCK
 from torchkiln.cache import Bucket
+from torchkiln.claims import scratch
 from torchkiln.conda.lockfile import read_conda_lock
-from torchkiln.files import fingerprint, remove_tree, sha256_file
+from torchkiln.files import fingerprint, sha256_file
 from torchkiln.platforms import host_platform
 from torchkiln.project import Project
 
+_COMPLETE = ".complete"
+# These are loaded into this process, where a damaged one would crash it, so their bytes are checked too.
+_LOADED = ("lib/libdeflate.so", "lib/libzstd.so")
+
 
 def tool(project: Project, name: str, *, offline: bool = False) -> Path:
-    return toolchain(project, f"bin/{name}", offline=offline) / "bin" / name
+    return toolchain(project, offline=offline) / "bin" / name
 
 
-def toolchain(project: Project, needed: str = "lib/libdeflate.so.0", *, offline: bool = False) -> Path:
-    """Return the toolchain's prefix. It is installed afresh if it lacks the file that is `needed`."""
+def toolchain(project: Project, *, offline: bool = False) -> Path:
+    """Return the toolchain's prefix, having installed or mended it."""
     host_platform()
     prefix = toolchain_prefix(project)
-    done = prefix / ".complete"
-    if not (done.exists() and (prefix / needed).exists()):
+    if not _is_whole(prefix):
         with project.cache.lock_path(prefix):
-            if not (done.exists() and (prefix / needed).exists()):
+            if not _is_whole(prefix):
                 _install(project, prefix, offline)
-                done.touch()
     return prefix
 
 
@@ -31,6 +36,25 @@ def toolchain_prefix(project: Project) -> Path:
     home = project.cache.path(Bucket.TOOLCHAIN)
     # The programs have their own path written into them, so a moved cache gets a new copy.
     return home / fingerprint([sha256_file(TOOLCHAIN_LOCK), str(home.resolve())])[:12]
+
+
+def _is_whole(prefix: Path) -> bool:
+    """Compare the programs and libraries with what their installer recorded."""
+    try:
+        records = [json.loads(path.read_bytes()) for path in prefix.glob("conda-meta/*.json")]
+        for file in (file for record in records for file in record["paths_data"]["paths"]):
+            path, is_link = prefix / file["_path"], file["path_type"] != "hardlink"
+            if (
+                file["_path"].startswith(("bin/", "lib"))
+                and path.stat().st_size != file.get("size_in_bytes")
+                and not is_link
+            ):
+                return False
+            if file["_path"].startswith(_LOADED) and not is_link and sha256_file(path) != file["sha256"]:
+                return False
+    except (OSError, ValueError, KeyError):
+        return False
+    return bool(records) and (prefix / _COMPLETE).exists()
 
 
 def _install(project: Project, prefix: Path, offline: bool) -> None:
@@ -41,6 +65,20 @@ def _install(project: Project, prefix: Path, offline: bool) -> None:
     packages = read_conda_lock(TOOLCHAIN_LOCK)
     artifacts = [conda_artifact(project, package) for package in packages]
     archives = fetch(project.http, project.cache, artifacts, "Downloading the toolchain", offline=offline)
-    remove_tree(prefix)
-    with project.cache.scratch() as work, project.reporter.stage("Installing the toolchain"):
-        install_conda(packages, archives, prefix, prefix, work)
+    with scratch(prefix.parent) as work, project.reporter.stage("Installing the toolchain"):
+        install_conda(packages, archives, work / "new", prefix, work / "unpacked")
+        (work / "new" / _COMPLETE).touch()
+        if prefix.exists():
+            project.reporter.note(f"the toolchain in {prefix} was damaged, and is mended")
+            _mend(prefix, work / "new")
+        else:
+            (work / "new").rename(prefix)
+
+
+def _mend(prefix: Path, new: Path) -> None:
+    """Swap only the files that differ, each in one step, since other runs and jobs may be using the rest."""
+    for path in sorted(new.rglob("*"), key=lambda path: path.name == _COMPLETE):
+        old = prefix / path.relative_to(new)
+        if path.is_symlink() or (path.is_file() and not (old.is_file() and filecmp.cmp(path, old, shallow=False))):
+            old.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(old)

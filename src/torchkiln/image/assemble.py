@@ -66,6 +66,8 @@ def assemble(
             OWN_LAYER,
         ]
         tree = Tree({name: layers[name] for name in order if name in layers}, codec)
+        for clash in contents.module_clashes(tree, plan.lock):
+            project.reporter.warn(clash)
         manifest = redo or _manifest(plan, tree)
         write_files(_records(plan, tree, manifest), work / "records")
         tree.add(RECORDS_LAYER, write_layer(work / "records", work / "records.layer", codec, pool))
@@ -162,6 +164,8 @@ def _manifest(plan: BuildPlan, tree: Tree) -> Manifest:
         compiler=plan.has_compiler,
         base=plan.base.label if plan.base else None,
         torchkiln=plan.version,
+        spec=lock.record.inputs,
+        build_variables=plan.build_variables,
         imports=contents.requested_modules(tree, lock),
         packages=dict(sorted(lock.versions.items())),
     )
@@ -182,4 +186,6 @@ def _records(plan: BuildPlan, tree: Tree, manifest: Manifest) -> dict[str, bytes
     records = plan.lock_files | {path: text.encode() for path, text in texts.items()}
     if plan.builtin_base:
         records[linker_cache.CACHE_FILE] = linker_cache.linker_cache(tree.names_in, plan.lock.platform)
+    elif plan.base:
+        records[linker_cache.CACHE_FILE] = linker_cache.linker_cache_on_base(tree, plan.lock.platform)
     return records

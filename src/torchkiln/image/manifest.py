@@ -2,8 +2,10 @@
 
 import re
 from pathlib import Path
+from typing import ClassVar
 
 from packaging.version import Version
+from pydantic import Field
 
 from torchkiln.flavors import Variant
 from torchkiln.records import Model, Record
@@ -44,6 +46,8 @@ class TorchBuild(Model):
 
 
 class Manifest(Record):
+    added_later: ClassVar = {"spec", "build_variables"}
+
     name: str
     id: str
     kind: str
@@ -60,6 +64,10 @@ class Manifest(Record):
     imports: tuple[str, ...]
     """These are the modules of the packages that the spec names."""
     packages: dict[str, str]
+    spec: str | None = None
+    """This is the lock's hash of the spec that it was made from."""
+    build_variables: dict[str, str] = Field(default_factory=dict)
+    """These variables of the builder's steered the packages that were built from source."""
 
     @property
     def labels(self) -> dict[str, str]:

@@ -1,5 +1,7 @@
 """What a build will be made from, and the id that follows from that."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -19,9 +21,22 @@ from torchkiln.records import Record
 # Keys and ids hold these numbers in place of the code. tests/image/test_golden.py fails when one must be raised.
 LAYER_FORMAT = 1
 """Raise this when a package becomes a layer with other bytes."""
-IMAGE_FORMAT = 1
+IMAGE_FORMAT = 2
 """Raise this when the same layers become an image with other bytes."""
 INPUTS_FILE = "inputs.json"
+# These are compilers, their flags and paths, GPU architectures, and switches such as DS_BUILD_OPS=1.
+_STEERS_A_BUILD = re.compile(
+    r"(CC|CXX|FC|MPICC|CPATH|LIBRARY_PATH|CUDA_HOME|ROCM_PATH|CMAKE_ARGS|(?!MAKE|MFLAGS)\w*FLAGS"
+    r"|\w+_ARCH(S|ITECTURES|_LIST)?)=.+"
+    r"|(\w+_)?(BUILD|FORCE_CUDA|FORCE_ONLY|USE|WITH|ENABLE)(_\w+)?=(?i:[01]|true|false|on|off)"
+)
+
+
+def steering_variables(lock: Lock, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that change what a compiler makes of the lock's source packages."""
+    if not any(package.from_source for package in lock.record.pip):
+        return {}
+    return {name: value for name, value in sorted(environ.items()) if _STEERS_A_BUILD.fullmatch(f"{name}={value}")}
 
 
 class BuildInputs(Record):
@@ -46,6 +61,7 @@ class BuildPlan:
     compress: str = "gzip"
     compiler: bool = True
     base: Base | None = None
+    build_variables: dict[str, str] = field(default_factory=dict)
     version: str = __version__
     shipped: dict[str, bytes] = field(default_factory=shipped_files)
 
@@ -80,6 +96,7 @@ class BuildPlan:
             options |= {"compress": self.compress, "compressor": self.compressor}
         if not self.output.has_base:  # a plain environment works only where it was built
             options["folder"] = fingerprint(str(self.out_dir.resolve()))
+        options |= {f"${name}": value for name, value in sorted(self.build_variables.items())}
         return BuildInputs(
             formats={"layer": LAYER_FORMAT, "image": IMAGE_FORMAT},
             options={**options, "compiler": self.has_compiler, "base": self.base.identity if self.base else None},

@@ -1,10 +1,11 @@
 """What the spec's conda channels hold."""
 
 import asyncio
-import os
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import rattler
 from rattler.exceptions import GatewayError, SolverError
@@ -14,7 +15,8 @@ from torchkiln.conda.install import conda_address
 from torchkiln.conda.lockfile import ALIAS, CondaPackage
 from torchkiln.errors import Unavailable
 from torchkiln.net.mirrors import MIRROR_HINT
-from torchkiln.net.urls import redact, strip_credentials
+from torchkiln.net.urls import redact, stored_form, strip_credentials
+from torchkiln.process import set_for_libraries
 from torchkiln.project import Project
 from torchkiln.spec.model import Address
 
@@ -22,13 +24,13 @@ T = TypeVar("T")
 
 
 class Channels:
-    def __init__(self, project: Project, addresses: Sequence[Address]) -> None:
-        self._project = project
+    def __init__(self, project: Project, addresses: Sequence[Address], work: Path | None = None) -> None:
+        self._project, self._work = project, work
         self._addresses = addresses
         self._subdirs = [rattler.Subdir(name) for name in (project.platform.conda_subdir, "noarch")]
         self._records: dict[str, list[rattler.RepoDataRecord]] = {}
         written = [a.url if "://" in a.url or a.url.startswith("$") else f"{ALIAS}/{a.url}" for a in addresses]
-        self.stored = [strip_credentials(url) for url in written]
+        self.stored = [stored_form(url) for url in written]
         """These are the addresses as a lock holds them."""
         self._written = written
 
@@ -46,6 +48,13 @@ class Channels:
             if problem:
                 raise Unavailable(f"cannot use the channel {redact(address.url)}{where}: {problem}", MIRROR_HINT)
         return urls
+
+    def stored_address(self, url: str) -> str:
+        """Return a package's address as a lock holds it, whatever a solver has made of its credentials."""
+        plain = _without_credentials(url)
+        starts = {f"{_without_credentials(real)}/": stored for real, stored in zip(self.urls, self.stored, strict=True)}
+        start = max((each for each in starts if plain.startswith(each)), key=len, default="")
+        return f"{starts[start]}/{plain.removeprefix(start)}" if start else stored_form(url)
 
     def address_of(self, name: str) -> str:
         """Return how the addresses of a channel's packages begin, without credentials."""
@@ -82,7 +91,7 @@ class Channels:
                     self._subdirs,
                     locked_packages=[record for record in preferred if record],
                     virtual_packages=host,
-                    channel_priority=rattler.ChannelPriority.Disabled,
+                    channel_priority=rattler.ChannelPriority.Flexible,
                 )
             )
         except SolverError:
@@ -92,7 +101,7 @@ class Channels:
     def _ask(self, question: Callable[[rattler.Gateway], Coroutine[Any, Any, T]]) -> T:
         _ = self.urls
         # rattler takes its proxy and CA bundle from this process's environment alone.
-        os.environ.update(self._project.mirrors.network_variables)
+        set_for_libraries(self._project.mirrors.network_variables)
         try:
             return asyncio.run(question(self._gateway))
         except GatewayError as error:
@@ -100,7 +109,13 @@ class Channels:
 
     @cached_property
     def _gateway(self) -> rattler.Gateway:
-        return rattler.Gateway(cache_dir=self._project.cache.path(Bucket.TOOL_CACHES) / "repodata")
+        # rattler writes each channel's whole address into its cache, so one with a secret gets a passing cache.
+        passing = self._work if any(redact(url) != url for url in self.urls) else None
+        return rattler.Gateway(cache_dir=(passing or self._project.cache.path(Bucket.TOOL_CACHES)) / "repodata")
+
+
+def _without_credentials(url: str) -> str:
+    return unquote(strip_credentials(url))
 
 
 def is_python_package(record: rattler.RepoDataRecord) -> bool:

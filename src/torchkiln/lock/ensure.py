@@ -29,8 +29,13 @@ def require_fresh(project: Project, plan: LockPlan) -> Lock:
     return plan.existing
 
 
-def ensure_locks(project: Project, plans: Sequence[LockPlan]) -> list[Lock]:
-    """Return each plan's lock, solving the stale ones side by side as far as cores and memory allow."""
+def ensure_locks(project: Project, plans: Sequence[LockPlan], *, frozen: bool = False) -> list[Lock]:
+    """Return each plan's lock, solving the stale ones side by side as far as cores and memory allow.
+
+    With `frozen`, the locks are used as they are and nothing is written.
+    """
+    if frozen:
+        return [require_fresh(project, plan) for plan in plans]
     if any(plan.needs_starter for plan in plans):
         copy_starter(project)
     at_once = min(project.jobs, _MOST_SOLVERS, (usable_memory(os.environ) or inf) // _BYTES_PER_SOLVER)
@@ -46,8 +51,8 @@ def _ensure_lock(project: Project, plan: LockPlan) -> Lock:
     assert plan.spec
     host_platform()
     project.reporter.note(f"locking {plan.name}: {plan.stale_reason}")
-    with project.cache.shared_lock():
-        lock = new_lock(project, plan, plan.spec)
+    with project.cache.shared_lock(), project.cache.scratch() as work:
+        lock = new_lock(project, plan, plan.spec, work)
     _write(project, plan, lock)
     if plan.existing:
         differences = changes(plan.existing.versions, lock.versions)

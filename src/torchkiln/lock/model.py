@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import date
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -50,6 +51,8 @@ class SpecChoice(Model):
 
 
 class LockRecord(Record):
+    added_later: ClassVar = {"seals"}
+
     flavor: str
     variant: str
     source: str
@@ -68,6 +71,8 @@ class LockRecord(Record):
     bases: dict[str, str] = Field(default_factory=dict)
     """This is the digest of each registry image that --base has named."""
     pip: tuple[PipPackage, ...]
+    seals: dict[str, str] | None = None
+    """This has a hash of each entry of the other two files, which ties them to this one. Older locks lack it."""
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,14 @@ from torchkiln.files import fingerprint
 from torchkiln.flavors import MAIN_FLAVORS, Flavor, find_flavor
 from torchkiln.lock import store
 from torchkiln.lock.model import Lock, SpecChoice
-from torchkiln.net.urls import strip_credentials
+from torchkiln.lock.validation import check_named_packages
+from torchkiln.net.urls import refuse_secret_query, stored_form
 from torchkiln.project import Project
 from torchkiln.request import LockRequest, one_of
 from torchkiln.settings import SOURCES
 from torchkiln.spec.discovery import STARTER_SPEC, find_spec, is_starter, starter_place
 from torchkiln.spec.loader import load_spec
-from torchkiln.spec.model import Spec
+from torchkiln.spec.model import Address, PipItem, Spec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,9 +80,10 @@ def plan_lock(project: Project, request: LockRequest, site_flavors: Sequence[str
     spec = load_spec(
         path.parent.parent if needs_starter else project.root, path, choice.extras, choice.groups, project.platform
     )
-    for url in [address.url for address in spec.addresses] + [item.url for item in spec.pip]:
-        if strip_credentials(url) != url:  # the lock lacks these credentials, and a build will need them
-            project.http.authorize(url.removeprefix("git+"))
+    with_address: list[Address | PipItem] = [*spec.addresses, *spec.pip]
+    for each in with_address:
+        if stored_form(each.url) != each.url:  # the lock lacks these credentials, and a build will need them
+            project.http.remember(each.url)
     kept = None if request.upgrade else same
     as_of = _day(request.as_of) or (kept.as_of if kept else None)
     source = one_of("--source", request.source or project.settings.source, SOURCES)
@@ -99,6 +101,10 @@ def plan_lock(project: Project, request: LockRequest, site_flavors: Sequence[str
         reason = f"{choice.path} has changed" if same_options else "its flavor, date or glibc differs"
     else:
         reason = None
+    if existing and not reason:
+        check_named_packages(existing, [item.name for item in spec.conda])
+    for each in with_address if reason else ():
+        refuse_secret_query(each.url, each.origin)
     return LockPlan(
         name=name,
         folder=folder,

@@ -7,14 +7,13 @@ from torchkiln.conda.lockfile import parse_conda_lock
 from torchkiln.errors import InputError
 from torchkiln.files import remove_tree, write_atomic
 from torchkiln.lock.model import CONDA_FILE, PIP_FILE, RECORD_FILE, Lock, LockRecord, PipPackage
-from torchkiln.lock.validation import check_torch
+from torchkiln.lock.validation import REMEDY, check_torch, check_whole, seals_of
 from torchkiln.records import parse_record
 from torchkiln.text import Origin, read_text
 
 FILES = (CONDA_FILE, PIP_FILE, RECORD_FILE)
 
 _DRAFT, _READY = ".draft", ".ready"
-_REMEDY = "restore it, or lock again with --upgrade; to change a package, edit the spec"
 _PIP_HEADER = "# Written by torchkiln; edit the spec instead. lock.json says which index serves each file.\n"
 _PIP_LINE = re.compile(r"(.*?)(?:\s+--hash=sha256:([0-9a-f]{64}))?")
 
@@ -29,17 +28,18 @@ def read_lock(folder: Path, label: str) -> Lock:
         # A run that was killed while moving the files in has left the rest of them here.
         path = folder / _READY / name if (folder / _READY / name).exists() else folder / name
         if not path.exists():
-            raise InputError(f"{label}/{name} is missing", _REMEDY)
+            raise InputError(f"{label}/{name} is missing", REMEDY)
         texts[name] = read_text(path, f"{label}/{name}")
     return parse_lock(texts, label)
 
 
 def parse_lock(texts: dict[str, str], label: str) -> Lock:
-    record = parse_record(LockRecord, texts[RECORD_FILE], f"{label}/{RECORD_FILE}", _REMEDY)
+    record = parse_record(LockRecord, texts[RECORD_FILE], f"{label}/{RECORD_FILE}", REMEDY)
     pip = _with_hashes(record.pip, texts[PIP_FILE], f"{label}/{PIP_FILE}")
     conda = parse_conda_lock(texts[CONDA_FILE], f"{label}/{CONDA_FILE}")
     lock = Lock(record.model_copy(update={"pip": pip}), conda, texts, label)
     check_torch(lock)
+    check_whole(lock)
     return lock
 
 
@@ -47,6 +47,11 @@ def render_lock(record: LockRecord, conda_text: str, label: str) -> Lock:
     lines = [p.requirement + (f" --hash=sha256:{p.sha256}" if p.sha256 else "") for p in record.pip]
     pip_text = _PIP_HEADER + "".join(f"{line}\n" for line in lines)
     return parse_lock({CONDA_FILE: conda_text, PIP_FILE: pip_text, RECORD_FILE: record.to_json()}, label)
+
+
+def seal(lock: Lock) -> Lock:
+    """Return the lock with its other two files tied to lock.json."""
+    return render_lock(lock.record.model_copy(update={"seals": seals_of(lock)}), lock.texts[CONDA_FILE], lock.label)
 
 
 def refuse_foreign_files(folder: Path, label: str) -> None:
@@ -81,8 +86,8 @@ def _with_hashes(packages: tuple[PipPackage, ...], text: str, label: str) -> tup
             package = waiting.pop(parts[1], None)
             if not package or (package.filename and not parts[2]):
                 problem = "has no sha256" if package else f"is not what {RECORD_FILE} records"
-                raise InputError(f"{parts[1][:90]} {problem} ({Origin(label, number)})", _REMEDY)
+                raise InputError(f"{parts[1][:90]} {problem} ({Origin(label, number)})", REMEDY)
             found.append(package.model_copy(update={"sha256": parts[2] or "", "line": number}))
     if waiting:
-        raise InputError(f"{label} lacks {next(iter(waiting))}, which {RECORD_FILE} records", _REMEDY)
+        raise InputError(f"{label} lacks {next(iter(waiting))}, which {RECORD_FILE} records", REMEDY)
     return tuple(found)

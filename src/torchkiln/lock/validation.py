@@ -1,10 +1,11 @@
-"""The rule that every lock must meet: one torch, of its flavor, with matching companions."""
+"""What every lock must meet: its files belong together, and it has one torch, of its flavor, with its companions."""
 
 from collections.abc import Iterable, Iterator
 
 from packaging.version import InvalidVersion, Version
 
 from torchkiln.errors import InputError
+from torchkiln.files import fingerprint
 from torchkiln.flavors import (
     COMPANIONS,
     CONDA_NAMES,
@@ -14,9 +15,12 @@ from torchkiln.flavors import (
     find_flavor,
     fits_pypi_variant,
 )
-from torchkiln.lock.model import Lock
+from torchkiln.lock.model import CONDA_FILE, PIP_FILE, RECORD_FILE, Lock
 from torchkiln.spec.rewrite import variant_in
-from torchkiln.spec.rules import matches
+from torchkiln.spec.rules import OPENCV, matches
+from torchkiln.text import Origin
+
+REMEDY = "restore it, or lock again with --upgrade; to change a package, edit the spec"
 
 
 def check_torch(lock: Lock) -> None:
@@ -27,6 +31,60 @@ def check_torch(lock: Lock) -> None:
     if problems:
         message = f"the lock {lock.label} is refused: {'; '.join(problems)}"
         raise InputError(message, "lock again with --upgrade, or with another --source")
+
+
+def check_whole(lock: Lock) -> None:
+    if problem := next(_mismatches(lock), None):
+        raise _not_whole(lock, problem)
+
+
+def check_named_packages(lock: Lock, names: Iterable[str]) -> None:
+    """A lock with no seals can still be held to the conda packages that its spec names."""
+    lost = sorted(set(names) & set(lock.record.requested) - {*lock.versions, *OPENCV})
+    if lost and lock.record.seals is None:
+        raise _not_whole(lock, f"{lock.label}/{CONDA_FILE} lacks {lost[0]}, which the spec names")
+
+
+def _not_whole(lock: Lock, problem: str) -> InputError:
+    return InputError(f"the files of the lock {lock.label} do not belong together: {problem}", REMEDY)
+
+
+def seals_of(lock: Lock) -> dict[str, str]:
+    return {key: seal for key, seal, _ in _entries(lock)}
+
+
+def _entries(lock: Lock) -> Iterator[tuple[str, str, str]]:
+    """Yield each package's key in `seals`, its seal, and what to say if that is not the recorded one."""
+    for package in lock.conda:
+        seal = fingerprint([package.version, package.filename, package.sha256, package.depends])[:12]
+        yield (
+            package.name,
+            seal,
+            f"{package.filename} is not the file with the sha256 that was locked ({package.origin})",
+        )
+    for wheel in (wheel for wheel in lock.record.pip if wheel.sha256):
+        where = Origin(f"{lock.label}/{PIP_FILE}", wheel.line)
+        yield (
+            f"pip:{wheel.name}",
+            wheel.sha256[:12],
+            f"{wheel.filename} does not have the sha256 that is locked ({where})",
+        )
+
+
+def _mismatches(lock: Lock) -> Iterator[str]:
+    record, conda = lock.record, {package.name: package for package in lock.conda}
+    where = f"{lock.label}/{CONDA_FILE}"
+    if record.seals is not None:
+        yield from (problem for key, seal, problem in _entries(lock) if record.seals.get(key) != seal)
+        yield from (f"{where} lacks {name}" for name in sorted(record.seals.keys() - seals_of(lock).keys()))
+    # These hold for a lock with no seals too.
+    if "python" not in conda or conda["python"].version != record.python:
+        yield f"{where} lacks python {record.python}, which {RECORD_FILE} records"
+    for package in lock.conda:
+        if conda[package.name] is not package or not package.filename.startswith(f"{package.name}-{package.version}-"):
+            yield f"{package.name} is listed twice, or with the file of another version ({package.origin})"
+        for name in (name for name in package.depends if name not in conda and not name.startswith("__")):
+            yield f"{where} lacks {name}, which {package.name} needs"
 
 
 def conda_variant(package: str, build: str, depends: Iterable[str]) -> Variant | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchkiln.errors import InputError, ToolFailed, Unavailable
+from torchkiln.waiting import waiting_for
 
 if TYPE_CHECKING:
     from docker import DockerClient
@@ -23,8 +24,9 @@ def connect() -> "DockerClient":
     import requests
 
     try:
-        client = docker.from_env(timeout=10)
-        client.ping()
+        with waiting_for("the Docker daemon"):
+            client = docker.from_env(timeout=10)
+            client.ping()
     except (docker.errors.DockerException, requests.RequestException) as error:
         hint = "start one or set DOCKER_HOST; the default format, sif, needs no daemon"
         raise Unavailable("no Docker daemon answers", hint, str(error)) from error

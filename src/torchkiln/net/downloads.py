@@ -1,22 +1,19 @@
 """The download cache. Files are kept under their sha256, and checked against it at every use."""
 
-import hashlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-
-import requests
+from tempfile import mkdtemp
 
 from torchkiln.cache import Bucket, Cache
 from torchkiln.errors import InputError, Unavailable
-from torchkiln.files import CHUNK, sha256_file
-from torchkiln.net.http import Http, explain, no_answer
-from torchkiln.net.mirrors import MIRROR_HINT
-from torchkiln.net.urls import redact
-from torchkiln.process import in_parallel, stop_if_asked
+from torchkiln.files import sha256_file
+from torchkiln.net.http import Http
+from torchkiln.net.transfer import transfer
+from torchkiln.process import in_parallel
 from torchkiln.reporter import Bar
 
 CONNECTIONS = 6
@@ -45,7 +42,7 @@ def downloading(
 ) -> Iterator["Downloader"]:
     """Yield a downloader that fetches these artifacts as they are asked for."""
     with cache.scratch() as work, ExitStack() as stage:
-        downloader = Downloader(http, cache.path(Bucket.DOWNLOADS), artifacts, work, offline)
+        downloader = Downloader(http, cache, artifacts, work, offline)
         if downloader.missing:
             downloader.bar = stage.enter_context(cache.reporter.stage(label, in_bytes=True))
             downloader.when_done = stage.close  # the bar ends with the last download, though the block may go on
@@ -55,8 +52,9 @@ def downloading(
 class Downloader:
     """Its methods may be called from any thread."""
 
-    def __init__(self, http: Http, store: Path, artifacts: Sequence[Artifact], work: Path, offline: bool) -> None:
-        self._http, self._store, self.work, self.offline = http, store, work, offline
+    def __init__(self, http: Http, cache: Cache, artifacts: Sequence[Artifact], work: Path, offline: bool) -> None:
+        self._http, self._cache, self.work, self.offline = http, cache, work, offline
+        self._store = cache.path(Bucket.DOWNLOADS)
         self.bar = Bar()
         self.when_done: Callable[[], None] = lambda: None
         self._guards = {artifact: threading.Lock() for artifact in artifacts}
@@ -92,7 +90,7 @@ class Downloader:
         with self._guards[artifact]:
             if artifact not in self._verified:
                 path = self._cached(artifact)
-                if not (path.is_file() and sha256_file(path) == artifact.sha256):
+                if not self._is_cached(artifact):
                     if self.offline:
                         raise _not_cached([artifact])
                     with self._connections:
@@ -103,48 +101,36 @@ class Downloader:
             return self._verified[artifact]
 
     def _ask_size(self, artifact: Artifact) -> int:
-        return self._http.size(self._address(artifact))
+        return int(self._http.head(self._address(artifact)).get("Content-Length", 0))
 
     def _cached(self, artifact: Artifact) -> Path:
         return self._store / artifact.sha256 / artifact.filename
 
+    def _is_cached(self, artifact: Artifact) -> bool:
+        return self._cached(artifact).is_file() and sha256_file(self._cached(artifact)) == artifact.sha256
+
     def _download(self, artifact: Artifact) -> Path:
-        url = self._address(artifact)
-        draft = self.work / f"{artifact.sha256}-{artifact.filename}"
-        problem: Exception | None = None
-        found = ""
+        if not artifact.sha256:  # with no hash to check it by, a part from an earlier run cannot be used
+            return self._download_to(artifact, Path(mkdtemp(dir=self.work), "part"))
+        path = self._cached(artifact)
+        with self._cache.lock_path(path):
+            if self._is_cached(artifact):  # another run has just fetched it
+                return path
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return self._download_to(artifact, path.with_name(f".{path.name}.part"))
+
+    def _download_to(self, artifact: Artifact, draft: Path) -> Path:
+        url, found = self._address(artifact), ""
         for _ in range(_ATTEMPTS):
-            try:
-                previous, found = found, self._save(artifact, url, draft)
-            except requests.RequestException as error:
-                problem = no_answer(url, explain(error))
-                continue
+            previous, found = found, transfer(self._http, url, draft, self.bar, counted=artifact in self._counted)
+            self._counted.discard(artifact)
             if artifact.sha256 in (found, ""):
                 (self._store / found).mkdir(parents=True, exist_ok=True)
                 return draft.replace(self._store / found / artifact.filename)
-            problem = _wrong_hash(artifact, found)
+            draft.unlink()
             if found == previous:  # the same bytes twice: not an accident on the way
                 break
-        assert problem is not None
-        raise problem
-
-    def _save(self, artifact: Artifact, url: str, draft: Path) -> str:
-        stop_if_asked()
-        digest = hashlib.sha256()
-        with self._http.get(url, stream=True) as response:
-            if not response.ok:
-                raise Unavailable(f"cannot download {redact(url)}: HTTP {response.status_code}", MIRROR_HINT)
-            if artifact in self._counted:
-                self._counted.remove(artifact)
-            else:
-                self.bar.extend(int(response.headers.get("Content-Length", 0)))
-            with draft.open("wb") as file:
-                for chunk in response.iter_content(CHUNK):
-                    stop_if_asked()
-                    file.write(chunk)
-                    digest.update(chunk)
-                    self.bar.advance(len(chunk))
-        return digest.hexdigest()
+        raise _wrong_hash(artifact, found)
 
 
 def _not_cached(artifacts: Sequence[Artifact]) -> Unavailable:

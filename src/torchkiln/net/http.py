@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
@@ -12,26 +12,53 @@ from urllib.parse import urlsplit
 import requests
 from requests.adapters import HTTPAdapter
 from requests_file import FileAdapter
+from urllib3 import BaseHTTPResponse
 from urllib3.util import Retry
 
 from torchkiln import __version__
 from torchkiln.errors import Unavailable
 from torchkiln.net.mirrors import MIRROR_HINT, Mirrors
-from torchkiln.net.urls import redact
+from torchkiln.net.urls import expand, redact, server_part, stored_form
+from torchkiln.waiting import PATIENCE_SECONDS, log, waiting_for
 
 _BUSY = (429, 500, 502, 503, 504)
 _DEADLINE_SECONDS = 8
 _RETRIES_OF_A_CUT_PAGE = 3
 
 
+class _SpokenRetry(Retry):
+    def sleep_for_retry(self, response: BaseHTTPResponse) -> bool:
+        if (seconds := self.get_retry_after(response) or 0) > PATIENCE_SECONDS:
+            pool = getattr(response, "_pool", None)
+            server = f"{pool.host}:{pool.port}" if pool else "the server"
+            log.info("waiting %.0f s, as %s asks with HTTP %d", seconds, server, response.status)
+        return super().sleep_for_retry(response)
+
+
 class Http:
     def __init__(self, mirrors: Mirrors) -> None:
         self.mirrors = mirrors
         self._logins: dict[str, str] = {}
-        self._retrying_session = self._session(Retry(total=5, connect=2, backoff_factor=0.5, status_forcelist=_BUSY))
-        self._fail_fast_session = self._session(
-            Retry(total=3, connect=0, read=1, other=0, backoff_factor=0.3, status_forcelist=_BUSY)
+        self._as_written: dict[str, str] = {}
+        self._retrying_session = self._session(
+            _SpokenRetry(total=5, connect=2, backoff_factor=0.5, status_forcelist=_BUSY)
         )
+        self._fail_fast_session = self._session(
+            _SpokenRetry(total=3, connect=0, read=1, other=0, backoff_factor=0.3, status_forcelist=_BUSY)
+        )
+
+    def remember(self, written: str) -> None:
+        """Take note of an address in the spec, whose credentials a build needs and the lock lacks."""
+        for start in (server_part(written), written.removeprefix("git+")):
+            if stored_form(start) != start:
+                self._as_written[stored_form(start)] = start
+
+    def requested_form(self, url: str) -> str:
+        """Return where an address from a spec or a lock leads, with its credentials and its variables filled in."""
+        known = [start for start in self._as_written if f"{url}/".startswith(f"{start.rstrip('/')}/")]
+        if (start := max(known, key=len, default="")) and stored_form(url) == url:
+            url = self._as_written[start] + url[len(start) :]
+        return self.authorize(expand(url))
 
     def authorize(self, url: str) -> str:
         """Return the address with its host's credentials. Those seen once serve the host's other files too."""
@@ -45,14 +72,14 @@ class Http:
         return url
 
     def get(
-        self, url: str, *, fail_fast: bool = False, stream: bool = False, accept: str = "*/*", authorization: str = ""
+        self, url: str, *, fail_fast: bool = False, stream: bool = False, headers: Mapping[str, str] | None = None
     ) -> requests.Response:
         """Return the response, whatever its status. With `fail_fast`, a silent host is given up within seconds."""
-        headers = {"Accept": accept, "Accept-Encoding": "identity" if stream else "gzip"}
+        given = {name: value for name, value in (headers or {}).items() if value}
         ask = partial(
             (self._fail_fast_session if fail_fast else self._retrying_session).get,
             self.authorize(url),
-            headers=headers | ({"Authorization": authorization} if authorization else {}),
+            headers={"Accept-Encoding": "identity" if stream else "gzip", **given},
             stream=True,
             timeout=(12, 180),
             # Passed here because requests lets the environment overrule a session's own.
@@ -60,9 +87,10 @@ class Http:
         )
 
         def whole() -> requests.Response:
-            response = _within_deadline(ask) if fail_fast else ask()
-            if not stream:
-                _ = response.content
+            with waiting_for(f"{host_of(url)} to answer"):
+                response = _within_deadline(ask) if fail_fast else ask()
+                if not stream:
+                    _ = response.content
             return response
 
         try:
@@ -74,15 +102,19 @@ class Http:
         except (requests.RequestException, ValueError) as error:
             raise no_answer(url, explain(error)) from error
 
-    def size(self, url: str) -> int:
-        """Return a file's size, or 0 if the server does not say. A download will find out why."""
-        with suppress(requests.RequestException, ValueError):
+    def head(self, url: str) -> Mapping[str, str]:
+        """Return a file's headers, or none if the server does not give them. A download will find out why."""
+        with suppress(requests.RequestException, ValueError), waiting_for(f"{host_of(url)} to answer"):
             verify = self.mirrors.ca_bundle or True
             with self._fail_fast_session.head(
-                self.authorize(url), allow_redirects=True, timeout=5, verify=verify
+                self.authorize(url),
+                headers={"Accept-Encoding": "identity"},
+                allow_redirects=True,
+                timeout=5,
+                verify=verify,
             ) as response:
-                return int(response.headers.get("Content-Length", 0)) if response.ok else 0
-        return 0
+                return response.headers if response.ok else {}
+        return {}
 
     def _session(self, retry: Retry) -> requests.Session:
         session = requests.Session()
@@ -118,6 +150,10 @@ def _within_deadline(ask: Callable[[], requests.Response]) -> requests.Response:
     if not wait([answer], _DEADLINE_SECONDS).done:
         raise requests.Timeout("timed out")
     return answer.result()
+
+
+def host_of(url: str) -> str:
+    return server_part(url).rpartition("@")[2].partition("/t/")[0].rpartition("/")[2] or "the file system"
 
 
 def no_answer(url: str, reason: str) -> Unavailable:

@@ -1,5 +1,6 @@
 """The files that a wheel index or a page of links lists."""
 
+import re
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -7,12 +8,21 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from pypi_simple import ACCEPT_JSON_PREFERRED, ProjectPage, RepositoryPage, UnsupportedContentTypeError
+from requests import Response
 
+from torchkiln.errors import Unavailable
 from torchkiln.net.http import Http, no_answer
-from torchkiln.net.urls import file_name
+from torchkiln.net.urls import file_name, redact
 
-# PyTorch's index answers 403 for a project that it does not have.
-_ABSENT = (403, 404)
+_PACKAGE_FILE = re.compile(r"\.(whl|zip|tgz|tar)\b")
+
+
+class Refused(Unavailable):
+    """A server would not show a page. That says nothing about whether the package is there."""
+
+    def __init__(self, url: str, how: str) -> None:
+        super().__init__(f"{redact(url)} refuses us: {how}", "check the token or password, and what it may read")
+        self.how = how
 
 
 @dataclass(frozen=True)
@@ -26,14 +36,18 @@ class Link:
     yanked: bool = False
 
 
-def project_links(http: Http, index: str, name: str, *, fail_fast: bool = False) -> list[Link]:
-    """Return a project's files, or none if the index lacks the project."""
+def project_links(
+    http: Http, index: str, name: str, *, fail_fast: bool = False, hides_absence: bool = False
+) -> list[Link]:
+    """Return a project's files, or none if the index lacks the project.
+
+    An index that `hides_absence`, as PyTorch's does, answers 403 for what it lacks.
+    """
     url = f"{index.rstrip('/')}/{name}/"
-    response = http.get(url, fail_fast=fail_fast, accept=ACCEPT_JSON_PREFERRED)
-    if response.status_code in _ABSENT:
+    response = http.get(url, fail_fast=fail_fast, headers={"Accept": ACCEPT_JSON_PREFERRED})
+    if response.status_code == 404 or (response.status_code == 403 and hides_absence):
         return []
-    if not response.ok:
-        raise no_answer(url, f"HTTP {response.status_code}")
+    _require_page(url, response)
     try:
         page = ProjectPage.from_response(response, name)
     except (UnsupportedContentTypeError, ValueError) as error:
@@ -49,6 +63,7 @@ def project_links(http: Http, index: str, name: str, *, fail_fast: bool = False)
             yanked=package.is_yanked,
         )
         for package in page.packages
+        if _PACKAGE_FILE.search(file_name(package.url))
     ]
 
 
@@ -58,10 +73,19 @@ def page_links(http: Http, url: str) -> list[Link]:
     if parts.scheme == "file" and (folder := Path(url2pathname(parts.path))).is_dir():
         return [Link(path.name, path.as_uri()) for path in sorted(folder.iterdir())]
     response = http.get(url)
-    if not response.ok:
-        raise no_answer(url, f"HTTP {response.status_code}")
+    _require_page(url, response)
     links = []
     for anchor in RepositoryPage.from_html(response.content, response.url).links:
         address, _, fragment = anchor.url.partition("#")
         links.append(Link(file_name(address), address, fragment.partition("sha256=")[2]))
     return links
+
+
+def _require_page(url: str, response: Response) -> None:
+    if response.status_code in (401, 403):
+        raise Refused(url, f"HTTP {response.status_code}")
+    if not response.ok:
+        raise no_answer(url, f"HTTP {response.status_code}")
+    led_elsewhere = response.history and file_name(response.url.rstrip("/")) != file_name(url.rstrip("/"))
+    if (led_elsewhere or b"<form" in response.content) and not _PACKAGE_FILE.search(response.text):
+        raise Refused(url, "it shows a login or some other page instead")

@@ -5,6 +5,7 @@ Nothing else in those settings is read, so extra indexes and constraints cannot 
 
 import configparser
 import os
+import re
 import ssl
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ import yaml
 from rattler import Channel
 
 from torchkiln.errors import InputError
+from torchkiln.net.urls import hide_value_of
 from torchkiln.text import parse_toml, read_text
 
 MIRROR_HINT = (
@@ -90,6 +92,8 @@ def _first(*values: object) -> str:
 
 
 def _address(value: str) -> str:
+    for name in re.findall(r"\$\{?(\w+)", value):
+        hide_value_of(name)
     value = os.path.expandvars(value.strip())
     return (Path(value).as_uri() if value.startswith("/") else value).rstrip("/")
 

@@ -101,7 +101,7 @@ class _Registry:
 
     def _ask(self, path: str) -> requests.Response:
         return self._http.get(
-            f"{self._base}/{path}", fail_fast=True, accept=_MANIFESTS, authorization=self._authorization
+            f"{self._base}/{path}", fail_fast=True, headers={"Accept": _MANIFESTS, "Authorization": self._authorization}
         )
 
     def _log_in(self, challenge: str) -> str:
@@ -109,7 +109,9 @@ class _Registry:
         fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
         if not challenge.lower().startswith("bearer") or "realm" not in fields:
             return basic
-        answer = self._http.get(f"{fields.pop('realm')}?{urlencode(fields)}", fail_fast=True, authorization=basic)
+        answer = self._http.get(
+            f"{fields.pop('realm')}?{urlencode(fields)}", fail_fast=True, headers={"Authorization": basic}
+        )
         token = re.search(r'"(?:access_)?token": *"([^"]+)"', answer.text)
         return f"Bearer {token[1]}" if token else basic
 

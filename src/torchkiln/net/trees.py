@@ -12,9 +12,9 @@ from urllib.parse import parse_qs
 from torchkiln import process
 from torchkiln.cache import Bucket, Cache
 from torchkiln.errors import InputError, Unavailable
-from torchkiln.files import BY_PRODUCTS, fingerprint
+from torchkiln.files import fingerprint, stays_inside
 from torchkiln.net.http import Http
-from torchkiln.net.urls import expand, redact
+from torchkiln.net.urls import redact
 from torchkiln.text import read_text
 
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -55,7 +55,7 @@ def check_out(http: Http, cache: Cache, address: GitAddress, folder: Path, *, of
     """Put the ref's files into `folder`, and return its commit."""
     if not shutil.which("git"):
         raise Unavailable(f"git is needed for {redact(address.repository)}", "install it, or `module load git`")
-    remote = http.authorize(expand(address.repository))
+    remote = http.requested_form(address.repository)
     mirror = cache.path(Bucket.GIT) / fingerprint(redact(address.repository))[:16]
     env = os.environ | http.mirrors.network_variables | {"GIT_TERMINAL_PROMPT": "0"}
 
@@ -84,6 +84,7 @@ def check_out(http: Http, cache: Cache, address: GitAddress, folder: Path, *, of
         if not commit:
             message = f"{redact(address.repository)} has no branch, tag or commit {address.ref!r}"
             raise InputError(message, "correct the part after the @")
+        (mirror / "FETCH_HEAD").unlink(missing_ok=True)  # it holds the address, with its variables filled in
         git(mirror, "clone", "--quiet", "--shared", "--no-checkout", ".", folder).require("git clone")
     git(folder, "checkout", "--quiet", commit).require("git checkout")
     if (folder / ".gitmodules").exists():
@@ -94,23 +95,51 @@ def check_out(http: Http, cache: Cache, address: GitAddress, folder: Path, *, of
 
 def unpack(archive: Path, folder: Path) -> Path:
     """Unpack a source archive and return its top folder."""
+    folder.mkdir(parents=True, exist_ok=True)
     try:
         if zipfile.is_zipfile(archive):
             shutil.unpack_archive(archive, folder, "zip")
         else:
             with tarfile.open(archive) as tar:
-                tar.extraction_filter = getattr(tarfile, "data_filter", None)
-                inside = [m for m in tar if not m.name.startswith("/") and ".." not in m.name.split("/")]
-                tar.extractall(folder, inside)
-    except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
+                _unpack_tar(tar, archive.name, folder)
+    except (tarfile.TarError, zipfile.BadZipFile, EOFError, KeyError) as error:
         raise InputError(f"{archive.name} is not a source archive: {error}", "check its address") from error
     entries = list(folder.iterdir())
     return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
 
 
-def copy_folder(source: Path, folder: Path) -> Path:
-    """Make a copy to build in, since a build writes into its folder."""
-    return Path(shutil.copytree(source, folder, ignore=BY_PRODUCTS, ignore_dangling_symlinks=True))
+def _unpack_tar(tar: tarfile.TarFile, label: str, folder: Path) -> None:
+    """Write no file through a link, and leave no link that leads out. Older Pythons have no filter that does so."""
+
+    def refusal(member: tarfile.TarInfo) -> InputError:
+        return InputError(f"{label} has a path that leads out of its folder: {member.name}", "distrust this archive")
+
+    links = {Path(member.name): member for member in tar if member.issym()}
+    for member in tar:
+        name, path = Path(member.name), folder / member.name
+        if name.is_absolute() or ".." in name.parts or any(parent in links for parent in name.parents):
+            raise refusal(member)
+        (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
+        if (member.isfile() or member.islnk()) and (content := tar.extractfile(member)):
+            with path.open("wb") as file:
+                shutil.copyfileobj(content, file)
+            path.chmod(0o755 if member.mode & 0o100 else 0o644)
+            os.utime(path, (member.mtime, member.mtime))
+    for name, member in links.items():
+        (folder / name).symlink_to(member.linkname)
+    for name, member in links.items():
+        if not stays_inside(folder / name, folder):
+            raise refusal(member)
+
+
+def package_folder(tree: Path, url: str) -> Path:
+    """Return the folder of an unpacked tree that an address's #subdirectory names."""
+    folder = tree / subdirectory_of(url)
+    if not (stays_inside(folder, tree) and folder.is_dir()):
+        raise InputError(
+            f"{redact(url)} has no folder {subdirectory_of(url)!r}", "correct the part after #subdirectory="
+        )
+    return folder
 
 
 def builds_against_torch(folder: Path) -> bool:

@@ -16,9 +16,10 @@ from torchkiln.errors import DeviceError, InputError, ToolFailed
 from torchkiln.project import Project
 from torchkiln.records import Record, parse_record
 from torchkiln.results.model import Diagnosis, Fit, Result
-from torchkiln.runtime.container import ContainerSpec, Mount
+from torchkiln.runtime.container import ContainerSpec
 from torchkiln.runtime.host import ArgvLauncher
 from torchkiln.runtime.launch import Launcher, launcher
+from torchkiln.runtime.mounts import Mount
 
 R = TypeVar("R", bound=Record)
 
@@ -67,9 +68,13 @@ def benchmark_in_turns(project: Project, specs: Sequence[ContainerSpec], options
 
 
 @contextmanager
-def in_image(project: Project, spec: ContainerSpec, *, offline: bool = False) -> Iterator[BenchTarget]:
+def in_image(
+    project: Project, spec: ContainerSpec, *, offline: bool = False, our_bench: bool = False
+) -> Iterator[BenchTarget]:
     program: tuple[str, ...] = ("torchkiln-bench",)
-    if not spec.image.manifest:  # someone else's image has no bench/, so ours is mounted
+    if our_bench and spec.image.runtime == "host":
+        program = ("python3", str(BENCH))
+    elif our_bench or not spec.image.manifest:  # someone else's image has no bench/, so ours is mounted
         spec, program = spec.with_mount(Mount(str(BENCH), _MOUNT_POINT, read_only=True)), ("python3", _MOUNT_POINT)
     with launcher(project, spec, offline=offline) as found:
         yield BenchTarget(project, found, program)

@@ -7,7 +7,7 @@ from torchkiln.errors import InputError
 from torchkiln.files import write_atomic
 from torchkiln.image.store import current_path, open_image, reference
 from torchkiln.project import Project
-from torchkiln.records import parse_record
+from torchkiln.records import read_record
 from torchkiln.results.model import Result
 
 # Tells torchkiln-bench, run by hand from the project's folder, that it may save here.
@@ -42,7 +42,7 @@ def save_result(project: Project, result: Result, output: str = "") -> Path:
 
 
 def read_result(project: Project, path: Path) -> Result:
-    return parse_record(Result, path.read_bytes(), project.label(path), "run `torchkiln bench` again")
+    return read_record(Result, path, project.label(path), "run `torchkiln bench` again")
 
 
 def find_result(project: Project, argument: str) -> Result:

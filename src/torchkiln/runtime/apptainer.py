@@ -15,6 +15,7 @@ from torchkiln.image.outputs.image import Image
 from torchkiln.project import Project
 from torchkiln.runtime.container import ContainerSpec
 from torchkiln.runtime.host import ArgvLauncher
+from torchkiln.waiting import waiting_for
 
 GPU_FLAGS = {"nvidia": ["--nv"], "amd": ["--rocm"], "cpu": []}
 
@@ -57,7 +58,7 @@ def launcher(project: Project, spec: ContainerSpec, offline: bool) -> Iterator[A
             # The unpacked image would fill a small /tmp.
             work = str(stack.enter_context(project.cache.scratch()))
             variables = dict.fromkeys({"APPTAINER_TMPDIR", "SINGULARITY_TMPDIR"} - os.environ.keys(), work) | variables
-        options = [*exec_options(spec, mode.options), *(f"--bind={mount}" for mount in spec.present_mounts)]
+        options = [*exec_options(spec, mode.options), *(mount.option for mount in spec.present_mounts)]
         options += [f"--pwd={spec.workdir}"] if spec.workdir else []
         yield ArgvLauncher((mode.program, "--quiet", "exec", *options, spec.image.path), variables)
 
@@ -72,9 +73,11 @@ def working_mode(project: Project, image: Image, *, offline: bool = False) -> Mo
     said = ""
     for program in _runtimes(project, offline):
         for options in _MODES if os.geteuid() == 0 else _MODES[:2]:
-            mode = Mode(program, options)
-            argv: process.Argv = [program, "--quiet", "exec", *options, image.path, "/bin/sh", "-c", ":"]
-            probe = process.capture(argv, env=os.environ | mode.variables)
+            # Apptainer names its own folder among an overlay's options, where these characters are separators.
+            mode = Mode(program, (*options, "--underlay") if re.search("[,:]", str(program)) else options)
+            argv: process.Argv = [program, "--quiet", "exec", *mode.options, image.path, "/bin/sh", "-c", ":"]
+            with waiting_for(f"{program.name} to start {project.label(image.path)}"):
+                probe = process.capture(argv, env=os.environ | mode.variables)
             if probe.code == 0:
                 return mode
         said = probe.tail
@@ -83,6 +86,9 @@ def working_mode(project: Project, image: Image, *, offline: bool = False) -> Mo
     if NO_NAMESPACES.search(said):
         hint = "load the site's own runtime (module load apptainer), try a compute node, or build with --format env"
         raise CannotRun("this host cannot run containers: it blocks user namespaces", hint, said)
+    if re.search("[,:]", str(project.cache.root)) and not project.settings.runtime:
+        message = f"Apptainer cannot run from the cache {project.cache.root}, whose path has a comma or a colon"
+        raise CannotRun(message, "set TORCHKILN_CACHE to another folder, or load the site's own runtime", said)
     raise CannotRun(f"no container runtime here can start {project.label(image.path)}", "is the file whole?", said)
 
 

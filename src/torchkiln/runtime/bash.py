@@ -14,6 +14,7 @@ from torchkiln.errors import KilnError
 from torchkiln.project import Project
 from torchkiln.runtime import apptainer
 from torchkiln.runtime.container import ContainerSpec
+from torchkiln.runtime.mounts import PATH_VARIABLES, SYSTEM_FOLDERS, Deferred, filled_in
 
 _TEMPLATES = Path(__file__).with_name("templates")
 
@@ -59,8 +60,13 @@ def render(template: Path, spec: ContainerSpec, runtime: NodeRuntime, **values: 
         keep_trailing_newline=True,
         comment_start_string="{##",  # bash has ${#array[@]}
     )
-    options = apptainer.exec_options(spec, runtime.mode)
-    return templates.get_template(template.name).render(values, container=spec, runtime=runtime, options=options)
+    shared = {
+        "options": apptainer.exec_options(spec, runtime.mode),
+        "local_dir": _with_variables(filled_in(spec.site.local_dir), "/tmp"),
+        "path_variables": PATH_VARIABLES,
+        "system_folders": SYSTEM_FOLDERS,
+    }
+    return templates.get_template(template.name).render(values | shared, container=spec, runtime=runtime)
 
 
 def shell_script(spec: ContainerSpec, runtime: NodeRuntime, command: Sequence[str]) -> str:
@@ -79,7 +85,19 @@ def quote(word: str) -> str:
     return "$'" + "".join(plain.get(byte, rf"\x{byte:02x}") for byte in word.encode(errors="surrogateescape")) + "'"
 
 
+def _with_variables(path: str, otherwise: str) -> str:
+    """Quote a deferred path so that bash fills in its variables, with `otherwise` for one that is not set."""
+    if not isinstance(path, Deferred):
+        return path
+    parts = re.split(r"\$\{?([A-Za-z_]\w*)\}?", path)
+    return Verbatim(
+        "".join(f'"${{{part}:-{otherwise}}}"' if n % 2 else part and quote(part) for n, part in enumerate(parts))
+    )
+
+
 def _as_words(value: object) -> str:
+    if isinstance(value, Deferred):
+        return _with_variables(value, "/unset")
     if isinstance(value, Verbatim):
         return value
     return " ".join(map(_as_words, value)) if isinstance(value, list | tuple) else quote(str(value))

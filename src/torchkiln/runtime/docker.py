@@ -3,6 +3,7 @@
 import getpass
 import io
 import os
+import signal
 import socket
 import sys
 import termios
@@ -14,13 +15,27 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
+from torchkiln.errors import DeviceError
 from torchkiln.net.docker_daemon import daemon
 from torchkiln.process import ProcessResult
 from torchkiln.project import Project
 from torchkiln.reporter import Reporter
-from torchkiln.runtime.container import ContainerSpec
+from torchkiln.runtime.container import ContainerSpec, host_vendor
+from torchkiln.runtime.mounts import path_variables
 
-_NO_GPU = ("could not select device driver", "nvidia-container-cli", "custom device", "known GPU vendor")
+# Docker says one of these when it lacks the means to pass a GPU on. nvidia-container-cli names other causes itself.
+_NO_GPU = (
+    "could not select device driver",
+    "custom device",
+    "known GPU vendor",
+    "driver not loaded",
+    "libnvidia-ml.so",
+)
+_FIXES = {
+    "version mismatch": "the driver was upgraded while its old module is loaded; reboot the host",
+    "unknown device": "CUDA_VISIBLE_DEVICES names a GPU that this host lacks; see nvidia-smi -L",
+    "requirement error": "the driver is too old for this image; upgrade it, or build an older flavor",
+}
 # The flag of `docker run` for each option of the SDK's.
 _FLAGS = {
     "network_mode": "--network",
@@ -39,12 +54,12 @@ _FLAGS = {
 def create_options(spec: ContainerSpec) -> dict[str, Any]:
     """Return the SDK's options for a container."""
     # The user is not in the image's passwd file, and torch asks for their name and home.
-    variables = {"HOME": "/tmp", "USER": getpass.getuser()} | spec.variables
+    variables = {"HOME": "/tmp", "USER": getpass.getuser()} | path_variables(os.environ) | spec.variables
     options: dict[str, Any] = {
         "network_mode": "host",
         "ipc_mode": "host",  # a DataLoader needs more than Docker's 64 MB of shared memory
         "user": f"{os.getuid()}:{os.getgid()}",
-        "volumes": list(map(str, spec.present_mounts)),
+        "volumes": [str(mount) for mount in spec.present_mounts if ":" not in mount.source],
         "working_dir": str(spec.workdir or ""),
         "entrypoint": [] if spec.image.manifest else [""],
     }
@@ -77,7 +92,11 @@ class DockerLauncher:
         return ProcessResult(code, *(stream.getvalue().decode(errors="replace") for stream in (stdout, stderr)))
 
     def run_attached(self, command: Sequence[str]) -> int:
-        return self._run(command, sys.stdout.buffer, sys.stderr.buffer, interactive=True)
+        try:
+            with open(1, "wb", buffering=0, closefd=False) as stdout:
+                return self._run(command, stdout, sys.stderr.buffer, interactive=True)
+        except BrokenPipeError:  # the program ends as it would under any other runtime
+            return 128 + signal.SIGPIPE
 
     def command_line(self, command: Sequence[str]) -> list[str]:
         flags = []
@@ -87,6 +106,22 @@ class DockerLauncher:
                     value = f'"device={",".join(value["DeviceIDs"])}"' if "DeviceIDs" in value else "all"
                 flags.append(f"{_FLAGS[name]}={value}")
         return ["docker", "run", "--rm", "-i", *flags, self.spec.image.tag, *command]
+
+    def _go_without_gpu(self, said: str, error: Exception) -> None:
+        """Only a host that has no such GPU may fall back on its CPU. Any other failure is raised with its cause."""
+        about_gpu = "nvidia" in said.lower() or any(sign in said for sign in _NO_GPU)
+        if self.spec.gpu == "cpu" or not about_gpu:
+            raise error
+        install = "install the NVIDIA Container Toolkit, and restart Docker"
+        if self.spec.gpu == host_vendor() or not any(sign in said for sign in _NO_GPU):
+            fix = next(
+                (fix for sign, fix in _FIXES.items() if sign in said), f"check nvidia-smi; if it works, {install}"
+            )
+            raise DeviceError(
+                "Docker cannot give the image a GPU", f"{fix}; CUDA_VISIBLE_DEVICES= runs on the CPU", said
+            )
+        needs = f"; on a host with a GPU, {install}" if self.spec.gpu == "nvidia" else ""
+        self.reporter.note(f"Docker has no GPU to give on this host, so the image runs without one ({said}){needs}")
 
     def _run(self, command: Sequence[str], stdout: IO[bytes], stderr: IO[bytes], *, interactive: bool) -> int:
         from docker.errors import APIError  # slow to import
@@ -102,9 +137,7 @@ class DockerLauncher:
                 try:
                     container.start()
                 except APIError as error:
-                    if self.spec.gpu == "cpu" or not any(sign in str(error) for sign in _NO_GPU):
-                        raise
-                    self.reporter.note("Docker has no GPU to give on this host, so the image runs without one")
+                    self._go_without_gpu(str(error.explanation or error), error)
                     self.spec = replace(self.spec, gpu="cpu")
                     return self._run(command, stdout, stderr, interactive=interactive)
                 if interactive:

@@ -6,11 +6,19 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from torchkiln.errors import InputError
-from torchkiln.files import fingerprint, sha256_file, tree_digest
-from torchkiln.net.urls import refuse_secret_query, strip_credentials
+from torchkiln.files import fingerprint, sha256_file
+from torchkiln.net.urls import strip_credentials
 from torchkiln.platforms import DEFAULT_PLATFORM, Platform
-from torchkiln.spec.model import Address, Document, PipItem, Spec
-from torchkiln.spec.readers import conda_list, environment_yml, local_project, pyproject_toml, requirements_txt
+from torchkiln.source_folders import source_digest
+from torchkiln.spec.model import Document, PipItem, Spec
+from torchkiln.spec.readers import (
+    conda_list,
+    environment_yml,
+    local_project,
+    other_toml,
+    pyproject_toml,
+    requirements_txt,
+)
 from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.spec.rewrite import rewrite
 
@@ -23,6 +31,7 @@ def _read_pyproject(context: ReadContext, source: Source) -> None:
 
 
 READERS: list[tuple[Callable[[Source], bool], Reader]] = [
+    (other_toml.recognizes, other_toml.read),
     (pyproject_toml.recognizes, _read_pyproject),
     (environment_yml.recognizes, environment_yml.read),
     (conda_list.recognizes, conda_list.read),
@@ -41,9 +50,6 @@ def load_spec(
     context = ReadContext(root, Document(platform), extras, groups)
     with context.open(path) as source:
         _read(context, source)
-    with_address: list[Address | PipItem] = [*context.document.addresses, *context.document.pip]
-    for each in with_address:
-        refuse_secret_query(each.url, each.origin)
     spec = rewrite(context.document)
     spec.label = source.label
     spec.digest = _digest(root, context.document)
@@ -72,6 +78,6 @@ def _digest(root: Path, document: Document) -> str:
             "pip": sorted(strip_credentials(str(item)) for item in document.pip),
             "constraints": sorted(map(str, document.constraints)),
             "python": sorted(pin.ranges for pin in document.python),
-            "local": sorted(tree_digest(path) if path.is_dir() else sha256_file(path) for path in local),
+            "local": sorted(source_digest(path) if path.is_dir() else sha256_file(path) for path in local),
         }
     )

@@ -13,7 +13,7 @@ from packaging.version import Version
 from torchkiln.platforms import DEFAULT_PLATFORM, Platform
 from torchkiln.text import Origin, brief
 
-Action = Literal["read", "dropped", "rewrote", "moved", "added"]
+Action = Literal["read", "dropped", "rewrote", "moved", "added", "chose", "left out"]
 
 
 @dataclass(frozen=True)
@@ -123,6 +123,8 @@ class Spec(Document):
     """This changes when the files' meaning does, but not with their comments or line ends."""
     torch: list[Pin] = field(default_factory=list)
     hints: list[Hint] = field(default_factory=list)
+    on_custom_base: bool = False
+    """This says whether it is locked for a build with --base."""
 
     def of_kind(self, *kinds: str) -> list[Address]:
         return [address for address in self.addresses if address.kind in kinds]

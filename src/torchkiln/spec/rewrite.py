@@ -1,6 +1,7 @@
 """Turning a document into a spec: whatever chooses torch's build is taken out, with a note."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from urllib.parse import unquote, urlsplit
 
@@ -26,6 +27,7 @@ from torchkiln.spec.model import (
     applies,
     python_pin,
 )
+from torchkiln.spec.pairings import torch_pins
 from torchkiln.spec.pip_syntax import wheel_identity
 from torchkiln.spec.rules import RENAMED, matches
 from torchkiln.text import Origin
@@ -59,6 +61,7 @@ def rewrite(document: Document) -> Spec:
         spec.pip += _pip(spec, item, requested=True)
     for item in document.constraints:
         spec.constraints += _pip(spec, item, requested=False)
+    spec.torch += (pin for item in spec.pip for pin in torch_pins(item))
     _add_channel(spec, COMMUNITY, Origin(""))
     if not any(pin.name == "torch" and pin.requested for pin in spec.torch):
         spec.notes.append(Note("added", "torch", "every image has the flavor's torch"))
@@ -183,13 +186,28 @@ def _pip(spec: Spec, item: PipItem, *, requested: bool) -> list[PipItem]:
         note("rewrote", f"-e {item.name or redact(item.url)}", "an image is read-only, so it is installed normally")
     wheel = wheel_identity(item.url)
     tag = (wheel[1] if wheel else item.specifier).partition("+")[2].partition(",")[0]
-    if tag and not item.url and (item.name in EXTENSIONS or matches("pip.site_tags", tag)):
+    if tag and not item.url and item.name in EXTENSIONS:
         _hint(spec, tag, str(item), item.origin)
-        note("rewrote", f"{item} without +{tag}", "that tag names one site's or one variant's build")
+        note("rewrote", f"{item} without +{tag}", "that tag names one variant's build")
         item = replace(item, specifier=_without_tag(item.specifier))
     elif tag and requested and all(applies(item.marker, python, spec.platform) for python in _PYTHONS):
         _bind(spec, tag, item.name + (f" {wheel[1]}" if wheel else item.specifier), item.origin)
     return [replace(item, editable=False)]
+
+
+def drop_site_tags(spec: Spec, is_listed: Callable[[str, str], bool]) -> Spec:
+    """Take tags such as +computecanada off the pins, unless an index that the spec names lists that very version."""
+    notes = list(spec.notes)
+
+    def plain(item: PipItem) -> PipItem:
+        found = re.search(r"([^=,]+)\+([^,]+)", item.specifier)
+        if not found or variant_in(found[2]) or (spec.of_kind("index", "links") and is_listed(item.name, found[0])):
+            return item
+        why = "that tag names one site's build, which no index here has"
+        notes.append(Note("rewrote", f"{item} without +{found[2]}", why, item.origin))
+        return replace(item, specifier=_without_tag(item.specifier))
+
+    return replace(spec, pip=list(map(plain, spec.pip)), constraints=list(map(plain, spec.constraints)), notes=notes)
 
 
 def _torch(spec: Spec, item: PipItem, requested: bool) -> None:

@@ -25,12 +25,28 @@ class Limit:
 @dataclass(frozen=True)
 class Libraries:
     wheels: str
-    conda: str
     why: str
+    conda: str = ""
+    python: str = ""
+    advice: str = ""
+    """This package is named to the user instead of being added."""
+    unless: str = ""
+    """Any of these packages meets the need already."""
+    unless_base: bool = False
+    """This says whether a base that the user names is relied on to meet it."""
     if_named: bool = False
     """This says whether it is only for a wheel that the spec itself names."""
 
 
+@dataclass(frozen=True)
+class Pairing:
+    torch: dict[str, str]
+    """This maps each range of the package's releases to the range of torch that they are compiled for."""
+    pypi: dict[str, str]
+    """This limits PyPI's releases for each major version of CUDA, or for `any` other flavor."""
+
+
+PAIRINGS = {name: Pairing(**row) for name, row in _TABLES["pairings"].items()}
 LIMITS = [Limit(**row) for row in _TABLES["limits"]]
 LIBRARIES = [Libraries(**row) for row in _TABLES["libraries"]]
 OPENCV: list[str] = _TABLES["pip"]["opencv"].split()

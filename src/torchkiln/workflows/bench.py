@@ -9,29 +9,32 @@ from torchkiln.cluster.resources import parse_resources
 from torchkiln.cluster.script import JobPlan, Work
 from torchkiln.errors import InputError, UsageError
 from torchkiln.image.outputs.image import Image
-from torchkiln.image.store import find_image
 from torchkiln.project import Project
 from torchkiln.request import BenchRequest, DoctorRequest, as_flags, checked
 from torchkiln.results.measure import benchmark_in_turns, in_image, under_python
 from torchkiln.results.model import Diagnosis, Finding, Result
 from torchkiln.results.store import mark_results_folder, output_folder
-from torchkiln.runtime.container import Mount, container_spec, host_vendor
+from torchkiln.runtime.container import container_spec, host_vendor
+from torchkiln.runtime.mounts import Mount
 from torchkiln.sites import find_site
+from torchkiln.workflows.images import image_to_run
 from torchkiln.workflows.jobs import plan_job
 
 _SECONDS_PER_IMAGE = 600
 _GPU_OPTIONS = {"--device": "auto|cpu|(cuda|rocm)(:[0-9]+)?", "--gpu-ids": "[0-9]+(, ?[0-9]+)*"}
 
 
-def diagnose(project: Project, request: DoctorRequest, site: str) -> Diagnosis:
+def diagnose(project: Project, request: DoctorRequest, site: str, *, compiling: bool = False) -> Diagnosis:
     """Run the doctor. With a `site`, add what stands against this torch on its nodes, which this host cannot show."""
     _require_one_target(request)
-    place, image = find_placement(project, site), find_image(project, request.image) if request.image else None
+    place, image = find_placement(project, site), image_to_run(project, request.image) if request.image else None
     spec = image and container_spec(project, place.site, image)
     if spec and spec.gpu == "cpu" and host_vendor() == "nvidia" and spec.image.runtime == "apptainer":
         spec = replace(spec, gpu="nvidia")  # nvidia-smi then tells the doctor which GPUs the image cannot use
-    with in_image(project, spec) if spec else under_python(project, request.python) as target:
-        diagnosis = target.diagnose(as_flags(device=request.device, timeout=request.timeout))
+    options = as_flags(device=request.device, timeout=request.timeout) + (["--compile"] if compiling else [])
+    # An image from an earlier release has a doctor that lacks this check.
+    with in_image(project, spec, our_bench=compiling) if spec else under_python(project, request.python) as target:
+        diagnosis = target.diagnose(options)
     problems, torch = [], diagnosis.facts.torch
     if site and image and image.manifest:
         problems = list(image_problems(place, image))
@@ -44,7 +47,7 @@ def diagnose(project: Project, request: DoctorRequest, site: str) -> Diagnosis:
 def find_images(project: Project, request: BenchRequest) -> list[Image]:
     _require_one_target(request)
     names = [request.image] if (project.root / request.image).is_file() else request.image.split(",")
-    images = [find_image(project, name.strip()) for name in names if name]
+    images = [image_to_run(project, name.strip()) for name in names if name]
     if len(images) > 1 and not output_folder(project, request.output):
         raise UsageError("several images give several results", "name a folder: --output FOLDER/")
     return images

@@ -4,17 +4,20 @@ import os
 import shlex
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from packaging.version import Version
 
 from torchkiln.cluster import compatibility
 from torchkiln.cluster.allocation import ResourceRequest, allocate, as_arguments
-from torchkiln.errors import UsageError
+from torchkiln.errors import KilnError, UsageError
+from torchkiln.files import ignore_in_git
 from torchkiln.image import store
+from torchkiln.image.base.choice import BUILTIN, choose_base, remember_base
 from torchkiln.image.base.custom import Base, find_base
 from torchkiln.image.outputs.image import Image
-from torchkiln.image.plan import BuildPlan
+from torchkiln.image.plan import BuildPlan, steering_variables
 from torchkiln.lock.ensure import amend_lock, ensure_locks, require_fresh
 from torchkiln.lock.model import Lock
 from torchkiln.lock.plan import LockPlan
@@ -47,9 +50,11 @@ class BuildWorkflow:
         self.compress = one_of("--compress", request.compress or project.settings.compress, COMPRESSIONS)
         if request.lock.upgrade and self.frozen:
             raise UsageError("--upgrade does not go with --locked or --offline", "leave one out")
-        if request.base and not self.output.has_base:
+        if request.base not in ("", BUILTIN) and not self.output.has_base:
             raise UsageError("a plain environment has no base", "leave out --base or --format env")
         self.lock_plans = plan_locks(project, request.lock)
+        self.build_args = parse_assignments("--build-arg", request.build_arg)
+        self.bases = {plan.name: self._base_of(plan) for plan in self.lock_plans}
         self.place = compatibility.find_placement(project, request.lock.site, request.lock.gpu_type)
         if self.output.runtime != "docker":  # which is built for elsewhere
             self._check_site(compatibility.format_problems(self.place.site, self.output, self.compress))
@@ -68,7 +73,7 @@ class BuildWorkflow:
         steps = ["copy the starter"] if plan.needs_starter else []
         if plan.stale_reason or not plan.existing:
             steps += [f"lock {label(plan.folder)} ({plan.stale_reason})", f"build {path}"]
-        elif self.request.base or self.output.runtime == "docker":  # only a registry or the daemon could say more
+        elif self.bases[plan.name] or self.output.runtime == "docker":  # only a registry or the daemon could say more
             steps.append(f"build {path}")
         else:
             stored = self._plan(plan.name, plan.existing, None).path
@@ -76,16 +81,17 @@ class BuildWorkflow:
         return {"name": plan.name, "path": path, "steps": steps}
 
     def run(self) -> Iterator[BuildResult]:
-        project, request, start = self.project, self.request, time.monotonic()
+        project, start = self.project, time.monotonic()
         self.output.check_host(None)
-        for lock_plan, lock in zip(self.lock_plans, ensure_locks(project, self.lock_plans), strict=True):
+        locks = ensure_locks(project, self.lock_plans, frozen=self.frozen)
+        for lock_plan, lock in zip(self.lock_plans, locks, strict=True):
             if lock_plan.stale_reason:
                 self._check_torch(lock)
             base = None
-            if request.base:
-                build_args = parse_assignments("--build-arg", request.build_arg)
-                base = find_base(project, request.base, lock.record.bases, build_args, frozen=self.frozen)
-                lock = amend_lock(project, lock_plan, lock, bases=lock.record.bases | base.digests)
+            if argument := self.bases[lock_plan.name]:
+                base = find_base(project, argument, lock.record.bases, self.build_args, frozen=self.frozen)
+                if not self.frozen:
+                    lock = amend_lock(project, lock_plan, lock, bases=lock.record.bases | base.digests)
             with project.cache.shared_lock():  # until it is current, `clean` would take the new build for an old one
                 result = self._build(self._plan(lock_plan.name, lock, base), start)
             yield result
@@ -107,6 +113,20 @@ class BuildWorkflow:
             f"{site.title} forbids heavy work on login nodes. If this is one, build in a job:\n  {job}"
         )
 
+    def _base_of(self, plan: LockPlan) -> str:
+        project, given = self.project, self.request.base
+        current = store.current_path(project, plan.name, self.output.kind)
+        base = choose_base(project, current, given, self.build_args)
+        if plan.spec:
+            plan.spec.on_custom_base = bool(base)
+        with suppress(KilnError):  # a damaged image is about to be replaced
+            if not (base or given) and (old := self.output.open(current).manifest) and old.base:
+                again = "give --base again to keep it"
+                project.reporter.warn(
+                    f"{project.label(current)} has the base {old.base}, and this build drops it; {again}"
+                )
+        return base
+
     def _plan(self, name: str, lock: Lock, base: Base | None) -> BuildPlan:
         out_dir, compiler = self.project.settings.out_dir, self.project.settings.compiler
         return BuildPlan(
@@ -117,6 +137,7 @@ class BuildWorkflow:
             compress=self.compress,
             compiler=compiler,
             base=base,
+            build_variables=steering_variables(lock, os.environ),
         )
 
     def _build(self, plan: BuildPlan, start: float) -> BuildResult:
@@ -126,12 +147,14 @@ class BuildWorkflow:
             from torchkiln.image.assemble import build_image  # slow to import
 
             project.reporter.note(f"building {plan.name}: {plan.lock.describe()}")
+            ignore_in_git(plan.out_dir)
             build_image(project, plan, offline=offline)
         image, check = plan.output.open(plan.path), Check()
         if not self.request.no_check:
             check = check_image(project, container_spec(project, self.place.site, image), offline=offline)
         if not check.image_is_broken:
             image = store.make_current(project, image)
+            remember_base(image.path, self.bases[plan.name], self.build_args)
             mark_results_folder(project)
         return BuildResult(plan, image, check, reused, time.monotonic() - start)
 

@@ -1,5 +1,6 @@
 """Freeing what caches and old builds take. Only what torchkiln made is ever listed."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
@@ -7,10 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torchkiln.cache import Bucket
+from torchkiln.claims import abandoned_scratch
 from torchkiln.cluster.jobs import unfinished_jobs
 from torchkiln.conda.toolchain import toolchain_prefix
-from torchkiln.errors import KilnError
-from torchkiln.files import abandoned_scratch, disk_usage, remove_tree
+from torchkiln.errors import KilnError, ToolFailed
+from torchkiln.files import disk_usage, remove_tree
 from torchkiln.image.store import OUTPUTS, current_path
 from torchkiln.project import Project
 
@@ -30,13 +32,13 @@ class Usage:
 def clean(project: Project, *, builds: bool, caches: bool, dry_run: bool) -> Iterator[Usage]:
     """Yield each thing that was removed or spared, with its size."""
     jobs = unfinished_jobs(project)
-    with nullcontext(True) if dry_run else project.cache.exclusive_lock() as idle:
+    with nullcontext("") if dry_run else project.cache.try_lock_all() as rival:
         found = [*(_builds(project, jobs) if builds else ()), *(_caches(project, jobs) if caches else ())]
         for usage in (each for each in found if each.paths):
-            size, spared = sum(map(disk_usage, usage.paths)), usage.spared or ("" if idle else "a build is running")
+            size, spared = sum(map(disk_usage, usage.paths)), usage.spared or (rival and "a build is running")
             try:
                 if not (spared or dry_run):
-                    _remove(usage)
+                    _remove(project, usage)
             except KilnError as error:
                 spared = error.message
             yield replace(usage, size=size, spared=spared)
@@ -71,14 +73,17 @@ def _builds(project: Project, jobs: dict[str, str]) -> Iterator[Usage]:
     yield Usage("interrupted builds", tuple(abandoned_scratch(folder)))
 
 
-def _remove(usage: Usage) -> None:
+def _remove(project: Project, usage: Usage) -> None:
     if usage.remove:
         usage.remove()
-    for path in usage.paths:
-        if path.is_dir() and not path.is_symlink():
+    # Each is moved away first, so that an interruption leaves no half of it under its own name.
+    with project.cache.scratch() as trash:
+        for number, path in enumerate(usage.paths):
+            with suppress(OSError):
+                path.rename(trash / str(number))
             remove_tree(path)
-        else:
-            path.unlink(missing_ok=True)
+    if left := [path for path in usage.paths if os.path.lexists(path)]:
+        raise ToolFailed(f"{project.label(left[0])} cannot be removed")
 
 
 def _job_naming(path: Path, jobs: dict[str, str]) -> str:

@@ -9,22 +9,22 @@ from dataclasses import replace
 
 from torchkiln.cluster import allocation, slurm
 from torchkiln.cluster.allocation import Allocation, ResourceRequest, as_arguments
+from torchkiln.cluster.command_list import read_commands
 from torchkiln.cluster.compatibility import image_problems, refuse
 from torchkiln.cluster.cost import cost_of
+from torchkiln.cluster.models import incomplete_models
 from torchkiln.cluster.resources import parse_resources
 from torchkiln.cluster.script import JobPlan, Work
 from torchkiln.cluster.sinfo import draft_profile
 from torchkiln.errors import InputError, KilnError, Unavailable, UsageError
 from torchkiln.image.outputs.image import Image
-from torchkiln.image.store import find_image, resolve_store_path
+from torchkiln.image.store import resolve_store_path
 from torchkiln.project import Project
 from torchkiln.request import AllocationRequest, JobRequest, checked
 from torchkiln.runtime import bash
 from torchkiln.runtime.container import MODELS_MARKER, ContainerSpec, container_spec, gpu_vendor
 from torchkiln.sites import Site, find_site
-from torchkiln.text import Origin, read_text
-
-_MOST_COMMANDS = 10_000
+from torchkiln.workflows.images import image_to_run
 
 
 def plan_submission(project: Project, request: JobRequest, command: Sequence[str]) -> JobPlan:
@@ -36,8 +36,8 @@ def plan_submission(project: Project, request: JobRequest, command: Sequence[str
         "--job-name", request.job_name, r"(\w[\w.+-]*)?", "use letters, digits, dots, dashes and underscores"
     )
     kind = "each" if request.each else "distributed" if request.distributed else "command"
-    work = Work(kind, tuple(command or _read_commands(project, request.each)), request.monitor)
-    plan = plan_job(project, request.allocation, [find_image(project, request.image)], resources, work)
+    work = Work(kind, tuple(command or read_commands(project.root / request.each, request.each)), request.monitor)
+    plan = plan_job(project, request.allocation, [image_to_run(project, request.image)], resources, work)
     return replace(plan, name=name or plan.name)
 
 
@@ -59,6 +59,10 @@ def plan_job(
     container = _container(project, job, images)
     if (container.models / MODELS_MARKER).exists() and "HF_HUB_OFFLINE" not in os.environ:
         reporter.note(f"the job uses the models in {container.models}, offline; HF_HUB_OFFLINE=0 lets it connect")
+    for name in incomplete_models(container.models):
+        reporter.warn(
+            f"the model {name} is incomplete, so it cannot be loaded offline; finish it: torchkiln download {name}"
+        )
     if re.search(r"[\x00-\x1f\\]", f"{project.root}{logs}"):
         raise InputError("Slurm cannot take a folder whose path has a line break or a backslash", "rename the folder")
     return JobPlan(
@@ -84,7 +88,7 @@ def plan_shell(
     dry_run: bool,
 ) -> list[str]:
     """Return the command line that opens a shell in an image: on a node that Slurm allocates, or else here."""
-    resources, image = parse_resources(request), find_image(project, argument)
+    resources, image = parse_resources(request), image_to_run(project, argument)
     job, srun = Allocation(find_site(project, request.site), resources), []
     if "SLURM_JOB_ID" in os.environ and "SLURMD_NODENAME" in os.environ:
         project.reporter.note(f"this is job {os.environ['SLURM_JOB_ID']} already, so the shell opens here")
@@ -146,14 +150,3 @@ def _container(project: Project, job: Allocation, images: Sequence[Image]) -> Co
         vendors = {"amd" if any(gpu.startswith("gfx") for gpu in job.place.gpus.values()) else "nvidia"}
     stored = replace(images[0], path=resolve_store_path(project, images[0]))
     return container_spec(project, job.site, stored, gpu=min(vendors, default="cpu"), account=job.resources.account)
-
-
-def _read_commands(project: Project, name: str) -> list[str]:
-    numbered = enumerate(map(str.strip, read_text(project.root / name, name, verbatim=True).split("\n")), 1)
-    commands = {number: line for number, line in numbered if line and not line.startswith("#")}
-    if not 0 < len(commands) <= _MOST_COMMANDS:
-        raise InputError(f"{name} has {len(commands)} commands", f"give from 1 to {_MOST_COMMANDS}, one on each line")
-    for number, line in commands.items():
-        if line.endswith(" \\"):
-            raise InputError(f"a command goes on to the next line ({Origin(name, number)})", "write it on one line")
-    return list(commands.values())

@@ -21,21 +21,35 @@ export KILN_RUNTIME=apptainer
 in_image() {
     # Jobs corrupt kernel caches that they share over a network, so these stay on the node.
     mkdir -p "$KILN_CACHE"
-    export TRITON_CACHE_DIR=$KILN_CACHE/triton TORCHINDUCTOR_CACHE_DIR=$KILN_CACHE/inductor
-    export MIOPEN_USER_DB_PATH=$KILN_CACHE/miopen MIOPEN_CUSTOM_CACHE_DIR=$KILN_CACHE/miopen
+    export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$KILN_CACHE/triton}
+    export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$KILN_CACHE/inductor}
+    export TORCH_EXTENSIONS_DIR=${TORCH_EXTENSIONS_DIR:-$KILN_CACHE/extensions}
+    export MIOPEN_USER_DB_PATH=${MIOPEN_USER_DB_PATH:-$KILN_CACHE/miopen}
+    export MIOPEN_CUSTOM_CACHE_DIR=${MIOPEN_CUSTOM_CACHE_DIR:-$KILN_CACHE/miopen}
     # +x leaves the program the user's own variables of these names.
     local +x models=/cache/huggingface
     if [[ -e $models/.torchkiln ]]; then # models have been downloaded for use with no network
         export HF_HOME=$models HF_HUB_CACHE=$models/hub HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
     fi
+    export -n "${!KILN_@}"
     # Only what is set is forwarded: an empty mask would hide every GPU.
-    local +x name folder binds=(--bind "$KILN_CACHE")
+    local +x name binds=(--bind="$KILN_CACHE")
     for name in {CUDA,ROCR,HIP}_VISIBLE_DEVICES; do
         [[ -z ${!name+set} ]] || export "APPTAINERENV_$name=${!name}" "SINGULARITYENV_$name=${!name}"
     done
-    for folder in /projects /scratch /project /cache/huggingface; do
-        [[ ! -e $folder ]] || binds+=(--bind "$folder")
+    [[ ! -e /projects ]] || binds+=(--bind=/projects)
+    [[ ! -e /scratch ]] || binds+=(--bind=/scratch)
+    [[ ! -e /project ]] || binds+=(--bind=/project)
+    [[ ! -e /cache/huggingface ]] || binds+=(--bind=/cache/huggingface)
+    # A variable that names a temporary folder, a cache or a CA bundle must lead there inside too.
+    local +x named='^(TMP|TEMP|[A-Z_]*(TMPDIR|CACHE|SCRATCH)[A-Z_]*|(HF|TORCH)_HOME|TORCH_EXTENSIONS_DIR|MIOPEN_USER_DB_PATH|[A-Z0-9_]*(CA_BUNDLE|CA_CERTS|CAINFO|CERT_FILE|CERT_DIR|_CERT|ROOTS_FILE_PATH))$'
+    local +x system='^/(opt|var)?/*$|^/(usr|etc|proc|sys|dev|bin|sbin|lib|lib32|lib64|opt/env)(/|$)'
+    for name in $(compgen -e); do
+        if [[ $name =~ $named && ${!name} == /* && ${!name} != *[,:\"]* && -e ${!name} && " ${binds[*]} " != *"=${!name} "* ]]; then
+            [[ -d ${!name} && ${!name} =~ $system ]] || binds=(--bind="${!name}" "${binds[@]}")
+        fi
     done
+    cd -P . # the runtime starts in $PWD, which may lead through a link
     exec "$KILN_RUNTIME" --quiet exec --nv "${binds[@]}" "$KILN_IMAGE" "$@"
 }
 

@@ -9,13 +9,13 @@ from torchkiln.project import Project
 from torchkiln.request import BenchRequest, DoctorRequest, as_flags
 
 
-@command()
-def doctor(project: Project, request: DoctorRequest, site: str = "", json: bool = False) -> int:
+@command(compile="Also compile and run a small function with torch.compile, which can take a minute.")
+def doctor(project: Project, request: DoctorRequest, site: str = "", json: bool = False, compile: bool = False) -> int:
     """Say whether torch can use its device, and if not, why."""
     from torchkiln.cli.views.listings import finding_text
     from torchkiln.workflows.bench import diagnose
 
-    diagnosis = diagnose(project, request, site)
+    diagnosis = diagnose(project, request, site, compiling=compile)
     show_result(json, diagnosis.model_dump(mode="json"), "\n".join(map(finding_text, diagnosis.findings)))
     return DeviceError.exit_code if diagnosis.errors else 0
 
@@ -83,7 +83,7 @@ def fit(
 ) -> None:
     """Find the largest batch that a step of yours runs without running out of memory, on this device."""
     from torchkiln.results.measure import in_image
-    from torchkiln.runtime.container import find_container
+    from torchkiln.workflows.images import find_container
 
     with in_image(project, find_container(project, image)) as bench:
         found = bench.fit(target, as_flags(device=device, start=start, max=max, margin=margin, memory=memory))

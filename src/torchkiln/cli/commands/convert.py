@@ -92,6 +92,7 @@ def export(
     dry_run: bool = False,
 ) -> None:
     """Write a folder from which Docker or Apptainer alone can rebuild the environment."""
+    from torchkiln.files import ignore_in_git
     from torchkiln.image.outputs.export import export_recipes
     from torchkiln.lock.ensure import ensure_locks, require_fresh
     from torchkiln.workflows.lock import plan_locks
@@ -105,7 +106,9 @@ def export(
         if locked:
             require_fresh(project, plan)
         if not dry_run:
-            [lock] = ensure_locks(project, [plan])
+            if not output:
+                ignore_in_git(project.settings.out_dir)
+            [lock] = ensure_locks(project, [plan], frozen=locked)
             export_recipes(project, plan.name, lock, folder, base, parse_assignments("--build-arg", build_arg))
         reports.append({"name": plan.name, "path": project.label(folder)})
     verb = "would write" if dry_run else "wrote"

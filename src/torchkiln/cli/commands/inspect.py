@@ -29,14 +29,18 @@ def inspect(project: Project, image: str, packages: bool = False, sbom: bool = F
         listings.show_manifest(label, found.size, found.manifest, packages=packages)
 
 
-@command("image", offline="Use only the cache's downloads.")
-def verify(project: Project, image: str, offline: bool = False, json: bool = False) -> None:
+@command(
+    "image",
+    offline="Use only the cache's downloads.",
+    trust="Let someone else's image choose the Python that runs here, and read your variables.",
+)
+def verify(project: Project, image: str, offline: bool = False, json: bool = False, trust: bool = False) -> None:
     """Check an image against the locks inside it: byte for byte where that can be done, or else file by file."""
     from torchkiln.image.store import find_image, resolve_store_path
     from torchkiln.image.verify.verdict import verify
 
     found = find_image(project, image)
-    verdict = verify(project, found, offline=offline)
+    verdict = verify(project, found, offline=offline, trust=trust)
     for caution in verdict.cautions:
         project.reporter.note(caution)
     lines = verdict.differences[:_MOST_SHOWN]

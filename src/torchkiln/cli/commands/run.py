@@ -18,8 +18,8 @@ from torchkiln.request import (
 def run(project: Project, image: str = "", monitor: bool = False, dry_run: bool = False) -> int:
     """Run a command in an image, with its GPU flag: run --image X -- CMD..."""
     from torchkiln.cluster.monitor import monitoring
-    from torchkiln.runtime.container import find_container
     from torchkiln.runtime.launch import launcher
+    from torchkiln.workflows.images import find_container
 
     argv = passthrough_args()
     if image and not argv:
@@ -50,7 +50,7 @@ def kernel(
 ) -> None:
     """Register an image as a Jupyter kernel, for JupyterHub or a portal."""
     from torchkiln.cluster.kernel import kernel_folder, register_kernel
-    from torchkiln.runtime.container import find_container
+    from torchkiln.workflows.images import find_container
 
     # Unlike a queued job, a kernel names the image's short name, and so follows it when it is built again.
     container = find_container(project, image, site)

@@ -37,6 +37,6 @@ def jobs(project: Project, cancel: str = "", json: bool = False, dry_run: bool =
         if not (ours := [job for job in ours if job.id == cancel]):
             raise InputError(f"job {cancel} was not submitted from here", "`torchkiln jobs` lists those that were")
         if not dry_run:
-            slurm.cancel(cancel)
+            slurm.cancel(cancel, ours[-1].cluster)
         project.reporter.note(f"{'would cancel' if dry_run else 'cancelled'} job {cancel}")
     show_jobs(project, ours, json=json)

@@ -7,6 +7,7 @@ from torchkiln.cli.terminal import show, show_json, show_table
 from torchkiln.cluster import jobs, slurm
 from torchkiln.cluster.cost import cost_of
 from torchkiln.cluster.script import JobPlan
+from torchkiln.files import ignore_in_git
 from torchkiln.project import Project
 
 
@@ -14,7 +15,7 @@ def submit_job(project: Project, plan: JobPlan, *, script_only: bool, wait: bool
     cost = cost_of(plan.allocation)
     facts: dict[str, object] = {"cost": cost and {"amount": cost.amount, "unit": cost.unit}}
     if not dry_run:  # Slurm opens the log before the script starts, and fails in silence if it cannot
-        plan.logs.mkdir(parents=True, exist_ok=True)
+        ignore_in_git(plan.logs)
     if script_only or dry_run:
         if json:
             show_json(facts | {"text": plan.script})
@@ -45,10 +46,10 @@ def submit_job(project: Project, plan: JobPlan, *, script_only: bool, wait: bool
 
 
 def show_jobs(project: Project, ours: Sequence[jobs.Job], *, json: bool) -> None:
-    queue = slurm.queued() if ours else {}
+    queues = {cluster: slurm.queued(cluster) for cluster in {job.cluster for job in ours}}
     facts, rows = [], []
     for job in ours:
-        now = jobs.status(project, job, queue)
+        now = jobs.status(project, job, queues[job.cluster])
         code = now.exit_code if now.over and now.state != "UNKNOWN" else None
         facts.append(job.model_dump(mode="json") | {"state": now.state, "reason": now.reason, "exit_code": code})
         rows.append((job.id, job.name, now.state, now.reason or (f"exit code {code}" if code else ""), job.log))

@@ -13,7 +13,7 @@ from torchkiln.platforms import Platform
 
 BASE_PREFIX = Path("/usr")
 
-_COMPILER = {"binutils", "gxx", "make"}
+_COMPILER = {"binutils", "gxx", "make", "ninja"}
 _GLIBC_PROGRAMS = ("bin/getconf", "bin/getent", "bin/iconv", "bin/ldd", "bin/locale", "sbin/ldconfig")
 _UNUSED = ("share/doc", "share/gtk-doc", "share/info", "share/locale", "share/man", "etc/conda")
 # Runtimes mount over these, and older ones cannot create them.

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from torchkiln.cache import Bucket
 from torchkiln.errors import InputError, StaleLock
-from torchkiln.files import fingerprint, sha256_file, tree_digest, write_atomic
+from torchkiln.files import fingerprint, sha256, sha256_file, write_atomic
 from torchkiln.image.formats import sif
+from torchkiln.image.formats.file import walk_folder
 from torchkiln.project import Project
 
 if TYPE_CHECKING:
@@ -49,7 +50,8 @@ def find_base(
     if path.is_dir():
         if not (path / ".singularity.d").is_dir():
             raise InputError(f"{argument} has no Dockerfile and is not a sandbox image", "name the file itself")
-        return Base(path.name, tree_digest(path), path)
+        files = [[file.path, file.mode, file.target, sha256(file.chunks())] for file in walk_folder(path)]
+        return Base(path.name, fingerprint(files), path)
     if sif.is_sif(path):
         return Base(path.name, sha256_file(path), path)
     if tarfile.is_tarfile(path):

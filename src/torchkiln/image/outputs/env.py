@@ -7,8 +7,9 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from torchkiln.claims import scratch
 from torchkiln.errors import InputError
-from torchkiln.files import disk_usage, remove_tree, scratch
+from torchkiln.files import disk_usage, remove_tree
 from torchkiln.image.assembly import Assembly
 from torchkiln.image.formats.file import File, walk_folder
 from torchkiln.image.manifest import ENVIRONMENT, MANIFEST_FILE, SHARE
@@ -16,6 +17,7 @@ from torchkiln.image.outputs.image import Image
 from torchkiln.image.packages.relocation import relocate, unpack
 from torchkiln.lock.model import Lock
 from torchkiln.project import Project
+from torchkiln.settings import glibc_setting_for
 
 
 class PlainEnvironment(Image):
@@ -26,7 +28,7 @@ class PlainEnvironment(Image):
         host = platform.libc_ver()[1]
         if lock and host and Version(host) < Version(lock.record.glibc):
             message = f"a plain environment uses this host's glibc {host}, and the lock is for {lock.record.glibc}"
-            raise InputError(message, "lock for older systems: TORCHKILN_GLIBC=2.17")
+            raise InputError(message, f"lock for this host: TORCHKILN_GLIBC={glibc_setting_for(host)}")
 
     @classmethod
     def write(cls, project: Project, assembly: Assembly, path: Path) -> None:

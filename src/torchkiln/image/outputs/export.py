@@ -12,7 +12,7 @@ from torchkiln.conda.lockfile import read_conda_lock
 from torchkiln.dockerfile.context import Context
 from torchkiln.dockerfile.convert import convert_text, unresolved
 from torchkiln.errors import InputError
-from torchkiln.files import fingerprint, overwrite, remove_tree
+from torchkiln.files import fingerprint, overwrite, write_atomic
 from torchkiln.image.manifest import MANIFEST_FILE, Manifest, TorchBuild
 from torchkiln.image.packages.shipped import read_folder, write_files
 from torchkiln.lock.model import Lock
@@ -22,6 +22,7 @@ from torchkiln.net.mirrors import DEFAULT_CONDA_ALIAS, default_pip_index
 from torchkiln.net.registry import Reference
 from torchkiln.project import Project
 from torchkiln.settings import Settings
+from torchkiln.source_folders import copy_sources
 
 _MARKER = ".torchkiln"
 
@@ -37,17 +38,14 @@ def export_recipes(
         raise InputError(
             f"{project.label(folder)} is in the way, and torchkiln did not write it", "choose another --output"
         )
-    draft = folder.with_name(f".{folder.name}.part")
-    remove_tree(draft)
-    try:
+    with project.cache.scratch() as draft:
         _write(project, name, lock, draft, str(Reference.parse(base)), build_args)
         # File by file, so that whatever the user has added to an earlier export stays.
         for path in sorted(path for path in draft.rglob("*") if path.is_file()):
             target = folder / path.relative_to(draft)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            path.replace(target)
-    finally:
-        remove_tree(draft)
+            write_atomic(target, path.read_bytes())
+            if target.is_file():
+                shutil.copymode(path, target)
 
 
 def _write(project: Project, name: str, lock: Lock, folder: Path, base: str, build_args: Mapping[str, str]) -> None:
@@ -97,7 +95,7 @@ def _write_pip_lists(project: Project, lock: Lock, folder: Path) -> None:
         copy = folder / "local" / fingerprint(address)[:8] / source.resolve().name
         if not os.path.lexists(copy):
             copy.parent.mkdir(parents=True)
-            (trees.copy_folder if source.is_dir() else shutil.copy)(source, copy)
+            (copy_sources if source.is_dir() else shutil.copy)(source, copy)
         return f"./{copy.relative_to(folder)}"
 
     packages = lock.record.pip

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import IO
 
 from torchkiln import process
+from torchkiln.claims import scratch
 from torchkiln.conda.toolchain import tool
 from torchkiln.errors import ToolFailed
-from torchkiln.files import read_chunks, replacing, scratch
+from torchkiln.files import read_chunks, replacing
 from torchkiln.image.assembly import Assembly
 from torchkiln.image.formats import sif
 from torchkiln.image.formats.file import File, walk_folder

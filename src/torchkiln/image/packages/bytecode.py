@@ -1,4 +1,4 @@
-"""Run by an image's own Python, 3.7 or later: bytecode.py FOLDER ITS_PATH_IN_THE_IMAGE.
+"""Run by an image's own Python, 3.7 or later: bytecode.py ROOT FOLDER.
 
 Unlike compileall, it gives the same bytes at every run, and starts without importing anything large.
 """
@@ -67,12 +67,18 @@ def dump(code: CodeType) -> bytes:
     return bytes(data)
 
 
-def compile_folder(folder: str, shown: str) -> None:
+def compile_folder(root: str, shown: str) -> None:
+    """Compile a folder of the image that is laid out under `root`. No link is followed to the host's own files."""
+
+    def stays_inside(path: str) -> bool:
+        return os.path.realpath(path).startswith(os.path.realpath(root) + "/")
+
+    folder = root + shown
     for name in sorted(os.listdir(folder)):
         path = f"{folder}/{name}"
         if os.path.isdir(path) and not os.path.islink(path):
-            compile_folder(path, f"{shown}/{name}")
-        elif name.endswith(".py") and os.path.isfile(path):
+            compile_folder(root, f"{shown}/{name}")
+        elif name.endswith(".py") and os.path.isfile(path) and stays_inside(path):
             with open(path, "rb") as file:
                 source = file.read()
             try:
@@ -80,6 +86,8 @@ def compile_folder(folder: str, shown: str) -> None:
             except Exception:  # many packages have files that are not meant for this Python
                 continue
             cached = f"{folder}/__pycache__/{name[:-3]}.{sys.implementation.cache_tag}.pyc"
+            if not stays_inside(os.path.dirname(cached)):
+                continue
             os.makedirs(os.path.dirname(cached), exist_ok=True)
             if os.path.lexists(cached):  # it may be a hard link
                 os.unlink(cached)

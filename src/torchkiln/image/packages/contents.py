@@ -1,7 +1,7 @@
 """Reading what the layers hold, without running any of it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from packaging.utils import canonicalize_name
 
@@ -12,6 +12,8 @@ from torchkiln.lock.model import Lock
 
 _MODULE = re.compile(r"((?:\w+/)+)__init__\.py|(\w+)(?:\.py|\.[\w-]+\.so)")
 _NOT_THE_PACKAGE = re.compile(r"(tests?|testing|docs?|examples?|benchmarks|scripts|setup)(\.|$)|_")
+_NAMESPACE_BYTES = 1000
+"""An __init__.py up to this size may only declare a namespace, which packages share on purpose."""
 
 
 def site_packages(lock: Lock) -> str:
@@ -41,6 +43,19 @@ def requested_modules(tree: Tree, lock: Lock) -> tuple[str, ...]:
         paths = (entry.path for part in parts if part in layers for entry in layers[part].entries)
         modules.update(_main_modules(name, (path.removeprefix(site) for path in paths if path.startswith(site))))
     return tuple(sorted(modules - {"torch", "pip", "setuptools"}))
+
+
+def module_clashes(tree: Tree, lock: Lock) -> Iterator[str]:
+    """Describe each module that two packages install, as onnxruntime and onnxruntime-gpu do."""
+    site, owners = f"{site_packages(lock)}/", dict[str, str]()
+    for name, layer in zip(tree.names, tree.layers, strict=True):
+        for entry in layer.entries:
+            module, _, rest = entry.path.removeprefix(site).partition("/")
+            if rest == "__init__.py" and entry.size > _NAMESPACE_BYTES and not _NOT_THE_PACKAGE.match(module):
+                if module in owners:
+                    first, second = owners[module].removeprefix("pip:"), name.removeprefix("pip:")
+                    yield f"{first} and {second} both install {module}, and the files of {second} win; keep only one"
+                owners[module] = name
 
 
 def _main_modules(name: str, paths: Iterable[str]) -> list[str]:

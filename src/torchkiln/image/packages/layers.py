@@ -12,7 +12,7 @@ from pathlib import Path
 from torchkiln import process
 from torchkiln.conda.install import conda_artifact, install_conda
 from torchkiln.conda.lockfile import dependency_closure
-from torchkiln.files import fingerprint, remove_tree, replacing
+from torchkiln.files import fingerprint, remove_tree, replacing, stays_inside
 from torchkiln.image import space
 from torchkiln.image.formats.squashfs.codec import Codec
 from torchkiln.image.formats.squashfs.layer import Layer, read_layer, write_layer
@@ -120,7 +120,7 @@ def _compile_bytecode(staging: Staging, series: str) -> None:
     """A read-only image cannot cache bytecode, and without it `import torch` takes twice as long."""
     for part in (f"lib/python{series}", SHARE):
         folder = staging.environment / part
-        if series != "3.6" and next(folder.rglob("*.py"), None):
-            argv: process.Argv = [staging.python, "-Ss", bytecode.__file__, folder, PREFIX / part]
+        if series != "3.6" and stays_inside(folder, staging.root) and next(folder.rglob("*.py"), None):
+            argv: process.Argv = [staging.python, "-Ss", bytecode.__file__, staging.root, PREFIX / part]
             done = process.capture(argv, env=_COMPILING, cwd=staging.work)
             done.require("compiling bytecode", "if the disk is full, TORCHKILN_CACHE moves the working space")

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from torchkiln.assets import BENCH, CONTAINERS
-from torchkiln.files import overwrite
+from torchkiln.errors import InputError
+from torchkiln.files import overwrite, stays_inside
 from torchkiln.image.manifest import ENVIRONMENT, RECORDS
 from torchkiln.image.outputs.image import Image
 
@@ -40,5 +41,7 @@ def read_folder(folder: Path, place: str, pattern: str = "*") -> dict[str, bytes
 
 def write_files(files: Mapping[str, bytes], root: Path) -> None:
     for path, content in files.items():
+        if not stays_inside(root / path, root):  # `verify` takes these paths from the image
+            raise InputError(f"the image lists a file outside itself: {path}", "distrust this image")
         # An installed wheel may have lost the modes.
         overwrite(root / path, content, 0o755 if content.startswith(b"#!") else 0o644)

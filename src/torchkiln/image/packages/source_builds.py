@@ -23,6 +23,7 @@ from torchkiln.lock.model import Lock, PipPackage
 from torchkiln.net import trees
 from torchkiln.net.downloads import fetch
 from torchkiln.project import Project
+from torchkiln.source_folders import copy_sources
 from torchkiln.spec.rules import matches
 from torchkiln.text import parse_toml, read_text
 from torchkiln.uv import BUILD_CONSTRAINT, run_uv
@@ -108,14 +109,14 @@ def _source_tree(project: Project, lock: Lock, package: PipPackage, folder: Path
     if package.filename:
         artifacts = [pip_artifact(project, lock, package)]
         [archive] = fetch(project.http, project.cache, artifacts, f"Downloading {package.filename}", offline=offline)
-        return trees.unpack(archive, folder) / trees.subdirectory_of(package.url)
+        return trees.package_folder(trees.unpack(archive, folder), package.url)
     if trees.is_git(package.url):
         address = trees.GitAddress.parse(package.url)
         trees.check_out(project.http, project.cache, address, folder, offline=offline)
-        return folder / address.subdirectory
+        return trees.package_folder(folder, package.url)
     if not (project.root / package.url).is_dir():
         raise InputError(f"{package.url}, the source of {package.name}, is gone", "restore it, or lock again")
-    return trees.copy_folder(project.root / package.url, folder)
+    return copy_sources(project.root / package.url, folder)
 
 
 def _build_tools(tree: Path, lock: Lock) -> list[str]:

@@ -42,7 +42,7 @@ def _locate(project: Project, lock: Lock, package: PipPackage) -> str:
     else:
         known = package.index in TITLES
         server = index_address(project, package.index, lock.variant) if known else real_address(project, package.index)
-        links = project_links(project.http, server, package.name)
+        links = project_links(project.http, server, package.name, hides_absence=package.index == "pytorch")
     for link in links:
         if link.filename == package.filename:
             return link.url

@@ -72,6 +72,7 @@ class RecordedInputs:
             compress=manifest.compress or "zstd",
             compiler=manifest.compiler,
             base=Base(manifest.base, "") if manifest.base else None,
+            build_variables=manifest.build_variables,
             version=manifest.torchkiln,
             shipped=shipped,
         )

@@ -19,6 +19,7 @@ from torchkiln.image.plan import BuildPlan
 from torchkiln.image.store import OUTPUTS, resolve_store_path
 from torchkiln.image.verify.comparison import compare_files
 from torchkiln.image.verify.inputs import INPUTS_PATH, RecordedInputs
+from torchkiln.image.verify.trust import require_trust
 from torchkiln.project import Project
 from torchkiln.records import Record
 
@@ -38,7 +39,7 @@ class Verdict(Record):
     """These say what could not be checked."""
 
 
-def verify(project: Project, image: Image, *, offline: bool) -> Verdict:
+def verify(project: Project, image: Image, *, offline: bool, trust: bool) -> Verdict:
     label, manifest = project.label(image.path), image.manifest
     if not manifest or manifest.kind not in OUTPUTS:
         raise InputError(f"{label} is not a whole image that torchkiln built", "only those can be verified")
@@ -50,6 +51,8 @@ def verify(project: Project, image: Image, *, offline: bool) -> Verdict:
             caution = "the packages were not checked, since this is not the lock that the image was built from"
             return Verdict(path=label, same=False, differences=unusable, cautions=[caution])
         plan = recorded.plan(label, project.settings.out_dir)
+        if not trust:
+            require_trust(project, plan, label)
         assembly = assemble(project, plan, work.resolve(), offline=offline, cached=False, redo=manifest)
         again = None
         if isinstance(image, SifImage):

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from tempfile import TemporaryDirectory
 
 import yaml
 
@@ -16,7 +17,6 @@ from torchkiln.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
 from torchkiln.lock.channels import Channels
 from torchkiln.lock.model import CONDA_FILE
 from torchkiln.net.mirrors import MIRROR_HINT
-from torchkiln.net.urls import strip_credentials
 from torchkiln.platforms import Platform
 from torchkiln.project import Project
 
@@ -50,7 +50,7 @@ def solve_conda(project: Project, channels: Channels, specs: Sequence[str], virt
             "CONDA_FLAGS": "--no-rc",
             "CONDA_OVERRIDE_CUDA": virtual.get("__cuda", ""),
             "CONDA_OVERRIDE_GLIBC": virtual["__glibc"],
-            "TMPDIR": str(work),
+            "PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path)),  # as this process finds conda-lock
             "XDG_CACHE_HOME": str(project.cache.path(Bucket.TOOL_CACHES)),
         }
         if project.mirrors.ca_bundle:
@@ -59,13 +59,20 @@ def solve_conda(project: Project, channels: Channels, specs: Sequence[str], virt
             *(sys.executable, "-m", "conda_lock", "lock", "--conda", micromamba, "--file", "environment.yml"),
             *("--virtual-package-spec", "virtual.yml", "--pypi_to_conda_lookup_file", f"file://{work}/names.json"),
         ]
-        done = process.capture(argv, env=env | _python_variables(), cwd=work)
+        # conda-lock makes an address of this folder without quoting it, so it cannot be in a path with a space.
+        with TemporaryDirectory(prefix="torchkiln-", dir="/tmp") as small:
+            done = process.capture(argv, env=env | {"TMPDIR": small}, cwd=work)
         if done.code:
             raise _failure(done)
         text = (work / CONDA_FILE).read_text(encoding="utf-8")
-    for (name, url), stored in zip(variables.items(), channels.stored, strict=True):
-        text = text.replace(f"${{{name}}}", stored).replace(f"{strip_credentials(url)}/", f"{stored}/")
+    for name, stored in zip(variables, channels.stored, strict=True):
+        text = text.replace(f"${{{name}}}", stored)
+    text = re.sub(r"(?m)^(  url: )(\w+://.*)", lambda found: found[1] + _stored(channels, found[2]), text)
     return _without_implied_pip(text, specs)
+
+
+def _stored(channels: Channels, url: str) -> str:
+    return url if url.startswith(tuple(f"{stored}/" for stored in channels.stored)) else channels.stored_address(url)
 
 
 def _without_implied_pip(text: str, specs: Sequence[str]) -> str:
@@ -77,12 +84,6 @@ def _without_implied_pip(text: str, specs: Sequence[str]) -> str:
     return header + "".join(block for block, package in zip(blocks, packages, strict=True) if package in needed)
 
 
-def _python_variables() -> dict[str, str]:
-    """Return the variables that let the child find conda-lock wherever this process does."""
-    inherited = {} if sys.flags.ignore_environment else os.environ
-    return {name: value for name, value in inherited.items() if name.startswith("PYTHON")}
-
-
 def _failure(done: process.ProcessResult) -> KilnError:
     output = done.stdout + done.stderr
     # conda-lock shows the solver's JSON log, and then a traceback of its own.
@@ -91,8 +92,9 @@ def _failure(done: process.ProcessResult) -> KilnError:
     if '"solver_problems"' in output:
         # The top of the solver's tree names the packages that clash; the rest lists every build it tried.
         top = [line.strip()[:200] for line in lines if re.match(r"\s*[├└]", line)]
+        top = top[:20] + [line for line in top[20:] if "__glibc" in line][:1]
         message = "the conda packages cannot be installed together"
-        return Unsatisfiable(message, "loosen or remove a pin", "\n".join(top[:20] or lines[:20]))
+        return Unsatisfiable(message, "loosen or remove a pin", "\n".join(top or lines[:20]))
     if re.search(r"Download error|Transfer finalized|[Ss]ubdir .* not loaded", output):
         return Unavailable("conda-lock could not read the channels", MIRROR_HINT, "\n".join(lines[:3]))
     return ToolFailed(f"conda-lock failed with exit code {done.code}", "", "\n".join(lines[-12:]))

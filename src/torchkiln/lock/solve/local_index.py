@@ -27,6 +27,11 @@ class Stub:
 
 
 def write_page(path: Path, links: Iterable[Link]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(page_text(links), encoding="utf-8")
+
+
+def page_text(links: Iterable[Link]) -> str:
     anchors = []
     for link in links:
         attributes = {
@@ -34,11 +39,11 @@ def write_page(path: Path, links: Iterable[Link]) -> None:
             "data-upload-time": f"{link.uploaded or _LONG_AGO}T00:00:00Z",
             "data-requires-python": link.requires_python,
             "data-core-metadata": "true" if link.has_metadata else "",
+            "data-yanked": "withdrawn" if link.yanked else "",
         }
         written = " ".join(f'{key}="{escape(value)}"' for key, value in attributes.items() if value)
         anchors.append(f"<a {written}>{escape(link.filename)}</a>\n")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"<!DOCTYPE html><html><body>\n{''.join(anchors)}</body></html>\n", encoding="utf-8")
+    return f"<!DOCTYPE html><html><body>\n{''.join(anchors)}</body></html>\n"
 
 
 def write_stub(folder: Path, stub: Stub) -> Link:

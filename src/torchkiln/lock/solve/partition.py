@@ -47,7 +47,7 @@ class PackagePartition:
             item for item in spec.constraints if applies(item.marker, choice.python, spec.platform) and not item.url
         ]
         self._caps: dict[str, list[str]] = {}
-        self._libraries: list[str] = []
+        self._libraries: list[Requirement] = []
         self._records = channels.records(["python", *(item.name for item in self.conda)])
         self.python, self._python_spec = self._choose_python()
         self._place_conda_items()
@@ -59,7 +59,9 @@ class PackagePartition:
         return sorted({item.name for item in self.conda} | {item.name for item in self.pip if item.name} | self.family)
 
     def conda_specs(self) -> list[str]:
-        ranges: dict[str, list[str]] = {name: [] for name in self._libraries}
+        ranges: dict[str, list[str]] = {}
+        for library in self._libraries:
+            ranges.setdefault(library.name, []).append(str(library.specifier))
         builds = {}
         for item in map(self._from_its_channel, self.conda):
             ranges.setdefault(item.name, []).append(item.version)
@@ -143,18 +145,30 @@ class PackagePartition:
             self._note("dropped", name, f"only one build can own cv2, and {kept} does")
         return tuple(package for package in solved if package.name not in surplus)
 
-    def add_libraries(self, wheels: Mapping[str, str]) -> bool:
-        """Add what these wheels load from the system. An empty version is one that is not known yet."""
+    def add_libraries(self, wheels: Mapping[str, str], present: Iterable[str] | None = None) -> bool:
+        """Add what these wheels load from the system, unless a package that is `present` meets that need.
+
+        An empty version is one that is not known yet, and so is a `present` of None.
+        """
         before = len(self._libraries)
         for rule in LIBRARIES:
             among = {item.name for item in self.pip} & wheels.keys() if rule.if_named else wheels
             found = (each for each in map(Requirement, rule.wheels.split()) if each.name in among)
-            needed = any(
+            if not any(
                 not each.specifier or (wheels[each.name] and wheels[each.name] in each.specifier) for each in found
-            )
-            if needed and (new := [name for name in rule.conda.split() if name not in self._libraries]):
+            ):
+                continue
+            if rule.unless and (present is None or set(rule.unless.split()) & set(present)):
+                continue
+            if self.python not in SpecifierSet(rule.python):
+                continue
+            if rule.advice:
+                self._note("left out", rule.advice, rule.why)
+            elif rule.unless_base and self._spec.on_custom_base:
+                self._note("left out", rule.conda, f"{rule.why}; the base is relied on for that")
+            elif new := [each for each in map(Requirement, rule.conda.split()) if each not in self._libraries]:
                 self._libraries += new
-                self._note("added", ", ".join(new), rule.why)
+                self._note("added", ", ".join(map(str, new)), rule.why)
         return len(self._libraries) > before
 
     def add_known_constraints(self, versions: Mapping[str, str]) -> bool:

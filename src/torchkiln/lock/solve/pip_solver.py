@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
 from tempfile import mkdtemp
@@ -17,14 +17,14 @@ from packaging.utils import canonicalize_name
 
 from torchkiln.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
 from torchkiln.lock.model import PipPackage
+from torchkiln.lock.solve.index_relay import IndexRelay
 from torchkiln.lock.solve.local_index import Stub, write_page, write_stub
 from torchkiln.lock.solve.other_indexes import OtherIndexes
 from torchkiln.lock.solve.source_packages import DirectRequirement, obtain, static_metadata, with_static_metadata
 from torchkiln.net import trees
-from torchkiln.net.downloads import Artifact, fetch
 from torchkiln.net.index import Link
 from torchkiln.net.mirrors import MIRROR_HINT
-from torchkiln.net.urls import file_name
+from torchkiln.net.urls import file_name, redact, refuse_secret_query, stored_form
 from torchkiln.process import ProcessResult
 from torchkiln.project import Project
 from torchkiln.spec.model import PipItem, applies
@@ -54,6 +54,7 @@ class PipSolver:
     project: Project
     work: Path
     others: OtherIndexes
+    relay: IndexRelay
     as_of: date | None
     previous: tuple[PipPackage, ...]
     _direct: dict[PipItem, DirectRequirement] = field(default_factory=dict)
@@ -68,12 +69,15 @@ class PipSolver:
             folder = Path(mkdtemp(dir=self.work))
             with self.project.reporter.stage("Solving the pip packages"):
                 done = self._compile(problem, items, folder)
+            timed_out = done.code and self.relay.finish_downloads()
+            if self.relay.failures and done.code:
+                raise self.relay.failures[0]
             if done.code == 0:
                 # packaging.pylock would refuse the whole solution for one old sdist, such as a .tar.bz2.
                 entries = tomli.loads((folder / "pylock.toml").read_text(encoding="utf-8")).get("packages", [])
                 on_conda = {stub.name for stub in problem.stubs}
                 return tuple(self._package(problem, items, e) for e in entries if e["name"] not in on_conda)
-            if not self._read_without_building(done.stderr):
+            if not (timed_out or self._read_without_building(done.stderr)):
                 break
         raise _failure(done, items)
 
@@ -83,10 +87,9 @@ class PipSolver:
         for stub in (*problem.stubs, *(each.stub for each in direct if each.stub)):
             pages[stub.name] = [write_stub(folder / "stubs", stub)]
         for name, links in pages.items():
-            links = [replace(link, url=self.project.http.authorize(link.url)) for link in links]
-            write_page(folder / "index" / name / "index.html", links)
+            write_page(folder / "index" / name / "index.html", map(self._for_uv, links))
         (folder / "index").mkdir(exist_ok=True)
-        write_page(folder / "links.html", self.others.loose_files(without=pages))
+        write_page(folder / "links.html", map(self._for_uv, self.others.loose_files(without=pages)))
         requirements = [self._direct[item].requirement if item.url else str(item) for item in items]
         inputs = {
             "requirements.in": requirements,
@@ -106,8 +109,12 @@ class PipSolver:
         metadata: list[dict[str, object]] = [
             {"name": stub.name, "version": stub.version, "requires-dist": stub.requires} for stub in self._unbuildable
         ]
-        indexes = [(folder / "index").as_uri(), *self.others.addresses]
+        relayed = [f"{self.relay.address}/simple"] if self.others.general or self.others.relays_pypi else []
+        indexes = [(folder / "index").as_uri(), *relayed]
         return run_uv(self.project, arguments, folder, indexes=indexes, metadata=metadata)
+
+    def _for_uv(self, link: Link) -> Link:
+        return link if link.url.startswith("file:") else self.relay.relayed(link)
 
     def _read_without_building(self, output: str) -> bool:
         """Read the metadata of a package that uv failed to build from its files. Return whether that is new.
@@ -127,8 +134,7 @@ class PipSolver:
         link = next((link for link in self.others.files_of(name) if archive.fullmatch(link.filename)), None)
         if not link or any((stub.name, stub.version) == (name, version) for stub in self._unbuildable):
             return False
-        artifact = Artifact(link.filename, link.sha256, lambda: link.url, "its index")
-        [path] = fetch(self.project.http, self.project.cache, [artifact], f"Downloading {link.filename}")
+        path = self.relay.download(link)
         stub, _ = static_metadata(trees.unpack(path, Path(mkdtemp(dir=self.work))))
         self._unbuildable.append(Stub(name, version, stub.requires))
         return True
@@ -141,14 +147,14 @@ class PipSolver:
                 return direct.package.model_copy(update={"name": name, "version": version})
         if vcs := entry.get("vcs"):  # asked for by another package
             address = trees.GitAddress(vcs["url"], vcs["commit-id"], vcs.get("subdirectory", ""))
-            return PipPackage(name=name, version=version, url=str(address))
+            return PipPackage(name=name, version=version, url=_stored(str(address), name))
         wheels = {_file_name(wheel): wheel for wheel in entry.get("wheels", ())}
         file = place or wheels.get(problem.target.best_wheel(wheels) or "") or entry.get("sdist")
         if not file or "sha256" not in file.get("hashes", {}):
             raise Unsatisfiable(f"{name} {version} has no file with a sha256 for this target", "pin another version")
         filename = _file_name(file)
         if place:
-            served = {"url": place["url"]}
+            served: dict[str, Any] = {"url": _stored(place["url"], name)}
         elif name in problem.pages:
             served = {"index": problem.source}
         else:
@@ -158,6 +164,11 @@ class PipSolver:
     def _locate(self, place: dict[str, Any]) -> Path:
         # uv writes a path from the folder that it ran in, which is one below ours.
         return (self.work / "run" / place["path"]).resolve() if "path" in place else _path(place["url"])
+
+
+def _stored(url: str, name: str) -> str:
+    refuse_secret_query(url, f"another package requires {name} from there")
+    return stored_form(url)
 
 
 def _path(url: str) -> Path:
@@ -175,12 +186,14 @@ def _preferences(previous: Sequence[PipPackage]) -> str:
 
 
 def _failure(done: ProcessResult, items: Sequence[PipItem]) -> KilnError:
-    text = re.sub(r"(?m)^\s*(error|cause): ", "", done.stderr).strip()
+    text = re.sub(r"(?m)^\s*(error|cause): ", "", redact(done.stderr)).strip()
     words = set(re.findall(r"[a-z0-9][\w.-]*\w", text))
     named = [
         f"{item.name}{item.specifier} ({item.origin})" for item in items if item.name in words and item.origin.file
     ]
     involved = f": {', '.join(named[:6])}" if named else ""
+    if re.search(r"index.* could not be queried|\b40[13] (Unauthorized|Forbidden)", text):
+        return Unavailable(f"your PyPI mirror refuses us{involved}", "check its token or password", text[-1500:])
     if "No solution found" in text or "conflicting URLs" in text:
         reasons = text.removeprefix("No solution found when resolving dependencies").strip().lstrip(":").strip()
         reasons = re.sub(r"(?s)\s*hint: .*`--.*", "", reasons)  # advice about uv's own options
@@ -189,5 +202,5 @@ def _failure(done: ProcessResult, items: Sequence[PipItem]) -> KilnError:
     if re.search(r"Failed to fetch|Request failed|error sending request", text):
         return Unavailable(f"a package index does not answer{involved}", MIRROR_HINT, text[-1500:])
     return ToolFailed(
-        "uv could not solve the pip packages", "", "\n".join(line[:300] for line in done.tail.splitlines())
+        "uv could not solve the pip packages", "", "\n".join(line[:300] for line in redact(done.tail).splitlines())
     )

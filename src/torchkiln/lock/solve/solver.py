@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 from packaging.version import Version
@@ -11,7 +11,7 @@ from packaging.version import Version
 from torchkiln.conda.lockfile import CondaPackage, parse_conda_lock
 from torchkiln.errors import Unsatisfiable
 from torchkiln.files import fingerprint
-from torchkiln.flavors import COMPANIONS, CORE, Variant, companion_range
+from torchkiln.flavors import COMPANIONS, CORE, TRITONS, Variant, companion_range
 from torchkiln.lock.channels import Channels
 from torchkiln.lock.model import CONDA_FILE, Lock, PipPackage
 from torchkiln.lock.solve.conda_solver import solve_conda, virtual_packages
@@ -21,11 +21,12 @@ from torchkiln.lock.solve.pip_solver import PipProblem, PipSolver
 from torchkiln.lock.solve.provided import Provided, provided_by
 from torchkiln.lock.torch.candidates import Candidate, CandidateSet
 from torchkiln.lock.torch.sources import family_links
-from torchkiln.net.downloads import Artifact, fetch
 from torchkiln.net.index import Link
 from torchkiln.project import Project
 from torchkiln.spec.model import Note, Spec, summarize
+from torchkiln.spec.pairings import limit_for
 from torchkiln.spec.pip_syntax import wheel_identity
+from torchkiln.spec.rules import PAIRINGS
 from torchkiln.target import Target
 
 _MOST_ROUNDS = 12
@@ -124,7 +125,7 @@ class Solver:
                     continue
                 raise _with_lines(error, partition) from error
             try:
-                pip = self.pip.solve(self._problem([choice], partition, provided)) if partition.pip_items() else ()
+                pip = self._solve_pip(choice, partition, provided) if partition.pip_items() else ()
             except Unsatisfiable:
                 # If this fails too, conda is not to blame, and its message is the true cause.
                 torch_only = {name: each for name, each in provided.items() if name in CORE}
@@ -142,9 +143,11 @@ class Solver:
             versions = {package.name: package.version for package in locked} | wheels
             if not (
                 partition.move_companions_to_conda(wheels)
-                | partition.add_libraries(wheels)
+                | partition.add_libraries(wheels, versions)
                 | partition.add_known_constraints(versions)
             ):
+                why = f"it is built for torch {choice.torch.release} and this flavor"
+                partition.notes += [Note("chose", f"{n} {wheels[n]}", why) for n in PAIRINGS if n in wheels]
                 return Solution(choice, partition, text, inputs, pip)
         raise Unsatisfiable("the conda and pip sides do not settle", "move the conda packages under `pip:`")
 
@@ -159,6 +162,21 @@ class Solver:
             self._conda[inputs] = solve_conda(self.project, self.channels, nearest or specs, virtual)
         return inputs, self._conda[inputs], parse_conda_lock(self._conda[inputs], "the new conda lock")
 
+    def _solve_pip(
+        self, choice: CandidateSet, partition: PackagePartition, provided: dict[str, Provided]
+    ) -> tuple[PipPackage, ...]:
+        """Triton is published under several names that install one folder, so torch's own stands in for the others."""
+        problem = self._problem([choice], partition, provided)
+        solved = self.pip.solve(problem)
+        tritons = [package for package in solved if package.name in TRITONS]
+        if len(tritons) < 2:
+            return solved
+        on_rocm = bool(choice.torch.variant.rocm)
+        own, *others = sorted(tritons, key=lambda p: (("rocm" in p.name) != on_rocm, p.name != "triton"))
+        partition.notes += [Note("dropped", p.name, f"torch's own {own.name} takes its place") for p in others]
+        stubs = [Stub(package.name, Version(own.version).public) for package in others]
+        return self.pip.solve(replace(problem, stubs=[*problem.stubs, *stubs]))
+
     def _problem(
         self, choices: Sequence[CandidateSet], partition: PackagePartition, provided: dict[str, Provided]
     ) -> PipProblem:
@@ -171,6 +189,10 @@ class Solver:
             if not pages[name] and name in COMPANIONS:
                 # With an empty page uv would go on to PyPI, whose build is of another release or variant.
                 constraints.append(f"{name}=={_first_version(name, choices[0])}+{choices[0].torch.variant.name}")
+        if len(choices) == 1:
+            torch = choices[0].torch
+            for name in PAIRINGS.keys() - provided.keys() - {item.name for item in partition.pip if item.url}:
+                constraints.append(name + limit_for(name, torch.release, torch.variant, from_pypi=name not in pages))
         stubs = [each.stub for each in provided.values()]
         return PipProblem(
             self._target(choices[0]), partition.python, partition.pip_items(), constraints, self.source, pages, stubs
@@ -178,7 +200,8 @@ class Solver:
 
     def _link(self, candidate: Candidate) -> Link:
         if candidate.link:
-            return self._hashed.get(candidate.link.filename, candidate.link)
+            # A withdrawn release is among the candidates only if the spec asks for it exactly.
+            return replace(self._hashed.get(candidate.link.filename, candidate.link), yanked=False)
         return write_stub(self.pip.work / "conda", Stub(candidate.name, str(candidate.version)))
 
     def _hash_missing(self, choice: CandidateSet, partition: PackagePartition) -> None:
@@ -186,10 +209,7 @@ class Solver:
         known = {package.filename: package.sha256 for package in self.pip.previous}
         for link in (candidate.link for candidate in choice.candidates if candidate.name in partition.family):
             if link and not link.sha256 and link.filename not in self._hashed:
-                artifact = Artifact(link.filename, known.get(link.filename, ""), partial(str, link.url), "the old lock")
-                [path] = fetch(
-                    self.project.http, self.project.cache, [artifact], f"Downloading {link.filename} to hash it"
-                )
+                path = self.pip.relay.download(link, known.get(link.filename, ""))
                 self._hashed[link.filename] = Link(link.filename, path.as_uri(), path.parent.name)
 
     def _target(self, choice: CandidateSet) -> Target:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from email import message_from_string
+from functools import partial
 from importlib.metadata import Distribution
 from pathlib import Path
 from tempfile import mkdtemp
@@ -18,8 +19,9 @@ from torchkiln.lock.model import PipPackage
 from torchkiln.lock.solve.local_index import Stub
 from torchkiln.net import trees
 from torchkiln.net.downloads import Artifact, fetch
-from torchkiln.net.urls import expand, file_name, redact, strip_credentials
+from torchkiln.net.urls import file_name, redact, stored_form
 from torchkiln.project import Project
+from torchkiln.source_folders import copy_sources
 from torchkiln.spec.model import PipItem
 from torchkiln.spec.readers.setup_files import declared_by_setup
 from torchkiln.text import parse_toml, read_text
@@ -57,27 +59,32 @@ def obtain(project: Project, item: PipItem, work: Path, previous: tuple[PipPacka
 
 
 def _fetch(project: Project, item: PipItem, folder: Path, previous: tuple[PipPackage, ...]) -> tuple[Path, PipPackage]:
-    url = strip_credentials(item.url)
+    url = stored_form(item.url)
     package = PipPackage(name=item.name, version="", url=url)
     if trees.is_git(url):
         asked = trees.GitAddress.parse(item.url)
-        kept = next((trees.GitAddress.parse(old.url).ref for old in previous if old.asked == url), asked.ref)
+        kept = next(
+            (trees.GitAddress.parse(old.url).ref for old in previous if stored_form(old.asked) == url), asked.ref
+        )
         commit = trees.check_out(project.http, project.cache, replace(asked, ref=kept), folder)
-        pinned = strip_credentials(str(replace(asked, ref=commit)))
-        return folder / asked.subdirectory, package.model_copy(update={"url": pinned, "asked": url})
+        pinned = stored_form(str(replace(asked, ref=commit)))
+        return trees.package_folder(folder, url), package.model_copy(update={"url": pinned, "asked": url})
     if url.startswith("."):
         file = project.root / url
         if file.is_dir():
-            return trees.copy_folder(file, folder), package
+            return copy_sources(file, folder), package
     elif re.match(r"https?://|\$", url):
         address, _, fragment = item.url.partition("#")
-        known = [old.sha256 for old in previous if old.url == url] or parse_qs(fragment).get("sha256", [""])
-        artifact = Artifact(file_name(address) or "source", known[0], lambda: expand(address), str(item.origin))
+        known = [old.sha256 for old in previous if stored_form(old.url) == url] or parse_qs(fragment).get(
+            "sha256", [""]
+        )
+        locate = partial(project.http.requested_form, address)
+        artifact = Artifact(file_name(address) or "source", known[0], locate, str(item.origin))
         [file] = fetch(project.http, project.cache, [artifact], f"Downloading {artifact.filename}")
     else:
         raise InputError(f"cannot fetch {redact(url)}", "use git+https://, https:// or a path")
     package = package.model_copy(update={"filename": file.name, "sha256": sha256_file(file)})
-    return file if file.suffix == ".whl" else trees.unpack(file, folder) / trees.subdirectory_of(url), package
+    return file if file.suffix == ".whl" else trees.package_folder(trees.unpack(file, folder), url), package
 
 
 def with_static_metadata(project: Project, direct: DirectRequirement) -> DirectRequirement:

@@ -45,15 +45,16 @@ def family_links(project: Project, variant: Variant) -> dict[str, list[Link]]:
     """Return what PyTorch's index has of Triton and the like. Its stale copies of other packages are never read."""
     index, names = index_address(project, "pytorch", variant), TRITONS + EXTENSIONS
     with ThreadPoolExecutor(8) as pool:
-        pages = pool.map(lambda name: project_links(project.http, index, name), names)
+        pages = pool.map(lambda name: project_links(project.http, index, name, hides_absence=True), names)
         return {name: links for name, links in zip(names, pages, strict=True) if links}
 
 
 def _wheel_candidates(project: Project, source: str, variant: Variant) -> list[Candidate]:
     candidates: list[Candidate] = []
+    index = index_address(project, source, variant)
     for name in CORE:
         by_version: dict[Version, dict[str, Link]] = {}
-        for link in project_links(project.http, index_address(project, source, variant), name, fail_fast=True):
+        for link in project_links(project.http, index, name, fail_fast=True, hides_absence=source == "pytorch"):
             if wheel := wheel_identity(link.url):
                 by_version.setdefault(Version(wheel[1]), {})[link.filename] = link
         for version, links in by_version.items():

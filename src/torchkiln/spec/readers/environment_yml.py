@@ -1,26 +1,22 @@
 """conda's environment.yml, and conda-lock.yml read as a list of exact pins."""
 
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 
 import yaml
 
 from torchkiln.errors import InputError
-from torchkiln.platforms import PLATFORMS
 from torchkiln.spec.conda_syntax import parse_conda
 from torchkiln.spec.model import Address, Note
 from torchkiln.spec.readers import requirements_txt
 from torchkiln.spec.readers.context import ReadContext, Source
+from torchkiln.spec.readers.selectors import selector_in, selects
 from torchkiln.spec.readers.yaml_nodes import compose, entries, is_empty, origin_of, pairs, text_of
-from torchkiln.text import line_of
+from torchkiln.text import Origin, line_of
 
 _WITHOUT_EFFECT = ("name", "platforms", "category", "description")
-_SELECTOR = re.compile(r"#\s*\[\s*(not\s+)?([\w ]+?)\s*\]\s*$")
-_EVERY_LINUX = {"linux", "unix"}
-_SELECTORS = {name for platform in PLATFORMS for name in platform.selectors} | _EVERY_LINUX
-_SELECTORS |= {"win", "win64", "osx", "arm64", "aarch64", "ppc64le"}
-_OTHER_PLATFORM = "for another platform"
 
 
 def recognizes(source: Source) -> bool:
@@ -44,7 +40,9 @@ def read(context: ReadContext, source: Source) -> None:
         elif key == "pip":
             _read_pip(context, source, node)
         elif key == "channels":
-            for entry in [node] if isinstance(node, yaml.ScalarNode) else entries(source, node):
+            for entry in _selected(
+                context, source, [node] if isinstance(node, yaml.ScalarNode) else entries(source, node)
+            ):
                 if not is_empty(entry):
                     document.addresses.append(Address("channel", text_of(source, entry), origin_of(source, entry)))
         elif key == "prefix":
@@ -58,42 +56,47 @@ def read(context: ReadContext, source: Source) -> None:
 
 
 def _read_dependencies(context: ReadContext, source: Source, node: yaml.Node) -> None:
-    lines = source.text.split("\n")
-    for entry in entries(source, node):
+    for entry in _selected(context, source, entries(source, node)):
         origin = origin_of(source, entry)
         context.check_size(origin)
         if not isinstance(entry, yaml.MappingNode):
-            selector = _SELECTOR.search(lines[min(origin.line, len(lines)) - 1])
-            wanted = not selector or _selects(context, selector[2], negated=bool(selector[1]))
-            _add_conda(context, source, entry, text_of(source, entry), wanted)
+            context.document.conda.append(parse_conda(text_of(source, entry), origin))
             continue
         for key, value in pairs(source, entry):
             if key == "pip" or (key.startswith("pip=") and isinstance(value, yaml.SequenceNode)):
                 _read_pip(context, source, value)
-            elif platform := re.fullmatch(r"sel\((\w+)\)", key):
-                _add_conda(context, source, value, text_of(source, value), _selects(context, platform[1]))
+            elif selector := re.fullmatch(r"sel\((.*)\)", key):
+                item = parse_conda(text_of(source, value), origin_of(source, value))
+                if _is_wanted(context, selector[1], item.name, item.origin):
+                    context.document.conda.append(item)
             else:  # "- python: 3.10"
-                version = text_of(source, value)
-                _add_conda(context, source, value, key + re.sub(r"^(?=\d)", "=", version), True)
+                version = re.sub(r"^(?=\d)", "=", text_of(source, value))
+                context.document.conda.append(parse_conda(key + version, origin_of(source, value)))
 
 
-def _selects(context: ReadContext, expression: str, *, negated: bool = False) -> bool:
-    words = set(expression.split()) - {"or"}
-    # Anything else in brackets is just a comment.
-    true = _EVERY_LINUX.union(context.document.platform.selectors)
-    return not words <= _SELECTORS or bool(words & true) != negated
+def _selected(context: ReadContext, source: Source, nodes: Sequence[yaml.Node]) -> Iterator[yaml.Node]:
+    """Yield the entries of a list, short of those whose line has a selector for another platform."""
+    lines = source.text.split("\n")
+    for node in nodes:
+        origin = origin_of(source, node)
+        line = lines[min(origin.line, len(lines)) - 1]
+        name = re.split(r"[\s=<>~!;]", line.strip(" -'\""))[0]
+        if not (selector := selector_in(line)) or _is_wanted(context, selector, name, origin):
+            yield node
 
 
-def _add_conda(context: ReadContext, source: Source, node: yaml.Node, text: str, wanted: bool) -> None:
-    item = parse_conda(text, origin_of(source, node))
-    if wanted:
-        context.document.conda.append(item)
-    else:
-        context.document.notes.append(Note("dropped", item.name, _OTHER_PLATFORM, item.origin))
+def _is_wanted(context: ReadContext, selector: str, name: str, origin: Origin) -> bool:
+    holds = selects(selector, context.document.platform)
+    if holds is None:
+        why = f"[{selector}] is not a platform selector that torchkiln knows, so the line is kept"
+        context.document.notes.append(Note("read", name, why, origin))
+    elif not holds:
+        context.document.notes.append(Note("dropped", name, "for another platform", origin))
+    return holds is not False
 
 
 def _read_pip(context: ReadContext, source: Source, node: yaml.Node) -> None:
-    for entry in entries(source, node):
+    for entry in _selected(context, source, entries(source, node)):
         requirements_txt.read_line(context, text_of(source, entry), source.path.parent, origin_of(source, entry))
 
 

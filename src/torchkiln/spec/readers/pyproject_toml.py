@@ -165,9 +165,12 @@ class _File:
         if "exclude-newer" in self.uv:
             yield Note("dropped", "exclude-newer", "--as-of DATE does the same", self.origin("exclude-newer"))
         for tool in ("pixi", "conda-lock"):
-            if _table(self.tools, tool, "dependencies"):
-                why = "conda packages are read from an environment.yml"
-                yield Note("dropped", f"[tool.{tool}.dependencies]", why, self.source.at())
+            for key in sorted(
+                _table(self.tools, tool).keys() & {"dependencies", "pypi-dependencies", "feature", "target"}
+            ):
+                why = "only standard dependencies are read here, and conda packages from an environment.yml"
+                line = line_of(self.source.text, rf"^\[tool\.{tool}\.{key}")
+                yield Note("dropped", f"[tool.{tool}.{key}]", why, self.source.at(line))
 
     def indexes(self, items: Iterable[PipItem]) -> Iterator[Address]:
         routes = {item.name: self._uv_source(item.name).get("index") for item in items}

@@ -52,6 +52,11 @@ class Tree:
         node = self._find(path)
         return b"".join(self._chunks(node)) if node else b""
 
+    def read_start(self, path: str) -> bytes:
+        """Return a file's first block."""
+        node = self._find(path)
+        return next(self._chunks(node), b"") if node else b""
+
     def add(self, layer_name: str, layer: Layer) -> None:
         folders, number = {"": self.root}, len(self.layers)
         self.names.append(layer_name)

@@ -1,0 +1,44 @@
+"""Warning when the image that is about to run is older than the project's spec or lock."""
+
+from dataclasses import replace
+
+from torchkiln.errors import KilnError
+from torchkiln.image.manifest import Manifest
+from torchkiln.image.outputs.image import Image
+from torchkiln.image.store import current_path
+from torchkiln.project import Project
+from torchkiln.reporter import Reporter
+from torchkiln.request import LockRequest
+
+
+def warn_if_stale(project: Project, image: Image) -> None:
+    """Only a build that is used by its short name is meant to follow the spec."""
+    manifest = image.manifest
+    if not manifest or image.path != current_path(project, manifest.name, manifest.kind):
+        return
+    if reason := _reason(project, manifest):
+        options = f" --name {manifest.name}" if manifest.name != manifest.flavor else ""
+        options += f" --format {manifest.kind}" if manifest.kind != "sif" else ""
+        rebuild = f"torchkiln build --flavor {manifest.flavor}{options}"
+        project.reporter.warn(f"{project.label(image.path)} is out of date: {reason}; to build it again: {rebuild}")
+
+
+def _reason(project: Project, manifest: Manifest) -> str:
+    from torchkiln.lock import plan, store  # slow to import
+
+    folder = project.settings.envs_dir / manifest.name
+    if not store.has_lock(folder):
+        return ""
+    try:
+        lock = store.read_lock(folder, project.label(folder))
+        # Settings that were given for one build only must not count as a change.
+        settings = replace(project.settings, glibc=lock.record.glibc, source="auto")
+        planned = plan.plan_lock(
+            replace(project, settings=settings, reporter=Reporter()), LockRequest(name=manifest.name)
+        )
+    except KilnError as error:
+        return error.message
+    if planned.stale_reason:
+        return planned.stale_reason
+    changed = manifest.packages != lock.versions or manifest.spec not in (None, lock.record.inputs)
+    return f"{lock.label} has changed since it was built" if changed else ""

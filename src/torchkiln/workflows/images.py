@@ -1,0 +1,19 @@
+"""Finding the image that a command is to run, and describing its container."""
+
+from torchkiln.image.freshness import warn_if_stale
+from torchkiln.image.outputs.image import Image
+from torchkiln.image.store import find_image
+from torchkiln.project import Project
+from torchkiln.runtime.container import ContainerSpec, container_spec
+from torchkiln.sites import find_site
+
+
+def image_to_run(project: Project, argument: str) -> Image:
+    image = find_image(project, argument)
+    warn_if_stale(project, image)
+    return image
+
+
+def find_container(project: Project, image: str, site: str = "") -> ContainerSpec:
+    """Describe the container for the values of --image and --site."""
+    return container_spec(project, find_site(project, site), image_to_run(project, image))

@@ -1,0 +1,72 @@
+"""What is checked and recorded at submission. Slurm's own --clusters needs a database, so scripts stand in for it."""
+
+import os
+
+import pytest
+
+from torchkiln.cluster.allocation import ResourceRequest, allocate
+from torchkiln.cluster.command_list import read_commands
+from torchkiln.cluster.models import incomplete_models, unfinished_mark
+from torchkiln.errors import InputError
+from torchkiln.sites import find_site
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("python a.py\\", "python a.py \\", "for n in 1 2; do", "done", "python a.py |", "python a.py &&", "echo 'a"),
+        *("cd sub", "export A=1; cd sub", "A=1", "module load cuda", "conda activate x", "python a.py &", "cat <<END"),
+    ],
+)
+def test_a_line_that_is_not_a_whole_command_is_refused(tmp_path, line):
+    (tmp_path / "sweep").write_text(f"python ok.py\n{line}\npython b.py\n")
+    with pytest.raises(InputError, match=r"\(sweep:2\)"):
+        read_commands(tmp_path / "sweep", "sweep")
+
+
+def test_whole_commands_are_taken(tmp_path):
+    lines = [
+        "python a.py # was: \\",
+        "cd sub && python a.py",
+        "A=1 python a.py",
+        "for n in 1; do x $n; done",
+        "x # it's",
+    ]
+    lines += ["python a.py 2>&1", "echo $'a\\'b'", "(cd sub; x) & wait"]
+    (tmp_path / "sweep").write_text("\n".join(lines))
+    assert read_commands(tmp_path / "sweep", "sweep") == lines
+
+
+def stand_in(user, **scripts):
+    for name, body in scripts.items():
+        user.write(f"bin/{name}", f'#!/bin/sh\necho "{name} $*" >> asked\n{body}\n').chmod(0o755)
+    user.env["PATH"] = f"{user.folder}/bin:{os.environ['PATH']}"
+
+
+def test_a_job_on_another_cluster_is_followed_there(user):
+    stand_in(user, sbatch="echo '123;other'", squeue="echo '123|RUNNING|None'", scancel="", scontrol="", sinfo="")
+    user.write("image/.singularity.d/runscript", "")
+    user("submit", "--image", "image", "--no-check", "--sbatch=--clusters=other", "--", "true")
+    [job] = user.json("jobs", "--cancel", "123")["jobs"]
+    assert (job["cluster"], job["state"]) == ("other", "RUNNING")
+    asked = (user.folder / "asked").read_text()
+    assert "scancel --clusters=other 123" in asked
+    assert "squeue --clusters=other" in asked
+
+
+def test_a_site_is_known_by_slurms_name_for_it(user, project):
+    stand_in(user, scontrol="echo 'ClusterName             = lumi'")
+    assert user.json("flavors")["site"] == "lumi"
+    job = allocate(find_site(project, "lumi"), ResourceRequest(gpu_type="mi250x"), wants_gpu=True)
+    assert dict(job.options)["--gpus-per-node"] == "mi250:1"
+
+
+def test_a_model_whose_download_was_cut_is_named(user):
+    models = user.folder / "models"
+    user.write(unfinished_mark(models, "lab/cut"), "")
+    for name in ("other/blobs/ab.incomplete", "whole/blobs/ab.1.incomplete", "whole/blobs/ab"):
+        user.write(f"models/hub/models--lab--{name}", "")
+    assert incomplete_models(models) == ["lab/cut", "lab/other"]
+    user.write("image/.singularity.d/runscript", "")
+    said = user("submit", "--image", "image", "--script-only", "--", "true", TORCHKILN_MODELS_DIR=str(models)).stderr
+    assert "the model lab/cut is incomplete" in said
