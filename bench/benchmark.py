@@ -10,7 +10,7 @@ from datetime import datetime, timezone
 from time import monotonic
 from typing import Any, Sequence
 
-from . import children, facts, findings, measurements, probe
+from . import children, facts, findings, measurements, probe, reference
 from .errors import DeviceError
 from .turns import Turns
 
@@ -39,15 +39,18 @@ def run(options: Options) -> dict[str, Any]:
     rows: list[dict[str, Any]] = []
     warnings: list[str] = []
     spent: list[float] = []
+    machine: list[list[float]] = []
     # Those that take turns must agree on the number.
     while _wants_more(options.processes or _PROCESSES_IN_TURNS * bool(options.turns), spent):
         start = monotonic()
         known.update(_sample(options, known, check=not spent))
+        with Turns(options.turns):
+            machine.append(known["reference"] + reference.sample(known["threads"]))
         spent.append(monotonic() - start)
         rows += [*known["rows"], _import_row(known["import_s"])]
         if not warnings:  # an all-reduce that failed once would hang again
             rows += _all_reduce(options, [each["id"] for each in known["devices"]], warnings)
-    return _result(known, rows, warnings)
+    return {**_result(known, rows, warnings), "reference": reference.describe(known["threads"], machine)}
 
 
 def _wants_more(asked: int, spent: list[float]) -> bool:

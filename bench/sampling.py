@@ -10,7 +10,7 @@ from functools import partial
 from time import perf_counter, time
 from typing import Any, Callable, Sequence
 
-from . import devices, facts, precisions, probe, timing
+from . import devices, facts, precisions, probe, reference, timing
 from .children import Tell
 from .precisions import Precision
 from .turns import Turns
@@ -30,6 +30,7 @@ def sample(tell: Tell, device: str, gpu_ids: Sequence[int], threads: int, check:
             return
         torch.set_num_threads(threads or min(torch.get_num_threads(), facts.usable_cores()))
         tell("threads", torch.get_num_threads())
+        tell("reference", reference.sample(torch.get_num_threads()))  # before torch has threads that could spin
         rows: list[dict[str, Any]] = []
         for each in probe.try_devices(tell, torch, device, gpu_ids):
             tell("trying", f"{each.id} ({each.name})")

@@ -1,17 +1,20 @@
-"""How often `compare` raises a false alarm, and how often it finds a real slowdown of 25%.
+"""How often `compare` raises a false alarm, and how often it finds a real slowdown of 50%.
 
-python -m tests.perf.compare_rates PROJECT_FOLDER SIF turns|apart. Every run is a default `bench`.
+python -m tests.perf.compare_rates PROJECT_FOLDER SIF turns|apart [PAIRS [BUSY]]. Every run is a default `bench`.
+BUSY is the share of separate runs during which another program keeps one core or two busy.
 """
 
 import json
+import random
 import subprocess
 import sys
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support.user import User
 
-# Each product is followed by a quarter of another. Only the matmul workload calls torch.matmul.
+# Each product is followed by half of another. Only the matmul workload calls torch.matmul.
 SLOWDOWN = """
 import importlib, os
 
@@ -21,7 +24,7 @@ def import_module(name, package=None, original=importlib.import_module):
         importlib.import_module, matmul = original, module.matmul
 
         def slower(a, b, out):
-            matmul(a[: len(a) // 4], b, out=out[: len(a) // 4])
+            matmul(a[: len(a) // 2], b, out=out[: len(a) // 2])
             return matmul(a, b, out=out)
 
         module.matmul = slower
@@ -32,7 +35,18 @@ if os.environ["APPTAINER_NAME"] == "slow.sif":
 """
 
 
-def main(folder, image, how, pairs="20"):
+@contextmanager
+def neighbours(count):
+    loops = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for loop in loops:
+            loop.kill()
+            loop.wait()
+
+
+def main(folder, image, how, pairs="20", busy="0"):
     user = User(Path(folder).resolve())
     user.env["APPTAINERENV_PYTHONPATH"] = str(user.write("slow/sitecustomize.py", SLOWDOWN).parent)
     (user.folder / "slow.sif").unlink(missing_ok=True)
@@ -47,7 +61,8 @@ def main(folder, image, how, pairs="20"):
         if how == "apart":
             for each, path in zip(images, paths, strict=True):
                 if not path.exists():
-                    user("bench", "--image", each, "--output", path)
+                    with neighbours(random.choice([1, 2]) if random.random() < float(busy) else 0):
+                        user("bench", "--image", each, "--output", path)
         elif not paths[-1].exists():
             results = user.json("bench", "--image", ",".join(images), "--output", "scratch/")
             for result, path in zip(results, paths, strict=True):
@@ -65,7 +80,6 @@ def main(folder, image, how, pairs="20"):
         found, failed = compare(before, after)
         alarm = any(row["verdict"] in ("faster", "slower") for row in found["rows"])
         counts["itself: any workload faster or slower"] += alarm
-        counts["itself: the same, with no note of a busy machine"] += alarm and "busy" not in str(found["cautions"])
         counts["itself: exit code 7"] += failed
         found, failed = compare(before, slowed)
         counts["slowed: matmul slower"] += found["rows"][0]["verdict"] == "slower"

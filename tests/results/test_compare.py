@@ -109,3 +109,26 @@ def test_unlike_precisions_are_not_set_against_each_other(user, save):
         ("'=cmd()", ""),
     ]
     assert "no workload that both results share" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("seconds", "machine", "verdict", "code"),
+    [(1.5, 1.5, "inconclusive", 0), (1.5, 1.0, "slower", 7), (1.0, 1 / 1.5, "slower", 7), (1.0, 1.02, "same", 0)],
+)
+def test_the_machines_drift_is_not_blamed_on_a_build(user, save, seconds, machine, verdict, code):
+    for name, scale, best in (("cpu", 1.0, 1.0), ("other", seconds, machine)):
+        save(name, name, 1, scale, processes=(1, 1, 1), reference={"kernel": "6", "threads": 2, "best_s": [best]})
+    compared = user.json("compare", "cpu", "other", "--fail-slower", "10", code=code)
+    assert (compared["rows"][0]["verdict"], compared["rows"][0]["machine"]) == (verdict, machine)
+    assert ("ratios are corrected" in str(compared["cautions"])) == (abs(machine - 1) > 0.1)
+
+
+def test_earlier_runs_say_how_far_a_machine_varies(user, save):
+    save("cpu", "a", 8, 1.0, processes=STEADY)
+    save("other", "b", 9, 1.35, processes=STEADY)
+    user("compare", "cpu", "other", "--fail-slower", "10", code=7)
+    for day, seconds in enumerate((1.0, 1.4, 1.1), 1):
+        save("cpu", "a", day, seconds, processes=STEADY)
+    said = user("compare", "cpu", "other", "--fail-slower", "10").stdout
+    assert "inconclusive" in said
+    assert "bench --image out/builds/cpu-a.sif,out/builds/other-b.sif` lets them take turns" in said

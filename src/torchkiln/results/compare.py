@@ -1,10 +1,22 @@
 """Judging one result against another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from torchkiln.image.store import store_path
 from torchkiln.lock.model import changes
 from torchkiln.records import Model, Record
-from torchkiln.results.intervals import CONFIDENCE, Verdict, estimate, ratio, side_by_side, verdict, was_disturbed
+from torchkiln.results.drift import earlier_spread, machine_ratio
+from torchkiln.results.intervals import (
+    CONFIDENCE,
+    Verdict,
+    estimate,
+    is_steady,
+    ratio,
+    side_by_side,
+    verdict,
+    was_disturbed,
+)
 from torchkiln.results.model import Measurement, Result
 
 
@@ -26,6 +38,8 @@ class Row(Model):
     b: Side | None
     ratio: float | None = None
     """This is B's time over A's, or None unless both did the same work and got it right."""
+    machine: float | None = None
+    """This is the same ratio for the machine itself. Where it is not near 1, `ratio` is corrected, except for imports."""
     interval: tuple[float, float] | None = None
     verdict: Verdict | None = None
 
@@ -47,9 +61,9 @@ class Comparison(Record):
         return [row for row in self.rows if row.interval and row.interval[0] > 1 + percent / 100]
 
 
-def compare_results(a: Result, b: Result, label_a: str, label_b: str) -> Comparison:
+def compare_results(a: Result, b: Result, label_a: str, label_b: str, history: Sequence[Result] = ()) -> Comparison:
     left, right = a.by_workload, b.by_workload
-    rows = [_row(left.get(title), right.get(title)) for title in left | right]
+    rows = [_row(a, b, title, history) for title in left | right]
     setups = _setup(a), _setup(b)
     return Comparison(
         a=label_a,
@@ -61,7 +75,8 @@ def compare_results(a: Result, b: Result, label_a: str, label_b: str) -> Compari
     )
 
 
-def _row(a: Measurement | None, b: Measurement | None) -> Row:
+def _row(old: Result, new: Result, title: str, history: Sequence[Result]) -> Row:
+    a, b = old.by_workload.get(title), new.by_workload.get(title)
     either = a or b
     assert either
     row = Row(workload=either.workload, precision=either.precision, a=_side(a), b=_side(b))
@@ -69,8 +84,13 @@ def _row(a: Measurement | None, b: Measurement | None) -> Row:
         return row
     if a.workload == "all_reduce" and a.device != b.device:  # which holds the number of ranks
         return row
-    value, interval = ratio(a, b)
-    return row.model_copy(update={"ratio": value, "interval": interval, "verdict": verdict(interval)})
+    # The reference runs on the CPU, so for a GPU only earlier runs tell how the machine varies.
+    on_cpu = {a.device, b.device} <= {"cpu", "host"} and not side_by_side(a, b)
+    machine = machine_ratio(old, new) if on_cpu else None
+    value, interval = ratio(a, b, machine, 0 if machine else earlier_spread(old, new, title, history))
+    return row.model_copy(
+        update={"ratio": value, "machine": machine, "interval": interval, "verdict": verdict(interval)}
+    )
 
 
 def _side(each: Measurement | None) -> Side | None:
@@ -101,10 +121,23 @@ def _about_both(a: Result, b: Result, rows: list[Row]) -> Iterator[str]:
     changed = [each for row in rows if row.verdict in ("faster", "slower") for each in pairs[row.title]]
     if any(side_by_side(*pair) for pair in pairs.values()):
         yield "they took turns, so the ratios are of samples that were taken side by side"
-    elif any(map(was_disturbed, changed)):
-        yield "the machine was busy, and may have changed between the runs; `torchkiln bench --image A,B` cancels that"
+    else:
+        machine = next((row.machine for row in rows if row.machine and not is_steady(row.machine)), None)
+        turns = f"`torchkiln bench --image {_image(a)},{_image(b)}` lets them take turns, which cancels that"
+        if machine:
+            yield f"the machine itself took {machine:.2f} times as long during B, so ratios are corrected; {turns}"
+        elif any(map(was_disturbed, changed)):
+            yield f"the machine was busy, and may have changed between the runs; {turns}"
+        elif any(row.verdict == "inconclusive" and row.precision for row in rows):
+            yield f"separate runs cannot tell so small a change from the machine's drift; {turns}"
     if any(row.ratio is None for row in rows):
         yield "there is no ratio where the sizes or precisions differ, or a result was wrong"
+
+
+def _image(result: Result) -> str:
+    """Name the kept build, since the short name may have moved on to a later one."""
+    build = result.build
+    return str(store_path(Path("out"), build.name, build.kind, build.id)) if build else "IMAGE"
 
 
 def _setup(result: Result) -> dict[str, str]:

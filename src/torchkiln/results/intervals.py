@@ -2,6 +2,7 @@
 
 Other work on a machine only ever adds time, and often for seconds on end, so the medians of two runs can differ by
 a third. What is compared is therefore a run's best sample, and the evidence for it is how near other processes came.
+A machine that was slow throughout a run shows in that run's reference, and the ratio is corrected for it.
 Two images that took turns need none of that: their samples are set side by side.
 """
 
@@ -26,6 +27,9 @@ _UNCONFIRMED = 0.25
 _CREDIBLE_GAP, _BEYOND = 0.10, 0.2
 # On a quiet machine the median lies within a few percent of the best sample.
 _DISTURBED = 1.10
+_STEADY_MACHINE = 1.10
+# The reference explains most of a gap between processes, but follows a workload only roughly.
+_GAP_WITH_REFERENCE, _DOUBT_OF_A_CORRECTION = 0.04, 0.15
 _SAME_MOMENT, _FEWEST_TURNS = 1.0, 6
 # A process can be a little luckier in its memory layout than another, in all of its turns.
 _BIAS_IN_TURNS = 1.01
@@ -82,15 +86,32 @@ def _median_interval(ordered: list[float]) -> tuple[float, float]:
     return ordered[outside], ordered[-1 - outside]
 
 
-def ratio(a: Measurement, b: Measurement) -> tuple[float, tuple[float, float] | None]:
-    """Return B's time over A's, and its interval. A lone reading, such as one import, has none."""
+def ratio(
+    a: Measurement, b: Measurement, machine: float | None = None, spread: float = 0
+) -> tuple[float, tuple[float, float] | None]:
+    """Return B's time over A's, and its interval. A lone reading, such as one import, has none.
+
+    `machine` and `spread` come from results/drift.py.
+    """
     if ratios := side_by_side(a, b):
         low, high = _median_interval(ratios)
         return median(ratios), (low / _BIAS_IN_TURNS, high * _BIAS_IN_TURNS)
     old, new = estimate(a), estimate(b)
-    value, drift = new.seconds / old.seconds, hypot(old.drift, new.drift)
-    interval = value / exp(new.doubt + drift), value * exp(old.doubt + drift)
+    value, drift = new.seconds / old.seconds, max(hypot(old.drift, new.drift), spread)
+    doubts, ends = [old.doubt, new.doubt], [value]
+    if machine and not a.rate:  # an import uses one core and the disk, so it may have shared the machine's luck or not
+        ends.append(value / machine)
+    elif machine:
+        ends, drift = [value / machine], drift + _DOUBT_OF_A_CORRECTION * abs(log(machine))
+        value = value if is_steady(machine) else ends[0]
+        if min(len(a.by_process), len(b.by_process)) >= _WITNESSES:
+            doubts = [min(doubt, _GAP_WITH_REFERENCE) for doubt in doubts]
+    interval = min(value, min(ends) / exp(doubts[1] + drift)), max(value, max(ends) * exp(doubts[0] + drift))
     return value, interval if min(len(a.samples_s), len(b.samples_s)) > 1 else None
+
+
+def is_steady(machine: float) -> bool:
+    return 1 / _STEADY_MACHINE < machine < _STEADY_MACHINE
 
 
 def verdict(interval: tuple[float, float] | None) -> Verdict:

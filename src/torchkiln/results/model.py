@@ -65,6 +65,15 @@ class Measurement(Model):
         return [self.samples_s[a:b] for a, b in pairwise(accumulate(self.samples_per_process, initial=0))]
 
 
+class Reference(Model):
+    """The machine's own speed during a run, from work that is the same in every image."""
+
+    kernel: str
+    threads: int
+    best_s: tuple[Seconds, ...] = Field(min_length=1)
+    """This has the best sample that was taken beside each process."""
+
+
 class Finding(Model):
     id: str
     level: Literal["ok", "warning", "error"]
@@ -84,6 +93,7 @@ class Result(Record):
     """This is why a GPU build was timed on the CPU."""
     threads: int
     measurements: tuple[Measurement, ...]
+    reference: Reference | None = None
     warnings: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
     packages: dict[str, str]

@@ -1,11 +1,13 @@
 """The commands `compare` and `report`."""
 
 import re
+from dataclasses import replace
 
 from torchkiln.cli.command import command
 from torchkiln.cli.terminal import show_result
 from torchkiln.errors import InputError, Mismatch
 from torchkiln.project import Project
+from torchkiln.reporter import Reporter
 from torchkiln.request import one_of
 
 
@@ -21,13 +23,13 @@ def compare(project: Project, a: str, b: str, fail_slower: str = "", format: str
     """Say for each workload whether B is faster or slower than A, and what differs between them."""
     from torchkiln.cli.views import comparison
     from torchkiln.results.compare import compare_results
-    from torchkiln.results.store import find_result
+    from torchkiln.results.store import all_results, find_result
 
     present = comparison.FORMATS["json" if json else one_of("--format", format, tuple(comparison.FORMATS))]
     if not re.fullmatch(r"([0-9]+(\.[0-9]+)?%?)?", fail_slower):
         raise InputError(f"--fail-slower cannot be {fail_slower!r}", "give a percentage, as in --fail-slower 10")
     old, new = find_result(project, a), find_result(project, b)
-    compared = compare_results(old, new, a, b)
+    compared = compare_results(old, new, a, b, all_results(replace(project, reporter=Reporter()))[0])
     present(compared)
     if not fail_slower:
         return
