@@ -22,8 +22,12 @@ class Record(Model):
     added_later: ClassVar[set[str]] = set()
     """These fields came after a release. A file that lacks them is written back without them."""
 
+    @property
+    def absent_fields(self) -> set[str]:
+        return self.added_later - self.model_fields_set
+
     def to_json(self) -> str:
-        return self.model_dump_json(indent=2, exclude=self.added_later - self.model_fields_set) + "\n"
+        return self.model_dump_json(indent=2, exclude=self.absent_fields) + "\n"
 
 
 R = TypeVar("R", bound=Record)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support.slurm import wait_until
-from tests.support.wheels import torch_family, wheel
+from tests.support.wheels import wheel
 from torchkiln.files import sha256_file
 
 pytestmark = pytest.mark.slow
@@ -106,11 +106,12 @@ def test_a_bad_network_and_a_damaged_cache_never_reach_the_image(me, server, too
 
 
 def test_a_committed_lock_installs_from_a_mirror(user, server):
+    made = wheel("torch", "2.3.1+cu118", tag="cp311-cp311-linux_x86_64", files={"new.txt": random.randbytes(8).hex()})
+    for place in ("first", "mirror"):
+        server.publish(f"/{place}/cu118", *made)
     user.write("requirements.txt", "torch==2.3.1\n")
-    user("lock", "--flavor", "cu118")
+    user("lock", "--flavor", "cu118", TORCHKILN_TORCH_INDEX=f"{server.url}/first")
     before = user.snapshot("envs")
-    for made in torch_family("cu118", "2.3.1", 311):
-        server.publish("/mirror/cu118", *made)
     [torch] = [package for package in user.read_lock("cu118").record.pip if package.name == "torch"]
     shutil.rmtree(cache() / "downloads" / torch.sha256, ignore_errors=True)
     asked = ("build", "--flavor", "cu118", "--format", "env", "--locked", "--no-check")

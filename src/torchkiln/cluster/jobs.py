@@ -1,6 +1,7 @@
 """The jobs that were submitted from this project, and what became of them."""
 
 import codecs
+import glob
 import re
 import time
 from collections import defaultdict
@@ -37,11 +38,15 @@ class Job(Record):
 
 
 def submit(project: Project, plan: JobPlan) -> Job:
-    script = plan.script
+    script, logs = plan.script, project.settings.logs_dir
+    earlier = {path: path.stat().st_mtime_ns for path in logs.glob(f"{glob.escape(plan.name)}-*.log")}
     with project.cache.scratch() as work:
         write_atomic(work / "job.sh", script)
         number, cluster = slurm.submit(work / "job.sh")
-    stem = project.settings.logs_dir / f"{plan.name}-{number}"
+    stem = logs / f"{plan.name}-{number}"
+    # Ids repeat on another cluster, and an earlier job's log must be neither lost nor shown as this one's.
+    if (log := Path(f"{stem}.log")) in earlier and log.stat().st_mtime_ns == earlier[log]:
+        log.rename(f"{log}.{earlier[log] // 10**9}")
     job = Job(
         id=number,
         cluster=cluster,

@@ -39,7 +39,7 @@ class Row(Model):
     ratio: float | None = None
     """This is B's time over A's, or None unless both did the same work and got it right."""
     machine: float | None = None
-    """This is the same ratio for the machine itself. Where it is not near 1, `ratio` is corrected, except for imports."""
+    """This is the same ratio for the machine itself. Where it is not near 1, a workload's `ratio` is corrected."""
     interval: tuple[float, float] | None = None
     verdict: Verdict | None = None
 

@@ -24,7 +24,10 @@ def inspect(project: Project, image: str, packages: bool = False, sbom: bool = F
     if sbom:
         print(found.read_record(SBOM_FILE).decode(), end="")
     elif json:
-        show_json(found.manifest.model_dump(mode="json") | {"path": label, "bytes": found.size})
+        show_json(
+            found.manifest.model_dump(mode="json", exclude=found.manifest.absent_fields)
+            | {"path": label, "bytes": found.size}
+        )
     else:
         listings.show_manifest(label, found.size, found.manifest, packages=packages)
 
