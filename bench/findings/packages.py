@@ -22,11 +22,38 @@ _KNOWN_FAILURES = {
     r"too much memory": "give the job more memory, as in --mem=16G",
     r"hung for": "if the file system is only slow, wait longer with --timeout",
 }
+# conda-forge's package for a library, where it is not simply the library's name.
+_CONDA_NAMES = {
+    "libasound": "alsa-lib",
+    "libcairo": "cairo",
+    "libcrypt": "libxcrypt1",
+    "libfontconfig": "fontconfig",
+    "libgfortran": "libgfortran5",
+    "libgthread": "libglib",
+    "libhdf": "hdf5",
+    "libice": "xorg-libice",
+    "libjpeg": "libjpeg-turbo",
+    "libopenslide": "openslide",
+    "libosmesa": "mesalib",
+    "libpango": "pango",
+    "libportaudio": "portaudio",
+    "libsm": "xorg-libsm",
+    "libsox": "sox",
+    "libturbojpeg": "libjpeg-turbo",
+    "libudev": "libudev1",
+    "libx": "xorg-libx11",
+    "libzbar": "zbar",
+}
 _MIXED = re.compile(r"compiled with different CUDA|torchvision::nms does not exist|libtorchaudio.*undefined symbol")
 _OWN_GPU_CODE = ("xgboost", "lightgbm", "jax", "tensorflow", "cupy", "onnxruntime", "numba")
 
 
 def _remedy(failure: str, otherwise: str) -> str:
+    library = re.search(r"\b(lib[\w+-]+?)(-?[\d.]*)\.so[.\d]*: cannot open", failure)
+    if library:
+        name = library.group(1).lower()
+        package = _CONDA_NAMES.get(name) or (f"xorg-{name}" if library.group(1).startswith("libX") else name)
+        otherwise = f"add the conda-forge package that has this library to the spec, most likely {package}"
     return next((fix for sign, fix in _KNOWN_FAILURES.items() if re.search(sign, failure)), otherwise)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 
 import tomli
@@ -119,6 +120,12 @@ def find_flavor(name: str) -> Flavor:
 def unknown_flavor(name: str, detail: str = "") -> InputError:
     hint = f"{suggest(name, MAIN_FLAVORS)}; `torchkiln flavors --all` lists more"
     return InputError(f"unknown flavor {name!r}", hint, detail)
+
+
+def release_day(torch: Version) -> date:
+    """Return the day of a release. One that the table lacks is newer than all in it."""
+    day: date = _TABLES["released"].get(torch.base_version, date.max)
+    return day
 
 
 def series_of(torch: Version) -> Series | None:

@@ -18,14 +18,16 @@ def _flag(help: str, default: T) -> T:
 class LockRequest:
     """An option that is left empty means what the existing lock records."""
 
-    flavor: str = _flag("cpu, cu118, cu121, rocm, auto and so on; several with commas. `flavors` lists them.", "")
-    spec: str = _flag("An environment.yml, requirements.txt, pyproject.toml or conda-lock.yml.", "")
+    flavor: str = _flag(
+        "auto (the default), cpu, cu121, rocm and so on; several with commas. `flavors` lists them.", ""
+    )
+    spec: str = _flag("The file that lists the packages, such as an environment.yml or a requirements.txt.", "")
     extra: Sequence[str] = _flag("An extra of pyproject.toml; may be repeated.", ())
     group: Sequence[str] = _flag("A dependency group of pyproject.toml; may be repeated.", ())
     name: str = _flag("Takes the flavor's place in names and paths.", "")
     source: str = _flag("Where torch comes from: auto, pytorch, pypi or conda-forge.", "")
     upgrade: bool = _flag("Solve afresh, with the newest versions and the best source.", False)
-    as_of: str = _flag("Lock the pip side as it stood on this day (YYYY-MM-DD).", "")
+    as_of: str = _flag("Lock the packages as they stood on this day (YYYY-MM-DD, or today).", "")
     site: str = ""
     gpu_type: str = ""
 

@@ -15,7 +15,7 @@ def test_help(user, name):
 @pytest.mark.parametrize(
     ("arguments", "code", "cause"),
     [
-        ("build", 1, "which flavor?"),
+        ("build --spec gone.yml", 2, "cannot read gone.yml"),
         ("build --flavor cu12", 2, "unknown flavor"),
         ("build --flavor cpu --format tar", 2, "--format cannot be 'tar'"),
         ("build --flavor cpu --name ../x", 2, "cannot be a name"),

@@ -1,9 +1,12 @@
+from datetime import date
+
 import pytest
 from packaging.version import Version
 
 from torchkiln.errors import InputError
 from torchkiln.flavors import FLAVORS, Variant, companion_range, find_flavor, fits_pypi_variant
-from torchkiln.lock.torch.advice import automatic_flavor, fitting_flavors
+from torchkiln.lock.auto.flavor import Gpus, rank_flavors
+from torchkiln.lock.torch.advice import fitting_flavors
 from torchkiln.lock.torch.candidates import candidate_sets, known_candidates
 from torchkiln.platforms import DEFAULT_PLATFORM
 from torchkiln.spec.loader import load_spec
@@ -65,6 +68,8 @@ def test_the_best_pick(spec, text, flavor, best):
         ("torch==1.12.1+cu113", "cu113"),
         ("torch==2.4.1", "cu121"),
         ("torch==1.4.0", "cu101"),
+        ("torch==1.11.0", "cu113"),
+        ("torch>=2.2,<3", "cu128"),
         ("dependencies: [pytorch=1.7.0, torchvision=0.8.1, cudatoolkit=11.0]", "cu110"),
         ("dependencies: [pytorch=2.0.1, torchvision=0.15.2a0]", "cu117"),
         ("dependencies: [pytorch=1.12.1, pip: [torch==2.4.1]]", "cu121"),
@@ -76,12 +81,23 @@ def test_the_best_pick(spec, text, flavor, best):
     ],
 )
 def test_auto_follows_the_file(spec, text, flavor):
-    assert automatic_flavor(spec(text))[0].name == flavor
+    assert rank_flavors(spec(text), Gpus(), None)[0].flavor.name == flavor
 
 
-def test_auto_does_not_guess(spec):
-    with pytest.raises(InputError, match="gives no sign of a flavor"):
-        automatic_flavor(spec("torch>=2"))
+@pytest.mark.parametrize(
+    ("text", "day", "flavor"),
+    [
+        ("torch>=2", None, "cu128"),
+        ("torch>=2.12", None, "cu126"),
+        ("torch", date(2024, 2, 15), "cu121"),
+        ("torch", date(2020, 3, 1), "cu110"),
+        ("torch>=2.6", date(2020, 3, 1), "cu124"),
+    ],
+)
+def test_auto_takes_a_cuda_flavor_where_nothing_names_one(spec, text, day, flavor):
+    choices = rank_flavors(spec(text), Gpus(), day)
+    assert choices[0].flavor.name == flavor
+    assert {choice.flavor.vendor for choice in choices} == {"nvidia"}
 
 
 def test_fitting_flavors(spec):

@@ -57,8 +57,8 @@ class User:
         return self("run", "--image", image, "--", "python", "-c", code, **env).stdout.strip()
 
     def lock(self, flavor, *options, **env):
-        """Lock, and return the lock with what was said on the way."""
-        done = self("lock", "--flavor", flavor, "--json", *options, **env)
+        """Lock, and return the lock with what was said on the way. With no flavor, it is the bare command."""
+        done = self("lock", *(["--flavor", flavor] if flavor else []), "--json", *options, **env)
         return self.read_lock(json.loads(done.stdout)["locks"][0]["name"]), done.stderr
 
     def read_lock(self, name):

@@ -166,6 +166,7 @@ def _manifest(plan: BuildPlan, tree: Tree) -> Manifest:
         torchkiln=plan.version,
         spec=lock.record.inputs,
         build_variables=plan.build_variables,
+        modules=contents.top_modules(tree, lock),
         imports=contents.requested_modules(tree, lock),
         packages=dict(sorted(lock.versions.items())),
     )

@@ -46,7 +46,7 @@ class TorchBuild(Model):
 
 
 class Manifest(Record):
-    added_later: ClassVar = {"spec", "build_variables"}
+    added_later: ClassVar = {"spec", "build_variables", "modules"}
 
     name: str
     id: str
@@ -66,6 +66,8 @@ class Manifest(Record):
     packages: dict[str, str]
     spec: str | None = None
     """This is the lock's hash of the spec that it was made from."""
+    modules: tuple[str, ...] = ()
+    """These are all the top-level modules that packages have installed."""
     build_variables: dict[str, str] = Field(default_factory=dict)
     """These variables of the builder's steered the packages that were built from source."""
 

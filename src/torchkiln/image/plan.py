@@ -21,7 +21,7 @@ from torchkiln.records import Record
 # Keys and ids hold these numbers in place of the code. tests/image/test_golden.py fails when one must be raised.
 LAYER_FORMAT = 1
 """Raise this when a package becomes a layer with other bytes."""
-IMAGE_FORMAT = 2
+IMAGE_FORMAT = 3
 """Raise this when the same layers become an image with other bytes."""
 INPUTS_FILE = "inputs.json"
 # These are compilers, their flags and paths, GPU architectures, and switches such as DS_BUILD_OPS=1.

@@ -1,7 +1,8 @@
 """What the spec's conda channels hold."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from datetime import date, datetime, time, timezone
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from rattler.exceptions import GatewayError, SolverError
 
 from torchkiln.cache import Bucket
 from torchkiln.conda.install import conda_address
-from torchkiln.conda.lockfile import ALIAS, CondaPackage
+from torchkiln.conda.lockfile import ALIAS
 from torchkiln.errors import Unavailable
 from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.net.urls import redact, stored_form, strip_credentials
@@ -69,13 +70,17 @@ class Channels:
                 self._records[record.name.normalized].append(record)
         return {name: self._records[name] for name in names}
 
-    def nearest(self, specs: Sequence[str], virtual: dict[str, str], old: Sequence[CondaPackage]) -> list[str]:
-        """Return exact specs for the solution that differs least from an old lock, or none if there is no solution.
+    def nearest(
+        self, specs: Sequence[str], virtual: dict[str, str], old: Mapping[str, str], day: date | None = None
+    ) -> list[str]:
+        """Return exact specs for the solution, as of a day, that is nearest to an old lock; or none without one.
 
-        conda-lock cannot be told to prefer versions, only to take them.
+        `old` has the start of each old package's file name. conda-lock cannot be told to prefer, only to take.
         """
-        listed = self.records(package.name for package in old)
-        preferred = [next((r for r in listed[p.name] if r.file_name == p.filename), None) for p in old]
+        listed = self.records(old)
+        preferred = [
+            next((r for r in listed[name] if r.file_name.startswith(start)), None) for name, start in old.items()
+        ]
         host = [
             rattler.GenericVirtualPackage(
                 rattler.PackageName(name), rattler.Version(version), rattler.BuildString(build or "0")
@@ -91,6 +96,8 @@ class Channels:
                     self._subdirs,
                     locked_packages=[record for record in preferred if record],
                     virtual_packages=host,
+                    exclude_newer=datetime.combine(day, time.max, timezone.utc) if day else None,
+                    timestamp_policy="allow-missing",
                     channel_priority=rattler.ChannelPriority.Flexible,
                 )
             )
@@ -130,3 +137,10 @@ def accepts(record: rattler.RepoDataRecord, name: str, version: str) -> bool:
 
 def runs_on(record: rattler.RepoDataRecord, python: str) -> bool:
     return accepts(record, "python", f"{python}.99") and accepts(record, "python_abi", python)
+
+
+def is_for_cuda(record: rattler.RepoDataRecord, cuda: str) -> bool:
+    """A part of the toolkit either depends on `cuda-version`, or has that version itself."""
+    if any(dependency.startswith("cuda-version") for dependency in record.depends):
+        return accepts(record, "cuda-version", cuda)
+    return str(record.version).startswith(f"{cuda}.")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from math import inf
 
@@ -29,13 +30,14 @@ def require_fresh(project: Project, plan: LockPlan) -> Lock:
     return plan.existing
 
 
-def ensure_locks(project: Project, plans: Sequence[LockPlan], *, frozen: bool = False) -> list[Lock]:
+def ensure_locks(project: Project, plans: Sequence[LockPlan], *, frozen: bool = False) -> list[tuple[LockPlan, Lock]]:
     """Return each plan's lock, solving the stale ones side by side as far as cores and memory allow.
 
-    With `frozen`, the locks are used as they are and nothing is written.
+    Each comes with the plan that was carried out, which under `auto` may be another flavor's. With `frozen`, the
+    locks are used as they are and nothing is written.
     """
     if frozen:
-        return [require_fresh(project, plan) for plan in plans]
+        return [(plan, require_fresh(project, plan)) for plan in plans]
     if any(plan.needs_starter for plan in plans):
         copy_starter(project)
     at_once = min(project.jobs, _MOST_SOLVERS, (usable_memory(os.environ) or inf) // _BYTES_PER_SOLVER)
@@ -43,21 +45,20 @@ def ensure_locks(project: Project, plans: Sequence[LockPlan], *, frozen: bool = 
     return in_parallel(calls, max(1, int(at_once)))
 
 
-def _ensure_lock(project: Project, plan: LockPlan) -> Lock:
+def _ensure_lock(project: Project, plan: LockPlan) -> tuple[LockPlan, Lock]:
     if plan.existing and not plan.stale_reason:
-        return amend_lock(project, plan, plan.existing, spec=plan.choice)  # another file may hold the same spec
-    from torchkiln.lock.refresh import new_lock  # slow to import, and seldom needed
+        return plan, amend_lock(project, plan, plan.existing, spec=plan.choice)  # another file may hold the same spec
+    from torchkiln.lock.attempts import solve_plan  # slow to import, and seldom needed
 
-    assert plan.spec
     host_platform()
     project.reporter.note(f"locking {plan.name}: {plan.stale_reason}")
     with project.cache.shared_lock(), project.cache.scratch() as work:
-        lock = new_lock(project, plan, plan.spec, work)
-    _write(project, plan, lock)
-    if plan.existing:
-        differences = changes(plan.existing.versions, lock.versions)
-        project.reporter.note(f"{plan.name} changes: {brief(differences, 40) or 'none'}")
-    return lock
+        done, lock = solve_plan(project, plan, work)
+    _write(project, done, lock)
+    if done.existing:
+        differences = changes(done.existing.versions, lock.versions)
+        project.reporter.note(f"{done.name} changes: {brief(differences, 40) or 'none'}")
+    return replace(done, stale_reason=plan.stale_reason), lock
 
 
 def amend_lock(project: Project, plan: LockPlan, lock: Lock, **fields: object) -> Lock:

@@ -51,7 +51,7 @@ class SpecChoice(Model):
 
 
 class LockRecord(Record):
-    added_later: ClassVar = {"seals"}
+    added_later: ClassVar = {"seals", "wider_inputs", "automatic", "as_of_is_preferred"}
 
     flavor: str
     variant: str
@@ -71,6 +71,12 @@ class LockRecord(Record):
     bases: dict[str, str] = Field(default_factory=dict)
     """This is the digest of each registry image that --base has named."""
     pip: tuple[PipPackage, ...]
+    as_of_is_preferred: bool = False
+    """This says whether torchkiln chose `as_of`, which packages may then go beyond."""
+    automatic: int = 0
+    """This counts the locks that `auto` has made here, up to this one. The highest is the project's own."""
+    wider_inputs: str | None = None
+    """This is `inputs` for what older locks were not made from, such as a uv.lock, and so are not held to."""
     seals: dict[str, str] | None = None
     """This has a hash of each entry of the other two files, which ties them to this one. Older locks lack it."""
 

@@ -1,15 +1,15 @@
 """Deciding, with no network, whether a lock is up to date and what a new one would be made from."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 
 from torchkiln.assets import STARTER
-from torchkiln.errors import InputError, NewerFormat, UsageError
+from torchkiln.errors import InputError, NewerFormat
 from torchkiln.files import fingerprint
-from torchkiln.flavors import MAIN_FLAVORS, Flavor, find_flavor
+from torchkiln.flavors import Flavor, find_flavor
 from torchkiln.lock import store
 from torchkiln.lock.model import Lock, SpecChoice
 from torchkiln.lock.validation import check_named_packages
@@ -20,6 +20,7 @@ from torchkiln.settings import SOURCES
 from torchkiln.spec.discovery import STARTER_SPEC, find_spec, is_starter, starter_place
 from torchkiln.spec.loader import load_spec
 from torchkiln.spec.model import Address, PipItem, Spec
+from torchkiln.spec.neighbours import MANIFESTS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,31 +33,37 @@ class LockPlan:
     choice: SpecChoice
     source: str = ""
     as_of: date | None = None
+    as_of_is_preferred: bool = False
     inputs: str = ""
     existing: Lock | None
     keep_versions: bool = True
     """If this is set, a new lock stays as near as it can to the existing one."""
     stale_reason: str | None = None
     needs_starter: bool = False
+    automatic: "Automatic | None" = None
 
 
-def plan_lock(project: Project, request: LockRequest, site_flavors: Sequence[str] = ()) -> LockPlan:
-    """Plan one flavor's lock. For `auto`, `site_flavors` are those that suit the site's GPUs, best first."""
+@dataclass(frozen=True)
+class Automatic:
+    """What `auto` leaves open until the packages are solved."""
+
+    number: int
+    """This becomes the lock's `automatic`."""
+    other_flavors: Sequence[Flavor]
+    plan_for: Callable[[Flavor], LockPlan]
+
+
+def plan_lock(project: Project, request: LockRequest) -> LockPlan:
+    """Plan one flavor's lock. With no flavor, it is that of the named lock."""
     if request.name and not re.fullmatch(r"[A-Za-z0-9][\w.-]*", request.name, re.ASCII):
         raise InputError(f"{request.name!r} cannot be a name", "use letters, digits, dots, dashes and underscores")
-    if not (request.flavor or request.name):
-        raise _no_flavor()
-    flavor = _flavor(project, request, site_flavors) if request.flavor else None
-    name = request.name or (flavor.name if flavor else "")
+    name = request.name or find_flavor(request.flavor).name
     folder = project.settings.envs_dir / name
     existing = _existing(project, folder, request.upgrade)
-    if not flavor:
-        if not existing:
-            raise _no_flavor()
-        flavor = find_flavor(existing.record.flavor)
+    flavor = find_flavor(request.flavor or (existing.record.flavor if existing else ""))
     old = existing.record if existing else None
     recorded = project.root / old.spec.path if old else None
-    path = project.root / request.spec if request.spec else find_spec(project, recorded)
+    path = spec_path(project, request, recorded)
     needs_starter = not (path or existing)
     if needs_starter:
         path = STARTER_SPEC
@@ -74,74 +81,76 @@ def plan_lock(project: Project, request: LockRequest, site_flavors: Sequence[str
     same = old if old and recorded and old.flavor == flavor.name and _continues(recorded, path) else None
     choice = SpecChoice(
         path=project.relative(starter_place(project) if needs_starter else path),
-        extras=_chosen(request.extra, same.spec.extras if same and recorded == path else ()),
-        groups=_chosen(request.group, same.spec.groups if same and recorded == path else ()),
+        extras=chosen(request.extra, same.spec.extras if same and recorded == path else ()),
+        groups=chosen(request.group, same.spec.groups if same and recorded == path else ()),
     )
     spec = load_spec(
         path.parent.parent if needs_starter else project.root, path, choice.extras, choice.groups, project.platform
     )
-    with_address: list[Address | PipItem] = [*spec.addresses, *spec.pip]
-    for each in with_address:
-        if stored_form(each.url) != each.url:  # the lock lacks these credentials, and a build will need them
-            project.http.remember(each.url)
     kept = None if request.upgrade else same
-    as_of = _day(request.as_of) or (kept.as_of if kept else None)
+    as_of = parse_day(request.as_of) if request.as_of else kept.as_of if kept else None
+    is_preferred = bool(kept and kept.as_of_is_preferred and not request.as_of)
     source = one_of("--source", request.source or project.settings.source, SOURCES)
-    if source == "auto" and kept:
-        source = kept.source
-    inputs = fingerprint([spec.digest, flavor.name, str(as_of), project.settings.glibc])
-    if request.upgrade:
-        reason = "--upgrade was given"
-    elif not old:
-        reason = "there is none yet"
-    elif source not in (old.source, "auto"):
-        reason = f"its torch is from {old.source}, not {source}"
-    elif old.inputs != inputs:
-        same_options = (old.flavor, old.as_of, old.glibc) == (flavor.name, as_of, project.settings.glibc)
-        reason = f"{choice.path} has changed" if same_options else "its flavor, date or glibc differs"
-    else:
-        reason = None
-    if existing and not reason:
-        check_named_packages(existing, [item.name for item in spec.conda])
-    for each in with_address if reason else ():
-        refuse_secret_query(each.url, each.origin)
-    return LockPlan(
+    plan = LockPlan(
         name=name,
         folder=folder,
         flavor=flavor,
         spec=spec,
         choice=choice,
-        source=source,
+        source=kept.source if source == "auto" and kept else source,
         as_of=as_of,
-        inputs=inputs,
+        as_of_is_preferred=is_preferred,
+        inputs=fingerprint([spec.digest, flavor.name, str(None if is_preferred else as_of), project.settings.glibc]),
         existing=existing,
         keep_versions=bool(kept and kept.as_of == as_of),
-        stale_reason=reason,
         needs_starter=needs_starter,
     )
+    plan = replace(plan, stale_reason="--upgrade was given" if request.upgrade else _stale_reason(project, plan, spec))
+    _check_against_spec(project, plan, spec)
+    return plan
 
 
-def _day(text: str) -> date | None:
+def spec_path(project: Project, request: LockRequest, recorded: Path | None) -> Path | None:
+    if not request.spec:
+        return find_spec(project, recorded)
+    path = project.root / request.spec
+    # Another tool's lock is followed through its manifest, which says what is for development only.
+    manifests = (path.with_name(name) for name in MANIFESTS.get(path.name, ()) if path.name != "conda-lock.yml")
+    return next(filter(Path.is_file, manifests), path) if path.is_file() else path
+
+
+def _stale_reason(project: Project, plan: LockPlan, spec: Spec) -> str | None:
+    if not plan.existing:
+        return "there is none yet"
+    old = plan.existing.record
+    if plan.source not in (old.source, "auto"):
+        return f"its torch is from {old.source}, not {plan.source}"
+    if (old.flavor, old.as_of, old.glibc) != (plan.flavor.name, plan.as_of, project.settings.glibc):
+        return "its flavor, date or glibc differs"
+    if old.inputs != plan.inputs:
+        return f"{plan.choice.path} has changed"
+    if old.wider_inputs not in (None, spec.wider_digest):
+        return f"{spec.locked_in or plan.choice.path} or a file beside it has changed"
+    return None
+
+
+def _check_against_spec(project: Project, plan: LockPlan, spec: Spec) -> None:
+    with_address: list[Address | PipItem] = [*spec.addresses, *spec.pip]
+    for each in with_address:
+        if stored_form(each.url) != each.url:  # the lock lacks these credentials, and a build will need them
+            project.http.remember(each.url)
+        if plan.stale_reason:
+            refuse_secret_query(each.url, each.origin)
+    if plan.existing and not plan.stale_reason:
+        check_named_packages(plan.existing, [item.name for item in spec.conda])
+
+
+def parse_day(text: str) -> date | None:
+    """`today` is no limit at all."""
     try:
-        return date.fromisoformat(text) if text else None
+        return None if text.lower() == "today" else date.fromisoformat(text)
     except ValueError as error:
-        raise InputError(f"--as-of cannot be {text!r}", "write the day as YYYY-MM-DD") from error
-
-
-def _no_flavor() -> UsageError:
-    return UsageError("which flavor?", f"add --flavor, with one of: {', '.join(MAIN_FLAVORS)}, auto")
-
-
-def _flavor(project: Project, request: LockRequest, site_flavors: Sequence[str]) -> Flavor:
-    if request.flavor.lower() != "auto":
-        return find_flavor(request.flavor)
-    from torchkiln.lock.torch.advice import automatic_flavor  # slow to import, and seldom needed
-
-    path = project.root / request.spec if request.spec else find_spec(project, None)
-    spec = load_spec(project.root, path or STARTER_SPEC, request.extra, request.group, project.platform)
-    flavor, evidence = automatic_flavor(spec, site_flavors)
-    project.reporter.note(f"flavor: {flavor.name}, going by {evidence}")
-    return flavor
+        raise InputError(f"--as-of cannot be {text!r}", "write the day as YYYY-MM-DD, or today") from error
 
 
 def _existing(project: Project, folder: Path, upgrade: bool) -> Lock | None:
@@ -160,7 +169,7 @@ def _continues(recorded: Path, path: Path) -> bool:
     return recorded == path or not recorded.exists() or not is_starter(recorded) or is_starter(path)
 
 
-def _chosen(given: Sequence[str], recorded: tuple[str, ...]) -> tuple[str, ...]:
+def chosen(given: Sequence[str], recorded: tuple[str, ...]) -> tuple[str, ...]:
     """An empty name, as in --extra '', clears the recorded ones."""
     names = {name.strip() for each in given for name in each.split(",")}
     return tuple(sorted(names - {""})) if given else recorded

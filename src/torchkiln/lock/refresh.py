@@ -1,32 +1,48 @@
 """Making a new lock for a plan."""
 
+import re
 from collections.abc import Sequence
+from datetime import date
 from pathlib import Path
 
 from torchkiln.conda.install import limit_threads
 from torchkiln.conda.lockfile import parse_conda_lock
-from torchkiln.errors import Unsatisfiable
+from torchkiln.errors import KilnError, Unavailable, Unsatisfiable
 from torchkiln.flavors import CONDA_NAMES, CORE
 from torchkiln.lock import store
 from torchkiln.lock.channels import Channels
 from torchkiln.lock.model import CONDA_FILE, Lock, LockRecord
 from torchkiln.lock.plan import LockPlan
 from torchkiln.lock.solve import glibc
+from torchkiln.lock.solve.cutoff import Cutoff
 from torchkiln.lock.solve.index_relay import relaying
 from torchkiln.lock.solve.other_indexes import OtherIndexes
 from torchkiln.lock.solve.pip_solver import PipSolver
 from torchkiln.lock.solve.solver import Solution, Solver
 from torchkiln.lock.torch import advice
+from torchkiln.lock.torch.candidates import CandidateSet
+from torchkiln.lock.torch.preferences import as_of_day
 from torchkiln.lock.torch.selection import select_source
 from torchkiln.lock.torch.sources import TITLES
 from torchkiln.net.urls import redact
 from torchkiln.project import Project
 from torchkiln.spec.model import Spec, summarize
+from torchkiln.spec.neighbours import behind_the_spec
 from torchkiln.spec.rewrite import drop_site_tags
+from torchkiln.spec.rules import matches
 from torchkiln.text import brief
 
 
-def new_lock(project: Project, plan: LockPlan, spec: Spec, work: Path) -> Lock:
+class NoSource(KilnError):
+    """No source gave a torch of the flavor within the pins. Another flavor may fare better."""
+
+    def __init__(self, cause: KilnError) -> None:
+        super().__init__(cause.message)
+        self.cause = cause
+
+
+def new_lock(project: Project, plan: LockPlan, spec: Spec, work: Path, *, thorough: bool = True) -> Lock:
+    """Solve the spec. Unless `thorough`, only the best torch and Python are tried."""
     reporter, flavor = project.reporter, plan.flavor
     limit_threads(project.jobs)
     names = [item.name for item in spec.pip if item.name and not item.url]
@@ -36,28 +52,24 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec, work: Path) -> Lock:
         reporter.note(line)
     previous = plan.existing if plan.keep_versions else None
     channels = Channels(project, spec.of_kind("channel"), work)
-    selection = select_source(project, spec, flavor, plan.source, channels, plan.as_of)
-    for line in advice.overridden(spec, flavor):
-        reporter.note(f"{line}; --flavor {flavor.name} overrides it")
-    choices = selection.choices
-    if previous:
-        old = previous.record
-        torch, python = old.torch["torch"].partition("+")[0], old.python.rpartition(".")[0]
-        choices.sort(
-            key=lambda p: (
-                p.torch.variant.name != old.variant,
-                str(p.torch.release) != torch,
-                p.python != python,
-            )
+    try:
+        selection = select_source(
+            project, spec, flavor, plan.source, channels, None if plan.as_of_is_preferred else plan.as_of
         )
+    except (Unavailable, Unsatisfiable) as error:
+        raise NoSource(error) from error
+    choices = _in_order(selection.choices, plan, previous)
     with relaying(project, others.for_relay) as relay:
-        pip = PipSolver(project, work.resolve(), others, relay, plan.as_of, previous.record.pip if previous else ())
+        cutoff = Cutoff(plan.as_of, plan.as_of_is_preferred)
+        pip = PipSolver(project, work.resolve(), others, relay, cutoff, previous.record.pip if previous else (), spec)
         try:
-            solution = Solver(project, spec, selection.source, channels, pip, previous).solve(choices)
+            solution = Solver(project, spec, selection.source, channels, pip, previous).solve(
+                choices, thorough=thorough
+            )
         except Unsatisfiable as error:
-            for problem in selection.silent:
-                reporter.warn(f"{problem}; so torch was sought on {TITLES[selection.source]}")
             glibc.blame_glibc(project, others, spec, {choice.python for choice in choices}, error)
+            if selection.silent and re.search(r"\btorch\b", error.detail):
+                reporter.warn(f"{selection.silent[0]}; so torch was sought on {TITLES[selection.source]}")
             raise
 
     conda = {package.name: package.version for package in parse_conda_lock(solution.conda_text, CONDA_FILE)}
@@ -76,12 +88,57 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec, work: Path) -> Lock:
         requested=tuple(sorted({*solution.partition.requested, *(p.name for p in solution.pip if p.url)})),
         bases=previous.record.bases if previous else {},
         pip=solution.pip,
+        as_of_is_preferred=plan.as_of_is_preferred,
+        automatic=plan.automatic.number if plan.automatic else previous.record.automatic if previous else 0,
+        wider_inputs=spec.wider_digest,
     )
     lock = store.seal(store.render_lock(record, solution.conda_text, project.label(plan.folder)))
+    if not plan.automatic:
+        for line in advice.overridden(spec, flavor):
+            reporter.note(f"{line}; --flavor {flavor.name} overrides it")
+    elif not (previous or any(pin.ranges == (f"=={lock.python_series}.*",) for pin in spec.python)):
+        otherwise = "a pin in the spec or a .python-version file chooses another"
+        reporter.note(f"Python {lock.python_series}: it suits this torch and the packages' wheels; {otherwise}")
     _report(project, solution, others, names)
+    _compare_with_other_lock(project, spec, lock)
+    for line in cutoff.describe(pip.upload_days(solution.pip)):
+        reporter.note(line)
     for problem in selection.silent:
         reporter.warn(f"{problem}; took torch {record.torch['torch']} from {TITLES[selection.source]} instead")
     return lock
+
+
+def _in_order(choices: list[CandidateSet], plan: LockPlan, previous: Lock | None) -> list[CandidateSet]:
+    """Put the old lock's torch and Python first. Under `auto`, the others go by the lock's day."""
+    if plan.automatic or plan.as_of_is_preferred:
+        choices = as_of_day(choices, plan.as_of or date.today())
+    if not previous:
+        return choices
+    old = previous.record.variant, previous.record.torch["torch"].partition("+")[0], previous.python_series
+    return sorted(
+        choices, key=lambda c: (c.torch.variant.name != old[0], str(c.torch.release) != old[1], c.python != old[2])
+    )
+
+
+def _compare_with_other_lock(project: Project, spec: Spec, lock: Lock) -> None:
+    if not spec.locked_in:
+        return
+    if behind := list(behind_the_spec(spec)):
+        project.reporter.warn(
+            f"{spec.locked_in} is behind {spec.label}, so these were solved again: {'; '.join(behind)}"
+        )
+    theirs: dict[str, list[str]] = {}
+    for each in spec.locked:
+        theirs.setdefault(each.name, []).append(each.version.partition("+")[0])
+    # The flavor owns CUDA's wheels, and conda's own libraries follow its Python.
+    ours = {p.name: p.version for p in lock.record.pip if not matches("pip.cuda", p.name)}
+    ours |= {name: lock.versions[name] for name in lock.record.requested if name in lock.versions}
+    moved = [
+        f"{name} {theirs[name][0]} -> {version}"
+        for name, version in ours.items()
+        if name in theirs and version.partition("+")[0] not in theirs[name]
+    ]
+    project.reporter.note(f"kept the versions of {spec.locked_in}" + (f", except {brief(moved, 20)}" if moved else ""))
 
 
 def _report(project: Project, solution: Solution, others: OtherIndexes, names: Sequence[str]) -> None:

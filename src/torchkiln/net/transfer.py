@@ -34,7 +34,8 @@ def transfer(http: Http, url: str, draft: Path, bar: Bar, *, counted: bool) -> s
         headers = {"Range": f"bytes={size}-"} | ({"If-Range": version} if version else {}) if size else {}
         with http.get(url, stream=True, headers=headers) as response:
             if not response.ok and not (size and response.status_code == 416):
-                raise Unavailable(f"cannot download {redact(url)}: HTTP {response.status_code}", MIRROR_HINT)
+                hint = "the server has no such file; check its address" if response.status_code == 404 else MIRROR_HINT
+                raise Unavailable(f"cannot download {redact(url)}: HTTP {response.status_code}", hint)
             if not response.headers.get("Content-Range", "").startswith(f"bytes {size}-"):
                 bar.advance(-size)
                 digest, size = hashlib.sha256(), 0

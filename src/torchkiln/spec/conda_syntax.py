@@ -3,7 +3,7 @@
 import re
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from rattler import MatchSpec
+from rattler import MatchSpec, Version, VersionSpec
 from rattler.exceptions import InvalidMatchSpecError
 
 from torchkiln.errors import InputError
@@ -55,3 +55,8 @@ def _pip_range(text: str) -> str:
 def conda_range(specifier: str) -> str:
     """Return a PEP 440 range in conda's terms."""
     return ",".join(re.sub(r"^===?(.*\.\*)$", r"\1", clause) for clause in specifier.split(",")).replace("===", "==")
+
+
+def is_within(version: str, versions: str) -> bool:
+    """Return whether a conda version lies in a conda range. An empty range holds all."""
+    return VersionSpec(versions or "*").matches(Version(version))

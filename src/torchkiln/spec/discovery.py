@@ -1,17 +1,20 @@
 """Which file is the spec when the user does not say."""
 
+import shlex
 from pathlib import Path
 
 from torchkiln.assets import STARTER
 from torchkiln.errors import InputError
 from torchkiln.project import Project
+from torchkiln.spec.neighbours import MANIFESTS
 from torchkiln.spec.readers.context import Source
 from torchkiln.spec.readers.pyproject_toml import declares_dependencies
-from torchkiln.text import read_text
+from torchkiln.spec.search import dependency_files, lists_packages
+from torchkiln.text import brief, read_text
 
 STARTER_SPEC = STARTER / "environment.yml"
 
-_USERS_OWN = ("environment.yml", "environment.yaml", "requirements.txt")
+_USUAL = ("environment.yml", "environment.yaml", "requirements.txt")
 
 
 def starter_place(project: Project) -> Path:
@@ -23,27 +26,59 @@ def is_starter(path: Path) -> bool:
 
 
 def find_spec(project: Project, recorded: Path | None) -> Path | None:
-    """Return the recorded spec if it is still there, else the first of the usual names, else None."""
-    own = [path for name in _USERS_OWN if (path := project.root / name).is_file()]
-    usual = [path for path in (starter_place(project),) if path.is_file()] + own
-    if _has_dependencies(pyproject := project.root / "pyproject.toml"):
-        usual.append(pyproject)
-    if (foreign_lock := project.root / "conda-lock.yml").is_file():
-        usual.append(foreign_lock)
-    found = list(dict.fromkeys([recorded, *usual] if recorded and recorded.is_file() else usual))
+    """Return the recorded spec if it is still there, else the first of the usual names, else what a search finds."""
+    root = project.root
+    found = [
+        path for path in (recorded, starter_place(project), *map(root.joinpath, _USUAL)) if path and path.is_file()
+    ]
+    found = list(dict.fromkeys(found))
+    if all(map(is_starter, found)):  # an unedited starter gives way to a file of the user's own
+        found = _search(project) + found
+    elif is_starter(found[0]):
+        found.sort(key=is_starter)
+    elif (
+        found[0].name in _USUAL
+        and (root / "pyproject.toml").is_file()
+        and lists_packages(project, root / "pyproject.toml")
+    ):
+        found.append(root / "pyproject.toml")
     if not found:
         return None
-    chosen = own[0] if own and is_starter(found[0]) else found[0]
-    others = ", ".join(project.label(path) for path in found if path != chosen)
-    project.reporter.note(f"spec: {project.label(chosen)}" + (f" (passed over: {others})" if others else ""))
-    return chosen
+    used = {found[0], *map(found[0].with_name, MANIFESTS)}  # a lock beside the spec is followed
+    others = brief([project.label(path) for path in dict.fromkeys(found) if path not in used])
+    project.reporter.note(f"spec: {project.label(found[0])}" + (f" (passed over: {others})" if others else ""))
+    return found[0]
 
 
-def _has_dependencies(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    try:
-        source = Source(path, path.name, read_text(path, path.name))
-        return declares_dependencies(source) or path.with_name("setup.py").is_file()
-    except InputError:  # which matters only if it is the one that is chosen
-        return True
+def _search(project: Project) -> list[Path]:
+    """Return the files that list packages, best first. Refuse to choose between equals."""
+    candidates = [each for each in dependency_files(project) if not is_starter(each.path)]
+    pyproject = [each for each in candidates if each.path == project.root / "pyproject.toml"]
+    if pyproject and _declares_its_own(pyproject[0].path):
+        candidates.insert(0, pyproject[0])
+    else:  # it leaves its packages to the setup files, which are among the candidates
+        candidates = [each for each in candidates if each not in pyproject] or pyproject
+    if not candidates or candidates[0].is_side_file:
+        if candidates:
+            side = brief([project.label(each.path) for each in candidates])
+            project.reporter.note(f"passed over {side}: for development, tests or docs; --spec takes one all the same")
+        return []
+    best = candidates[0]
+    # Files in different parts of a repository are equals, whatever their kinds.
+    equals = [
+        c.path
+        for c in candidates
+        if c.rank == best.rank or (c.rank[:3] == best.rank[:3] and c.rank[1] and c.path.parent != best.path.parent)
+    ]
+    if len(set(equals)) > 1 and best not in pyproject:
+        names = [project.label(path) for path in equals]
+        raise InputError(
+            f"several files could be the spec: {brief(names)}",
+            f"choose one: torchkiln build --spec {shlex.quote(names[0])}",
+        )
+    return [each.path for each in candidates]
+
+
+def _declares_its_own(pyproject: Path) -> bool:
+    source = Source(pyproject, pyproject.name, read_text(pyproject, pyproject.name))
+    return declares_dependencies(source) or "[tool.pixi" in source.text

@@ -11,11 +11,14 @@ from torchkiln.net.urls import strip_credentials
 from torchkiln.platforms import DEFAULT_PLATFORM, Platform
 from torchkiln.source_folders import source_digest
 from torchkiln.spec.model import Document, PipItem, Spec
+from torchkiln.spec.neighbours import follow_locked_torch, read_neighbours
 from torchkiln.spec.readers import (
     conda_list,
     environment_yml,
+    foreign_locks,
     local_project,
-    other_toml,
+    pipfile,
+    pixi,
     pyproject_toml,
     requirements_txt,
 )
@@ -31,13 +34,18 @@ def _read_pyproject(context: ReadContext, source: Source) -> None:
 
 
 READERS: list[tuple[Callable[[Source], bool], Reader]] = [
-    (other_toml.recognizes, other_toml.read),
+    (foreign_locks.recognizes, foreign_locks.read),
+    (pipfile.recognizes, pipfile.read),
+    (pixi.recognizes, pixi.read),
+    (local_project.is_setup_file, local_project.read_setup_file),
     (pyproject_toml.recognizes, _read_pyproject),
     (environment_yml.recognizes, environment_yml.read),
     (conda_list.recognizes, conda_list.read),
     (lambda source: True, requirements_txt.read),
 ]
 """The first format that recognizes a file reads it."""
+_WITH_EXTRAS = (_read_pyproject, local_project.read_setup_file)
+_WITH_GROUPS = (_read_pyproject, pipfile.read, pixi.read)
 
 
 def load_spec(
@@ -48,21 +56,29 @@ def load_spec(
     platform: Platform = DEFAULT_PLATFORM,
 ) -> Spec:
     context = ReadContext(root, Document(platform), extras, groups)
+    document = context.document
     with context.open(path) as source:
         _read(context, source)
-    spec = rewrite(context.document)
-    spec.label = source.label
-    spec.digest = _digest(root, context.document)
+        digest = _digest(root, document)
+        read_neighbours(context, source)
+    spec = rewrite(document)
+    follow_locked_torch(spec)
+    spec.label, spec.digest, spec.files = source.label, digest, tuple(context.opened)
+    beside = (
+        [[each.name, each.version, each.url] for each in document.locked],
+        [pin.ranges for pin in document.preferred],
+    )
+    spec.wider_digest = fingerprint([_lines(document), beside])
     return spec
 
 
 def _read(context: ReadContext, source: Source) -> None:
     if not source.text.strip():  # as a failed export leaves it
         raise InputError(f"{source.label} is empty", "list your packages in it, or name another file with --spec")
-    if (context.extras or context.groups) and not pyproject_toml.recognizes(source):
+    read = next(reader for recognizes, reader in READERS if recognizes(source))
+    if (context.extras and read not in _WITH_EXTRAS) or (context.groups and read not in _WITH_GROUPS):
         message = f"--extra and --group need a pyproject.toml, and {source.label} is not one"
         raise InputError(message, "add --spec pyproject.toml")
-    read = next(reader for recognizes, reader in READERS if recognizes(source))
     read(context, source)
 
 
@@ -70,14 +86,17 @@ def _digest(root: Path, document: Document) -> str:
     """Return a hash of what was read, before any rule applies, so that new rules do not make locks stale."""
     local = [root / item.url for item in document.pip if item.url.startswith(".")]
     return fingerprint(
-        {
-            "addresses": [[each.kind, strip_credentials(each.url), each.only] for each in document.addresses],
-            "conda": sorted(
-                [item.channel and strip_credentials(item.channel), str(item), item.build] for item in document.conda
-            ),
-            "pip": sorted(strip_credentials(str(item)) for item in document.pip),
-            "constraints": sorted(map(str, document.constraints)),
-            "python": sorted(pin.ranges for pin in document.python),
-            "local": sorted(source_digest(path) if path.is_dir() else sha256_file(path) for path in local),
-        }
+        _lines(document) | {"local": sorted(source_digest(p) if p.is_dir() else sha256_file(p) for p in local)}
     )
+
+
+def _lines(document: Document) -> dict[str, object]:
+    return {
+        "addresses": [[each.kind, strip_credentials(each.url), each.only] for each in document.addresses],
+        "conda": sorted(
+            [item.channel and strip_credentials(item.channel), str(item), item.build] for item in document.conda
+        ),
+        "pip": sorted(strip_credentials(str(item)) for item in document.pip),
+        "constraints": sorted(map(str, document.constraints)),
+        "python": sorted(pin.ranges for pin in document.python),
+    }

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
+from pathlib import Path
 from typing import Literal
 
 from packaging.markers import Marker, UndefinedComparison, UndefinedEnvironmentName
@@ -89,6 +90,22 @@ class Hint:
     origin: Origin
     binding: bool = False
     """A binding hint comes from a package that works with no other variant. It may be a major version: cu12."""
+    weak: bool = False
+    """A weak hint comes from a README or a Dockerfile."""
+
+
+@dataclass(frozen=True)
+class LockedVersion:
+    """One package of another tool's lock."""
+
+    name: str
+    version: str
+    marker: str = ""
+    url: str = ""
+    """This is a git address with its commit."""
+    wheels: tuple[str, ...] = ()
+    conda_build: str = ""
+    """Only a conda package has one."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +127,11 @@ class Document:
     constraints: list[PipItem] = field(default_factory=list)
     python: list[Pin] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
+    preferred: list[Pin] = field(default_factory=list)
+    """These pins come from other files of the repository, strongest first. Each holds unless it cannot."""
+    locked: list[LockedVersion] = field(default_factory=list)
+    locked_in: str = ""
+    """This file, another tool's lock, gave the `locked` versions."""
     exported: bool = False
     """This says whether a tool listed a whole environment, rather than a person what they need."""
 
@@ -121,7 +143,12 @@ class Spec(Document):
     label: str = ""
     digest: str = ""
     """This changes when the files' meaning does, but not with their comments or line ends."""
+    wider_digest: str = ""
+    """This also covers what the first release did not read, such as a uv.lock beside the spec."""
+    files: tuple[Path, ...] = ()
     torch: list[Pin] = field(default_factory=list)
+    cuda_tools: list[CondaItem] = field(default_factory=list)
+    """These are CUDA's compiler and headers, which no wheel of torch brings."""
     hints: list[Hint] = field(default_factory=list)
     on_custom_base: bool = False
     """This says whether it is locked for a build with --base."""

@@ -51,6 +51,9 @@ def rewrite(document: Document) -> Spec:
         platform=document.platform,
         python=list(document.python),
         notes=list(document.notes),
+        preferred=list(document.preferred),
+        locked=document.locked,
+        locked_in=document.locked_in,
         exported=document.exported or with_build >= 3 or internals >= 5,
     )
     for address in document.addresses:
@@ -64,7 +67,9 @@ def rewrite(document: Document) -> Spec:
     spec.torch += (pin for item in spec.pip for pin in torch_pins(item))
     _add_channel(spec, COMMUNITY, Origin(""))
     if not any(pin.name == "torch" and pin.requested for pin in spec.torch):
-        spec.notes.append(Note("added", "torch", "every image has the flavor's torch"))
+        spec.notes.append(
+            Note("added", "torch", "no line of the spec asks for it, and every image has the flavor's torch")
+        )
     return spec
 
 
@@ -133,6 +138,9 @@ def _conda(spec: Spec, item: CondaItem) -> None:
             spec.notes.append(Note("rewrote", what, _OWNS_TORCH, item.origin))
     elif item.name == "python":
         spec.python.append(python_pin(pip_ranges(item), item.origin))
+    elif matches("conda.cuda_tools", item.name) and not spec.exported:
+        _hint(spec, "cuda" + item.version.lstrip("=") if item.name.startswith("cuda-") else "", str(item), item.origin)
+        spec.cuda_tools.append(item)
     elif matches("conda.cuda", item.name):
         if item.name == "cpuonly" or item.build == "cpu":
             spec.hints.append(Hint("cpu", item.name, item.origin))
@@ -173,7 +181,7 @@ def _pip(spec: Spec, item: PipItem, *, requested: bool) -> list[PipItem]:
         spec.python.append(python_pin([item.specifier], item.origin))
         return []
     if item.name.startswith("nvidia-cuda-runtime"):
-        _hint(spec, "cuda" + item.specifier.lstrip("="), str(item), item.origin)
+        _hint(spec, "cuda" + item.specifier.lstrip("="), item.name + item.specifier, item.origin)
     for rule, why in (
         ("pip.cuda", _OWNS_CUDA),
         ("pip.foreign", _FOREIGN),

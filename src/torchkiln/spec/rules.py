@@ -49,6 +49,7 @@ class Pairing:
 PAIRINGS = {name: Pairing(**row) for name, row in _TABLES["pairings"].items()}
 LIMITS = [Limit(**row) for row in _TABLES["limits"]]
 LIBRARIES = [Libraries(**row) for row in _TABLES["libraries"]]
+MODULES: dict[str, str] = _TABLES["pip"]["modules"]
 OPENCV: list[str] = _TABLES["pip"]["opencv"].split()
 RENAMED: dict[str, str] = _TABLES["pip"]["renamed"]
 

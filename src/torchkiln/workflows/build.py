@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
+from torchkiln.assets import STARTER
 from torchkiln.cluster import compatibility
 from torchkiln.cluster.allocation import ResourceRequest, allocate, as_arguments
 from torchkiln.errors import KilnError, UsageError
@@ -27,6 +28,7 @@ from torchkiln.results.check import Check, check_image
 from torchkiln.results.store import mark_results_folder
 from torchkiln.runtime.container import container_spec
 from torchkiln.settings import COMPRESSIONS
+from torchkiln.spec.imports import Import, third_party_imports
 from torchkiln.workflows.lock import plan_locks
 
 _BUILD_JOB = ResourceRequest(seconds=1800)
@@ -39,6 +41,7 @@ class BuildResult:
     check: Check
     reused: bool
     seconds: float
+    missing_imports: Sequence[Import]
 
 
 class BuildWorkflow:
@@ -52,7 +55,7 @@ class BuildWorkflow:
             raise UsageError("--upgrade does not go with --locked or --offline", "leave one out")
         if request.base not in ("", BUILTIN) and not self.output.has_base:
             raise UsageError("a plain environment has no base", "leave out --base or --format env")
-        self.lock_plans = plan_locks(project, request.lock)
+        self.lock_plans = plan_locks(project, request.lock, frozen=self.frozen)
         self.build_args = parse_assignments("--build-arg", request.build_arg)
         self.bases = {plan.name: self._base_of(plan) for plan in self.lock_plans}
         self.place = compatibility.find_placement(project, request.lock.site, request.lock.gpu_type)
@@ -83,8 +86,10 @@ class BuildWorkflow:
     def run(self) -> Iterator[BuildResult]:
         project, start = self.project, time.monotonic()
         self.output.check_host(None)
-        locks = ensure_locks(project, self.lock_plans, frozen=self.frozen)
-        for lock_plan, lock in zip(self.lock_plans, locks, strict=True):
+        for lock_plan, lock in ensure_locks(project, self.lock_plans, frozen=self.frozen):
+            if lock_plan.name not in self.bases:  # `auto` has taken another flavor
+                store.refuse_foreign_file(project, store.current_path(project, lock_plan.name, self.output.kind))
+                self.bases[lock_plan.name] = self._base_of(lock_plan)
             if lock_plan.stale_reason:
                 self._check_torch(lock)
             base = None
@@ -156,7 +161,10 @@ class BuildWorkflow:
             image = store.make_current(project, image)
             remember_base(image.path, self.bases[plan.name], self.build_args)
             mark_results_folder(project)
-        return BuildResult(plan, image, check, reused, time.monotonic() - start)
+        # In torchkiln's own clone, the code at hand is not meant for the starter.
+        modules = image.manifest.modules if image.manifest and project.settings.envs_dir != STARTER else ()
+        missing = third_party_imports(project, modules) if modules else []
+        return BuildResult(plan, image, check, reused, time.monotonic() - start, missing)
 
     def _check_torch(self, lock: Lock) -> None:
         release = Version(Version(lock.record.torch["torch"]).base_version)

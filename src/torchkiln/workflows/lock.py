@@ -2,19 +2,47 @@
 
 from dataclasses import replace
 
-from torchkiln.cluster.compatibility import best_flavors, find_placement
+from torchkiln.assets import STARTER
+from torchkiln.cluster.compatibility import find_placement
 from torchkiln.errors import UsageError
+from torchkiln.lock import store
 from torchkiln.lock.plan import LockPlan, plan_lock
 from torchkiln.project import Project
 from torchkiln.request import LockRequest
+from torchkiln.spec.imports import third_party_imports
+from torchkiln.text import brief
 
 
-def plan_locks(project: Project, request: LockRequest) -> list[LockPlan]:
+def plan_locks(project: Project, request: LockRequest, *, frozen: bool = False) -> list[LockPlan]:
     """Plan every flavor's lock, so that bad input is refused before any work starts."""
     given = request.flavor or project.settings.flavor
     names = list(dict.fromkeys(each.strip().lower() for each in given.split(",") if each.strip()))
     if request.name and len(names) > 1:
         raise UsageError("--name takes one flavor at a time", "run the command once for each")
-    by_site = request.site or "auto" in names
-    suitable = best_flavors(find_placement(project, request.site, request.gpu_type)) if by_site else []
-    return [plan_lock(project, replace(request, flavor=name), suitable) for name in names or [""]]
+    if request.site:
+        find_placement(project, request.site)  # which refuses an unknown one
+    has_named_lock = request.name and store.has_lock(project.settings.envs_dir / request.name)
+    plans = [
+        _plan(project, replace(request, flavor=name), frozen) for name in names or ["" if has_named_lock else "auto"]
+    ]
+    if any(plan.needs_starter for plan in plans):
+        _name_what_the_starter_lacks(project)
+    return plans
+
+
+def _plan(project: Project, request: LockRequest, frozen: bool) -> LockPlan:
+    if request.flavor != "auto":
+        return plan_lock(project, request)
+    from torchkiln.cluster.host_gpus import gpus_at_hand  # slow to import
+    from torchkiln.lock.auto.plan import plan_automatic_lock
+
+    gpus = gpus_at_hand(find_placement(project, request.site, request.gpu_type))
+    return plan_automatic_lock(project, request, gpus, frozen=frozen)
+
+
+def _name_what_the_starter_lacks(project: Project) -> None:
+    has = store.read_lock(STARTER / "cu121", "the starter").versions
+    lacking = [each for each in third_party_imports(project) if each.package.lower() not in has]
+    if lacking:
+        listed = brief([f"{each.module} ({each.origin}; from {each.package})" for each in lacking], 20)
+        project.reporter.warn(f"no dependency file was found, and the code imports what the starter lacks: {listed}")

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from functools import partial
+from pathlib import Path
 
 from torchkiln.cli.command import command
 from torchkiln.cli.terminal import show_json, show_result
@@ -97,20 +98,25 @@ def export(
     from torchkiln.lock.ensure import ensure_locks, require_fresh
     from torchkiln.workflows.lock import plan_locks
 
-    plans = plan_locks(project, request)
+    plans = plan_locks(project, request, frozen=locked)
     if output and len(plans) > 1:
         raise UsageError("--output takes one flavor at a time", "run the command once for each")
+
+    def folder_of(name: str) -> Path:
+        return project.root / output if output else project.settings.out_dir / "export" / name
+
     reports = []
     for plan in plans:
-        folder = project.root / output if output else project.settings.out_dir / "export" / plan.name
         if locked:
             require_fresh(project, plan)
         if not dry_run:
             if not output:
                 ignore_in_git(project.settings.out_dir)
-            [lock] = ensure_locks(project, [plan], frozen=locked)
-            export_recipes(project, plan.name, lock, folder, base, parse_assignments("--build-arg", build_arg))
-        reports.append({"name": plan.name, "path": project.label(folder)})
+            [(plan, lock)] = ensure_locks(project, [plan], frozen=locked)
+            export_recipes(
+                project, plan.name, lock, folder_of(plan.name), base, parse_assignments("--build-arg", build_arg)
+            )
+        reports.append({"name": plan.name, "path": project.label(folder_of(plan.name))})
     verb = "would write" if dry_run else "wrote"
     lines = [f"{verb} {each['path']}; its README.md says how to build it" for each in reports]
     show_result(json, {"exports": reports}, "\n".join(lines))

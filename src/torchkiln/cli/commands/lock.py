@@ -31,13 +31,13 @@ def lock(
     project: Project, request: LockRequest, check: bool = False, json: bool = False, dry_run: bool = False
 ) -> None:
     """Write envs/F/: a conda lock, hashed pip requirements and lock.json."""
-    from torchkiln.lock.ensure import ensure_locks, require_fresh
+    from torchkiln.lock.ensure import ensure_locks
     from torchkiln.workflows.lock import plan_locks
 
-    plans = plan_locks(project, request)
-    locks = [require_fresh(project, plan) if check else None if plan.stale_reason else plan.existing for plan in plans]
+    plans = plan_locks(project, request, frozen=check)
+    as_they_are = [(plan, None if plan.stale_reason else plan.existing) for plan in plans]
     reports, lines = [], []
-    for plan, found in zip(plans, locks if check or dry_run else ensure_locks(project, plans), strict=True):
+    for plan, found in as_they_are if dry_run and not check else ensure_locks(project, plans, frozen=check):
         status = ("locked" if found else "stale") if plan.stale_reason else "up to date"
         path = project.label(plan.folder)
         facts = {

@@ -12,6 +12,8 @@ from torchkiln.project import Project
 from torchkiln.runtime.apptainer import GPU_FLAGS, site_runtimes
 from torchkiln.workflows.build import BuildResult
 
+_MOST_IMPORTS = 25
+
 
 def build_facts(project: Project, build: BuildResult) -> dict[str, Any]:
     check, image = build.check, build.image
@@ -27,6 +29,10 @@ def build_facts(project: Project, build: BuildResult) -> dict[str, Any]:
         "check": check.status,
         "obstacle": check.obstacle and {"message": check.obstacle.message, "fix": check.obstacle.hint},
         "findings": [finding.model_dump() for finding in check.findings],
+        "missing_imports": [
+            {"module": each.module, "file": each.origin.file, "line": each.origin.line, "package": each.package}
+            for each in build.missing_imports
+        ],
         "result": check.result and check.result.model_dump(mode="json", exclude={"packages"}),
         "result_path": check.saved and project.label(check.saved),
         "next": _next_command(project, build),
@@ -48,6 +54,10 @@ def show_summary(project: Project, build: BuildResult) -> None:
         "torch": f"{manifest.torch} from {manifest.source}, Python {manifest.python}",
         "check": "\n".join([status, *map(listings.finding_text, check.findings)]),
     }
+    if missing := build.missing_imports:
+        lines = [f"{each.module} ({each.origin}): add {each.package}" for each in missing[:_MOST_IMPORTS]]
+        more = [f"and {len(missing) - _MOST_IMPORTS} more; --json lists all"] if len(missing) > _MOST_IMPORTS else []
+        fields["imports"] = "\n".join(["the code imports these, which the image lacks", *lines, *more])
     if check.result and check.saved:
         fields |= {"timings": "\n".join(listings.timing_lines(check.result)), "result": project.label(check.saved)}
     if not check.image_is_broken:

@@ -45,6 +45,12 @@ def requested_modules(tree: Tree, lock: Lock) -> tuple[str, ...]:
     return tuple(sorted(modules - {"torch", "pip", "setuptools"}))
 
 
+def top_modules(tree: Tree, lock: Lock) -> tuple[str, ...]:
+    """Return the name of everything in site-packages that could be imported."""
+    names = (name.partition(".")[0] for name in tree.names_in(site_packages(lock)))
+    return tuple(sorted({name for name in names if name.isidentifier()}))
+
+
 def module_clashes(tree: Tree, lock: Lock) -> Iterator[str]:
     """Describe each module that two packages install, as onnxruntime and onnxruntime-gpu do."""
     site, owners = f"{site_packages(lock)}/", dict[str, str]()

@@ -39,6 +39,7 @@ class IndexRelay:
 
     def download(self, link: Link, sha256: str = "") -> Path:
         """Return the file in the download cache. Its folder is named after its sha256."""
+        link = self.links.get(link.url.split("/")[-2], link) if link.url.startswith(self.address) else link
         with self._guards.setdefault(link.url, threading.Lock()):
             if link.url not in self._files:
                 artifact = Artifact(link.filename, link.sha256 or sha256, partial(str, link.url), "by its index")

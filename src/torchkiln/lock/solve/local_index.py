@@ -8,13 +8,14 @@ import re
 import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import date
 from html import escape
 from pathlib import Path
 
 from torchkiln.net.index import Link
 
-# --as-of hides undated files from uv. Torch has been filtered by date already.
-_LONG_AGO = "2000-01-01"
+UNDATED = date(2000, 1, 1)
+"""Files with no date get this one, since --as-of would hide them from uv. Torch has been filtered by date already."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def page_text(links: Iterable[Link]) -> str:
     for link in links:
         attributes = {
             "href": link.url + (f"#sha256={link.sha256}" if link.sha256 else ""),
-            "data-upload-time": f"{link.uploaded or _LONG_AGO}T00:00:00Z",
+            "data-upload-time": f"{link.uploaded or UNDATED}T00:00:00Z",
             "data-requires-python": link.requires_python,
             "data-core-metadata": "true" if link.has_metadata else "",
             "data-yanked": "withdrawn" if link.yanked else "",

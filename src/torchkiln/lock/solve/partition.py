@@ -12,12 +12,12 @@ from packaging.version import Version
 from torchkiln.conda.lockfile import CondaPackage, dependency_closure
 from torchkiln.errors import InputError, Unsatisfiable
 from torchkiln.flavors import CONDA_NAMES, CORE
-from torchkiln.lock.channels import Channels, is_python_package, runs_on
+from torchkiln.lock.channels import Channels, is_for_cuda, is_python_package, runs_on
 from torchkiln.lock.model import PipPackage
 from torchkiln.lock.solve.provided import Provided
 from torchkiln.lock.torch.candidates import CandidateSet, wanted
 from torchkiln.net.urls import strip_credentials
-from torchkiln.spec.conda_syntax import conda_range, pip_ranges
+from torchkiln.spec.conda_syntax import conda_range, is_within, pip_ranges
 from torchkiln.spec.model import Action, CondaItem, Note, PipItem, Spec, applies
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.rewrite import PIP_RUNS_LAST
@@ -51,6 +51,7 @@ class PackagePartition:
         self._records = channels.records(["python", *(item.name for item in self.conda)])
         self.python, self._python_spec = self._choose_python()
         self._place_conda_items()
+        self._place_cuda_tools()
         self.add_known_constraints({"torch": str(choice.torch.release)})
         self.add_libraries({item.name: "" for item in self.pip})
 
@@ -113,11 +114,11 @@ class PackagePartition:
                 self._rearranged = True
                 raise Unsatisfiable(message, "move the packages that need it under `pip:`")
             name, version = (found.by.name, found.stub.version) if found else (item.name, versions.get(item.name))
-            if version and (found or item.origin == OURS) and not _within(version, conda_range(item.specifier)):
+            if version and (found or item.origin == OURS) and not is_within(version, conda_range(item.specifier)):
                 changed |= self._cap(name, conda_range(item.specifier))
         if (cuda := self._choice.torch.variant.cuda) and "cuda-version" in versions:
             major = f"{cuda.partition('.')[0]}.*"
-            changed |= not _within(versions["cuda-version"], major) and self._cap("cuda-version", major)
+            changed |= not is_within(versions["cuda-version"], major) and self._cap("cuda-version", major)
         return changed
 
     def cap_conda_at_pip_versions(self, unhindered: Sequence[PipPackage], provided: dict[str, Provided]) -> bool:
@@ -190,6 +191,26 @@ class PackagePartition:
                     self._caps[limit.name] = [conda_range(limit.specifier)]
         return len(self.constraints) > before
 
+    def add_limits(self, limits: Iterable[tuple[str, str]]) -> bool:
+        """Add limits that a solution has shown to be needed. Each gives way to the user's own exact pin."""
+        exact = {item.name for item in self.pip if item.specifier.startswith("==")}
+        before = len(self.constraints)
+        for text, why in limits:
+            limit = parse_requirement(text, OURS)
+            floors = (
+                c.version
+                for i in self.pip
+                if i.name == limit.name
+                for c in SpecifierSet(i.specifier)
+                if c.operator[0] in ">~"
+            )
+            if limit.name in exact or any(floor not in SpecifierSet(limit.specifier) for floor in floors):
+                self._note("left out", text, f"{why}, but the spec's own pin wins")
+            elif limit not in self.constraints:
+                self.constraints.append(limit)
+                self._note("added", text, why)
+        return len(self.constraints) > before
+
     def drop_pins_against_torch(self, explanation: str) -> bool:
         """Drop the pins of a conda export that suited conda's torch, where the wheel insists on others."""
         demanded = set(re.findall(r"\btorch(?:==\S+)? depends? on ([\w.-]+)", explanation))
@@ -242,7 +263,7 @@ class PackagePartition:
         return replace(item, version=f"=={best.version}", build=str(best.build))
 
     def _usable(self, item: CondaItem) -> list[rattler.RepoDataRecord]:
-        in_range = (record for record in self._records[item.name] if _within(str(record.version), item.version))
+        in_range = (record for record in self._records[item.name] if is_within(str(record.version), item.version))
         return [record for record in in_range if runs_on(record, self._choice.python)]
 
     def _place_conda_items(self) -> None:
@@ -263,6 +284,18 @@ class PackagePartition:
                 self._note("dropped", str(item), "a part of the export that the channels lack", item.origin)
             else:
                 raise _not_listed(item, self._records[item.name])
+
+    def _place_cuda_tools(self) -> None:
+        """conda-forge has CUDA's compiler and headers from version 12, and the flavor says which version."""
+        cuda = self._choice.torch.variant.cuda
+        listed = self._channels.records(item.name for item in self._spec.cuda_tools)
+        for item in self._spec.cuda_tools:
+            if cuda and any(is_for_cuda(record, cuda) for record in listed[item.name]):
+                self._libraries += [Requirement(item.name)]
+                self._caps["cuda-version"] = [f"{cuda}.*"]
+                self._note("chose", f"{item.name} for CUDA {cuda}", "no wheel of torch brings it", item.origin)
+            else:
+                self._note("dropped", item.name, "the channels do not have it for this flavor", item.origin)
 
     def _refuse_pins_beyond(self, limit: PipItem, why: str) -> None:
         on_conda = [_as_pip(item) for item in self.conda if item.name == limit.name]
@@ -300,10 +333,6 @@ def _as_pip(item: CondaItem) -> PipItem:
     if name.startswith("opencv-"):  # its wheels add a fourth number
         specifier = re.sub(r"^==\d+\.\d+\.\d+$", r"\g<0>.*", specifier)
     return PipItem(name, specifier, item.origin)
-
-
-def _within(version: str, versions: str) -> bool:
-    return rattler.VersionSpec(versions or "*").matches(rattler.Version(version))
 
 
 def _all_of(ranges: Iterable[str]) -> str:

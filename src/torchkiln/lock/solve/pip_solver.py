@@ -14,9 +14,11 @@ from urllib.request import url2pathname
 import tomli
 import tomli_w
 from packaging.utils import canonicalize_name
+from packaging.version import VERSION_PATTERN
 
 from torchkiln.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
 from torchkiln.lock.model import PipPackage
+from torchkiln.lock.solve.cutoff import Cutoff
 from torchkiln.lock.solve.index_relay import IndexRelay
 from torchkiln.lock.solve.local_index import Stub, write_page, write_stub
 from torchkiln.lock.solve.other_indexes import OtherIndexes
@@ -27,11 +29,13 @@ from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.net.urls import file_name, redact, refuse_secret_query, stored_form
 from torchkiln.process import ProcessResult
 from torchkiln.project import Project
-from torchkiln.spec.model import PipItem, applies
+from torchkiln.spec.model import PipItem, Spec, applies
+from torchkiln.spec.pip_syntax import wheel_identity
+from torchkiln.spec.rules import pypi_name
 from torchkiln.target import Target
 from torchkiln.uv import BUILD_CONSTRAINT, run_uv
 
-_MOST_UNBUILDABLE = 20
+_MOST_RUNS = 80
 _BUILD_FAILURE = re.compile(r"Failed to (?:download and )?build `(?:([\w.-]+)==([^`]+)|(?:[\w.-]+ @ )?(file:[^`]+))`")
 
 
@@ -55,17 +59,40 @@ class PipSolver:
     work: Path
     others: OtherIndexes
     relay: IndexRelay
-    as_of: date | None
+    cutoff: Cutoff
     previous: tuple[PipPackage, ...]
+    spec: Spec
+    files: dict[str, Link] = field(default_factory=dict)
+    """These are the files that have been chosen, by their names."""
     _direct: dict[PipItem, DirectRequirement] = field(default_factory=dict)
     _unbuildable: list[Stub] = field(default_factory=list)
 
     def solve(self, problem: PipProblem) -> tuple[PipPackage, ...]:
+        """Solve as of the cutoff. One that is only preferred is lifted where nothing else helps."""
+        moved = dict(self.cutoff.moved)
+        try:
+            return self._solve(problem)
+        except Unsatisfiable:
+            if not (self.cutoff.is_preferred and self.cutoff.uv_options()):
+                raise
+            self.cutoff.moved = moved
+        self.cutoff.is_lifted = True
+        try:
+            return self._solve(problem)
+        except KilnError:
+            self.cutoff.is_lifted = False
+            raise
+
+    def _solve(self, problem: PipProblem) -> tuple[PipPackage, ...]:
         items = [item for item in problem.items if applies(item.marker, problem.python, problem.target.platform)]
-        for item in items:
-            if item.url and item not in self._direct:
-                self._direct[item] = obtain(self.project, item, self.work, self.previous)
-        for _ in range(_MOST_UNBUILDABLE):
+        for item in (item for item in items if item.url and item not in self._direct):
+            commits = [
+                PipPackage(name=item.name, version="", url=each.url, asked=item.url)
+                for each in self.spec.locked
+                if each.url and each.name == item.name
+            ]
+            self._direct[item] = obtain(self.project, item, self.work, (*commits, *self.previous))
+        for _ in range(_MOST_RUNS):
             folder = Path(mkdtemp(dir=self.work))
             with self.project.reporter.stage("Solving the pip packages"):
                 done = self._compile(problem, items, folder)
@@ -76,10 +103,35 @@ class PipSolver:
                 # packaging.pylock would refuse the whole solution for one old sdist, such as a .tar.bz2.
                 entries = tomli.loads((folder / "pylock.toml").read_text(encoding="utf-8")).get("packages", [])
                 on_conda = {stub.name for stub in problem.stubs}
-                return tuple(self._package(problem, items, e) for e in entries if e["name"] not in on_conda)
-            if not (timed_out or self._read_without_building(done.stderr)):
+                solved = tuple(self._package(problem, items, e) for e in entries if e["name"] not in on_conda)
+                if not self._wait_for_wheels(solved, problem.target):
+                    return solved
+            elif not (timed_out or self._read_without_building(done.stderr) or self.cutoff.move_on(done.stderr)):
                 break
         raise _failure(done, items)
+
+    def _wait_for_wheels(self, solved: Sequence[PipPackage], target: Target) -> bool:
+        """A compiled package that is older than the Python moves on to its first wheel. Return whether any did."""
+        moved = False
+        for package in (each for each in solved if self.cutoff.is_preferred and each.from_source and not each.url):
+            files = self.others.files_of(package.name)
+            if any(wheel_identity(link.url) == (package.name, package.version) for link in files):
+                moved |= self.cutoff.move_to_first_wheel(package.name, files, target)
+        return moved
+
+    def upload_days(self, packages: Sequence[PipPackage]) -> dict[str, date]:
+        links = {package.name: self.files.get(package.filename) for package in packages}
+        return {name: link.uploaded for name, link in links.items() if link and link.uploaded}
+
+    def _preferences(self, problem: PipProblem) -> str:
+        """Return the versions to keep as an output file, since uv keeps those wherever it can."""
+        versions = {package.name: package.version for package in self.previous if not package.url}
+        for each in self.spec.locked:
+            if each.version and not each.url and applies(each.marker, problem.python, problem.target.platform):
+                versions[pypi_name(each.name) if each.conda_build else each.name] = each.version
+        valid = (name for name, version in versions.items() if re.fullmatch(VERSION_PATTERN, version, re.VERBOSE))
+        packages = [{"name": name, "version": versions[name]} for name in valid if name[0].isalnum()]
+        return tomli_w.dumps({"lock-version": "1.0", "created-by": "torchkiln", "packages": packages})
 
     def _compile(self, problem: PipProblem, items: Sequence[PipItem], folder: Path) -> ProcessResult:
         direct = [self._direct[item] for item in items if item.url]
@@ -98,13 +150,13 @@ class PipSolver:
         }
         for name, lines in inputs.items():
             (folder / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-        (folder / "pylock.toml").write_text(_preferences(self.previous), encoding="utf-8")
+        (folder / "pylock.toml").write_text(self._preferences(problem), encoding="utf-8")
         arguments = [
             *("pip", "compile", "requirements.in", "--constraints", "limits.in", "--build-constraints", "build.in"),
             *("--find-links", "links.html", "--no-sources", "--output-file", "pylock.toml", "--quiet"),
             *("--python", sys.executable, "--python-version", problem.python),
             *("--python-platform", problem.target.uv_platform),
-            *(("--exclude-newer", f"{self.as_of}T23:59:59Z") if self.as_of else ()),
+            *self.cutoff.uv_options(),
         ]
         metadata: list[dict[str, object]] = [
             {"name": stub.name, "version": stub.version, "requires-dist": stub.requires} for stub in self._unbuildable
@@ -153,6 +205,9 @@ class PipSolver:
         if not file or "sha256" not in file.get("hashes", {}):
             raise Unsatisfiable(f"{name} {version} has no file with a sha256 for this target", "pin another version")
         filename = _file_name(file)
+        if "url" in file:
+            uploaded = file["upload-time"].date() if "upload-time" in file else None
+            self.files[filename] = Link(filename, file["url"], file["hashes"]["sha256"], uploaded=uploaded)
         if place:
             served: dict[str, Any] = {"url": _stored(place["url"], name)}
         elif name in problem.pages:
@@ -179,12 +234,6 @@ def _file_name(file: dict[str, Any]) -> str:
     return file_name(file["url"]) if "url" in file else Path(file["path"]).name
 
 
-def _preferences(previous: Sequence[PipPackage]) -> str:
-    """Return the old versions as an output file, since uv keeps those wherever it can."""
-    packages = [{"name": package.name, "version": package.version} for package in previous if not package.url]
-    return tomli_w.dumps({"lock-version": "1.0", "created-by": "torchkiln", "packages": packages})
-
-
 def _failure(done: ProcessResult, items: Sequence[PipItem]) -> KilnError:
     text = re.sub(r"(?m)^\s*(error|cause): ", "", redact(done.stderr)).strip()
     words = set(re.findall(r"[a-z0-9][\w.-]*\w", text))
@@ -199,6 +248,10 @@ def _failure(done: ProcessResult, items: Sequence[PipItem]) -> KilnError:
         reasons = re.sub(r"(?s)\s*hint: .*`--.*", "", reasons)  # advice about uv's own options
         hint = "correct the name, or loosen or remove a pin"
         return Unsatisfiable(f"the pip packages cannot be installed together{involved}", hint, reasons[-1500:])
+    if re.search(r"\b404 Not Found", text):
+        return Unsatisfiable(
+            f"a file that the pip packages need is not there{involved}", "correct its address", text[-1500:]
+        )
     if re.search(r"Failed to fetch|Request failed|error sending request", text):
         return Unavailable(f"a package index does not answer{involved}", MIRROR_HINT, text[-1500:])
     return ToolFailed(

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import islice
 
 from packaging.version import Version
 
 from torchkiln.conda.lockfile import CondaPackage, parse_conda_lock
 from torchkiln.errors import Unsatisfiable
 from torchkiln.files import fingerprint
-from torchkiln.flavors import COMPANIONS, CORE, TRITONS, Variant, companion_range
+from torchkiln.flavors import COMPANIONS, CORE, TRITONS, Variant, companion_range, release_day
 from torchkiln.lock.channels import Channels
 from torchkiln.lock.model import CONDA_FILE, Lock, PipPackage
 from torchkiln.lock.solve.conda_solver import solve_conda, virtual_packages
@@ -19,6 +20,7 @@ from torchkiln.lock.solve.local_index import Stub, write_stub
 from torchkiln.lock.solve.partition import PackagePartition
 from torchkiln.lock.solve.pip_solver import PipProblem, PipSolver
 from torchkiln.lock.solve.provided import Provided, provided_by
+from torchkiln.lock.solve.undeclared import limit_on_numpy, limits_in_extras
 from torchkiln.lock.torch.candidates import Candidate, CandidateSet
 from torchkiln.lock.torch.sources import family_links
 from torchkiln.net.index import Link
@@ -58,8 +60,10 @@ class Solver:
         if self.previous:
             self._conda[self.previous.record.conda_inputs] = self.previous.texts[CONDA_FILE]
 
-    def solve(self, choices: Sequence[CandidateSet]) -> Solution:
+    def solve(self, choices: Sequence[CandidateSet], *, thorough: bool = True) -> Solution:
         """Return the solution for the best choice that has one. If none has, the best one's failure is the cause."""
+        if not thorough:
+            return self._attempt(choices[0])
         try:
             return self._prefer_wheels(self._attempt(choices[0]), choices)
         except Unsatisfiable:
@@ -91,25 +95,27 @@ class Solver:
     def _prefer_wheels(self, solution: Solution, choices: Sequence[CandidateSet]) -> Solution:
         """Step back to an older Python if that spares compiling what has wheels there."""
         torch = solution.choice.torch
-        older = [p for p in choices if p.torch.version == torch.version and Version(p.python) < Version(torch.python)]
+        older = [p for p in choices if Version(p.python) < Version(torch.python)]
+        older.sort(key=lambda p: (p.torch.version != torch.version, -Version(p.python).minor))
         compiled = {}
         for package in (package for package in solution.pip if older and package.from_source and not package.url):
             files = self.pip.others.files_of(package.name)
             wheels = [link.filename for link in files if wheel_identity(link.url) == (package.name, package.version)]
             if any(self._target(choice).best_wheel(wheels) for choice in older):
                 compiled[f"{package.name} {package.version}"] = wheels
-        for choice in older if compiled else ():
-            if all(map(self._target(choice).best_wheel, compiled.values())):
-                with suppress(Unsatisfiable):
-                    better = self._attempt(choice)
-                    why = f"Python {torch.python} has no wheel of {', '.join(compiled)}"
-                    better.partition.notes.append(Note("added", f"python={choice.python}", why))
-                    return better
+        fitting = (choice for choice in older if all(map(self._target(choice).best_wheel, compiled.values())))
+        for choice in islice(fitting, 3) if compiled else ():
+            with suppress(Unsatisfiable):
+                better = self._attempt(choice)
+                why = f"Python {torch.python} has no wheel of {', '.join(compiled)}"
+                better.partition.notes.append(Note("added", f"python={choice.python}", why))
+                return better
         return solution
 
     def _attempt(self, choice: CandidateSet) -> Solution:
         partition = PackagePartition(self.spec, choice, self.channels)
         self._hash_missing(choice, partition)
+        self.pip.cutoff.follow_torch(release_day(choice.torch.release))
         pip_has = partial(self.pip.others.has_wheel, self._target(choice))
         for _ in range(_MOST_ROUNDS):
             try:
@@ -145,22 +151,49 @@ class Solver:
                 partition.move_companions_to_conda(wheels)
                 | partition.add_libraries(wheels, versions)
                 | partition.add_known_constraints(versions)
-            ):
+                | partition.add_limits(limit_on_numpy(self.pip, pip, versions))
+            ) and not self._obey_extras(choice, partition, provided, pip):
                 why = f"it is built for torch {choice.torch.release} and this flavor"
                 partition.notes += [Note("chose", f"{n} {wheels[n]}", why) for n in PAIRINGS if n in wheels]
                 return Solution(choice, partition, text, inputs, pip)
         raise Unsatisfiable("the conda and pip sides do not settle", "move the conda packages under `pip:`")
+
+    def _obey_extras(
+        self,
+        choice: CandidateSet,
+        partition: PackagePartition,
+        provided: dict[str, Provided],
+        pip: Sequence[PipPackage],
+    ) -> bool:
+        """Another tool's lock and an old lock of ours have been in use, so only new packages are doubted."""
+        known = {(each.name, each.version) for each in self.spec.locked}
+        known |= {(package.name, package.version) for package in self.pip.previous}
+        new = [package for package in pip if (package.name, package.version) not in known]
+        problem = self._problem([choice], partition, provided)
+        return bool(partition.pip and new) and partition.add_limits(limits_in_extras(self.pip, problem, pip, new))
 
     def _solve_conda(
         self, choice: CandidateSet, partition: PackagePartition
     ) -> tuple[str, str, tuple[CondaPackage, ...]]:
         specs = partition.conda_specs()
         virtual = virtual_packages(self.project.platform, self.project.settings.glibc, choice.torch.variant.cuda)
-        inputs = fingerprint([specs, virtual, self.channels.stored])
+        theirs = [[each.name, each.version] for each in self.spec.locked if each.conda_build]
+        inputs = fingerprint([specs, virtual, self.channels.stored, *theirs])
         if inputs not in self._conda:
-            nearest = self.channels.nearest(specs, virtual, self.previous.conda) if self.previous else []
+            nearest = self._nearest_conda(specs, virtual)
             self._conda[inputs] = solve_conda(self.project, self.channels, nearest or specs, virtual)
         return inputs, self._conda[inputs], parse_conda_lock(self._conda[inputs], "the new conda lock")
+
+    def _nearest_conda(self, specs: Sequence[str], virtual: dict[str, str]) -> list[str]:
+        """Return exact specs that follow an earlier lock, or else the cutoff as far as that is possible."""
+        old = {package.name: package.filename for package in self.previous.conda} if self.previous else {}
+        for each in (each for each in self.spec.locked if each.conda_build):
+            old[each.name] = f"{each.name}-{each.version}-{each.conda_build.strip('*')}"
+        if old:
+            return self.channels.nearest(specs, virtual, old)
+        # Python and the libraries that we add are better for being new.
+        days = self.pip.cutoff.later_days() if self.spec.conda or any("torch" in spec for spec in specs) else ()
+        return next(filter(None, (self.channels.nearest(specs, virtual, {}, day) for day in days)), [])
 
     def _solve_pip(
         self, choice: CandidateSet, partition: PackagePartition, provided: dict[str, Provided]
@@ -200,8 +233,8 @@ class Solver:
 
     def _link(self, candidate: Candidate) -> Link:
         if candidate.link:
-            # A withdrawn release is among the candidates only if the spec asks for it exactly.
-            return replace(self._hashed.get(candidate.link.filename, candidate.link), yanked=False)
+            # The candidates have been filtered already, by date and for withdrawn releases.
+            return replace(self._hashed.get(candidate.link.filename, candidate.link), yanked=False, uploaded=None)
         return write_stub(self.pip.work / "conda", Stub(candidate.name, str(candidate.version)))
 
     def _hash_missing(self, choice: CandidateSet, partition: PackagePartition) -> None:

@@ -3,12 +3,11 @@
 import re
 from bisect import bisect
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
 
 from packaging.version import Version
 
-from torchkiln.errors import InputError, Unsatisfiable
-from torchkiln.flavors import CORE, FLAVORS, Flavor, Variant, series_of
+from torchkiln.errors import Unsatisfiable
+from torchkiln.flavors import FLAVORS, Flavor, Variant
 from torchkiln.lock.torch.candidates import Candidate, allows_python, candidate_sets, known_candidates
 from torchkiln.spec.model import Pin, Spec
 from torchkiln.spec.rules import matches
@@ -95,7 +94,7 @@ def _span(what: str, versions: Sequence[Version]) -> str:
 def overridden(spec: Spec, flavor: Flavor) -> list[str]:
     """Return where the file asks for another variant than the flavor's."""
     names = [variant.name for variant in flavor.variants]
-    first = {hint.variant: hint for hint in reversed(spec.hints) if not hint.binding}
+    first = {hint.variant: hint for hint in reversed(spec.hints) if not (hint.binding or hint.weak)}
     if any(name in first for name in names):
         return []
     return [f"the file asks for {_spelled(name)} ({hint.origin})" for name, hint in first.items()]
@@ -104,32 +103,3 @@ def overridden(spec: Spec, flavor: Flavor) -> list[str]:
 def _spelled(name: str) -> str:
     variant = Variant(name)
     return f"CUDA {variant.cuda}" if variant.cuda else f"ROCm {variant.rocm}" if variant.rocm else "a CPU build"
-
-
-def automatic_flavor(spec: Spec, site_flavors: Sequence[str] = ()) -> tuple[Flavor, str]:
-    """Return the flavor that the file was written for, unless it does not suit the site, and the evidence."""
-    suitable = [name for name in site_flavors if fits(spec, FLAVORS[name])]
-    with suppress(InputError) if suitable else nullcontext():
-        flavor, evidence = _intended_flavor(spec)
-        if not suitable or flavor.name in suitable:
-            return flavor, evidence
-    return FLAVORS[suitable[0]], "the site's GPUs"
-
-
-def _intended_flavor(spec: Spec) -> tuple[Flavor, str]:
-    fitting = fitting_flavors(spec)
-    for hint in sorted(spec.hints, key=lambda hint: (not hint.binding, hint.variant == "cpu")):
-        asked = Variant(hint.variant)
-        near = [name for name in fitting if Variant(name).cuda and name[:-1] == asked.name[:-1]]
-        near.sort(key=lambda name: abs(int(name[-1]) - int(asked.name[-1])))
-        if choices := [name for name in fitting if Variant(name).runs(hint.variant)] or near:
-            return FLAVORS[choices[0]], f"{hint.what} ({hint.origin})"
-    # A capped torch with no other sign was installed from PyPI, whose wheel is of one variant.
-    newest = candidate_sets(known_candidates(FLAVORS["cpu"]), spec)[:1]
-    pins = [pin for pin in spec.torch if pin.name in CORE and not pin.allows(Version("999"))]
-    series = series_of(newest[0].torch.release) if newest and pins else None
-    if series and series.pypi.name in fitting:
-        return FLAVORS[series.pypi.name], f"PyPI's build of {pins[0]}"
-    if not fitting:
-        raise conflict_error(spec, FLAVORS["cpu"])
-    raise InputError(f"{spec.label} gives no sign of a flavor", f"choose one with --flavor: {', '.join(fitting)}")

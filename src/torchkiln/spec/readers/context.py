@@ -1,6 +1,7 @@
 """The state that the readers share while they follow a file and its includes."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from torchkiln.errors import InputError
 from torchkiln.spec.model import Document
-from torchkiln.text import Origin, read_text
+from torchkiln.text import Origin, line_of, read_text
 
 MAX_DEPTH = 20
 MAX_FILES = 200
@@ -26,6 +27,19 @@ class Source:
     def at(self, line: int = 0) -> Origin:
         return Origin(self.label, line)
 
+    def at_key(self, key: str, value: str = "") -> Origin:
+        """Return the place of a TOML key, or of one that starts so if it ends in an underscore."""
+        end = r"\w*" if key.endswith("_") else ""
+        return self.at(line_of(self.text, rf"(?i)^[ \t\"']*{re.escape(key)}{end}[\"' ]*=.*{re.escape(value)}"))
+
+    @contextmanager
+    def expecting(self, shape: str) -> Iterator[None]:
+        """Turn the errors of walking through a table of another shape into one for the user."""
+        try:
+            yield
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise InputError(f"{self.label} has a table of the wrong shape", shape, repr(error)) from error
+
 
 @dataclass
 class ReadContext:
@@ -34,7 +48,7 @@ class ReadContext:
     extras: Sequence[str] = ()
     groups: Sequence[str] = ()
     _open: list[Source] = field(default_factory=list)
-    _opened: int = 0
+    opened: list[Path] = field(default_factory=list)
 
     def label(self, path: Path) -> str:
         """Return the path from the project's folder, which holds on any machine that has the project."""
@@ -52,8 +66,8 @@ class ReadContext:
         if self.is_open(path):
             chain = " -> ".join([*(source.label for source in self._open), label])
             raise InputError(f"the includes form a cycle: {chain} ({named_at})", "remove one of them")
-        self._opened += 1
-        if len(self._open) > MAX_DEPTH or self._opened > MAX_FILES:
+        self.opened.append(path)
+        if len(self._open) > MAX_DEPTH or len(self.opened) > MAX_FILES:
             message = f"too many includes; the limits are {MAX_DEPTH} deep and {MAX_FILES} in all ({named_at})"
             raise InputError(message, "merge some of the files")
         self._open.append(Source(path, label, read_text(path, label)))

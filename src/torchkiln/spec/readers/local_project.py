@@ -7,13 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
+from packaging.utils import canonicalize_name
+
 from torchkiln.errors import InputError
 from torchkiln.spec.model import Note, PipItem
 from torchkiln.spec.pip_syntax import parse_requirement, wheel_identity
 from torchkiln.spec.readers import pyproject_toml
 from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.spec.readers.setup_files import compiles, declared_by_setup
-from torchkiln.text import Origin
+from torchkiln.text import Origin, line_of, read_text
 
 ReadRequirements = Callable[[ReadContext, Source], None]
 
@@ -95,13 +97,29 @@ def read_project(
         _add_from_setup(context, item, source.path.parent)
 
 
+def is_setup_file(source: Source) -> bool:
+    return bool(
+        re.search(r"(?m)^\[(metadata|options)\]|^\s*(from|import) (setuptools|distutils|skbuild)\b", source.text)
+    )
+
+
+def read_setup_file(context: ReadContext, source: Source) -> None:
+    _add_from_setup(
+        context, PipItem("", "", source.at(), tuple(map(canonicalize_name, context.extras))), source.path.parent
+    )
+
+
 def _add_from_setup(context: ReadContext, item: PipItem, folder: Path) -> None:
     declared = declared_by_setup(folder)
     if declared is None:
         message = f"no pyproject.toml, setup.py or setup.cfg declares dependencies there ({item.origin})"
         raise InputError(message, "list them in a requirements.txt, or under [project] in pyproject.toml")
     origin = Origin(context.label(declared.file))
-    context.document.pip += [parse_requirement(line, origin) for line in declared.requires(item.extras)]
+    texts = {path: read_text(path, context.label(path)) for path in (declared.file, *declared.read_files)}
+    context.opened += texts
+    for line in declared.requires(item.extras):
+        places = (Origin(context.label(path), line_of(text, re.escape(line))) for path, text in texts.items())
+        context.document.pip.append(parse_requirement(line, next((each for each in places if each.line), origin)))
     if not (declared.complete and set(item.extras) <= declared.extras_require.keys()):
         why = "it computes its dependencies and is not run; list any that are missing yourself"
         context.document.notes.append(Note("read", f"only part of {origin}", why, item.origin))

@@ -46,7 +46,7 @@ def read(
     add: AddItem,
 ) -> None:
     file = _File(source, context.document.platform, extras, groups)
-    try:
+    with source.expecting('dependencies are a list of strings, as in dependencies = ["numpy>=1.26"]'):
         context.document.python += file.python()
         for key in ("constraint-dependencies", "override-dependencies"):
             context.document.constraints += map(file.item, file.uv.get(key, ()))
@@ -54,9 +54,6 @@ def read(
         items = [file.with_its_source(item) for item in file.requirements()]
         context.document.addresses += file.indexes(items)
         listings = list(file.listings())
-    except (AttributeError, KeyError, TypeError) as error:
-        hint = 'dependencies are a list of strings, as in dependencies = ["numpy>=1.26"]'
-        raise InputError(f"{source.label} has a table of the wrong shape", hint, repr(error)) from error
     for item in items:
         context.check_size(item.origin)
         add(context, item, source.path.parent, read_requirements)
@@ -164,13 +161,9 @@ class _File:
             yield Note("read", "uv's overrides as constraints", why, self.origin("override-dependencies"))
         if "exclude-newer" in self.uv:
             yield Note("dropped", "exclude-newer", "--as-of DATE does the same", self.origin("exclude-newer"))
-        for tool in ("pixi", "conda-lock"):
-            for key in sorted(
-                _table(self.tools, tool).keys() & {"dependencies", "pypi-dependencies", "feature", "target"}
-            ):
-                why = "only standard dependencies are read here, and conda packages from an environment.yml"
-                line = line_of(self.source.text, rf"^\[tool\.{tool}\.{key}")
-                yield Note("dropped", f"[tool.{tool}.{key}]", why, self.source.at(line))
+        if _table(self.tools, "conda-lock", "dependencies"):
+            why = "conda packages are read from an environment.yml"
+            yield Note("dropped", "[tool.conda-lock.dependencies]", why, self.source.at())
 
     def indexes(self, items: Iterable[PipItem]) -> Iterator[Address]:
         routes = {item.name: self._uv_source(item.name).get("index") for item in items}

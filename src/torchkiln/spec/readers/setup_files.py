@@ -2,12 +2,14 @@
 
 import ast
 import configparser
+import os
 import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,9 @@ class SetupMetadata:
     version: str = ""
     install_requires: list[str] = field(default_factory=list)
     extras_require: dict[str, list[str]] = field(default_factory=dict)
+    python_requires: str = ""
+    read_files: list[Path] = field(default_factory=list)
+    """The dependencies were read from these files too."""
     complete: bool = True
     """This is false if the dependencies are computed in a way that cannot be followed."""
 
@@ -54,8 +59,11 @@ def _read_config(declared: SetupMetadata, text: str) -> None:
     declared.name = parser.get("metadata", "name", fallback="")
     declared.version = parser.get("metadata", "version", fallback="")
     requires = parser.get("options", "install_requires", fallback="")
-    declared.complete = not requires.strip().startswith("file:")
-    declared.install_requires = _lines(requires) if declared.complete else []
+    declared.python_requires = parser.get("options", "python_requires", fallback="")
+    if requires.strip().startswith("file:"):
+        _follow(declared, requires.partition(":")[2].replace(",", " ").split())
+    elif requires:
+        declared.file, declared.install_requires = declared.file.with_name("setup.cfg"), _lines(requires)
     if parser.has_section("options.extras_require"):
         declared.extras_require = {_extra(name): _lines(text) for name, text in parser.items("options.extras_require")}
 
@@ -72,6 +80,7 @@ def _read_script(declared: SetupMetadata, text: str) -> None:
     given = script.arguments
     declared.name = str(script.value(given.get("name")) or declared.name)
     declared.version = str(script.value(given.get("version")) or declared.version)
+    declared.python_requires = str(script.value(given.get("python_requires")) or declared.python_requires)
     extras = script.resolve(given.get("extras_require"))
     for key, node in zip(extras.keys, extras.values, strict=True) if isinstance(extras, ast.Dict) else ():
         if (lines := script.value(node)) is not None:
@@ -82,11 +91,23 @@ def _read_script(declared: SetupMetadata, text: str) -> None:
         declared.install_requires = _lines(literal)
     if (requires and (literal is None or script.changes(requires))) or (not requires and None in given):
         # The commonest computation by far is reading a requirements file.
-        named = re.findall(r"[\w./-]+\.txt", ast.unparse(requires or ast.Tuple([])))
-        named += re.findall(r"requirements\.txt", text)
-        listing = next(filter(Path.is_file, map(declared.file.parent.joinpath, named)), None)
-        declared.complete = listing is not None
-        declared.install_requires += _listed(listing, set()) if listing else []
+        texts = script.texts_behind(requires) if requires else []
+        named = [each for each in texts if _is_listing(declared.file.parent, each)]
+        named += [f"{a}/{b}" for a, b in pairwise(texts) if _is_listing(declared.file.parent, f"{a}/{b}")]
+        _follow(declared, named[:1] or re.findall(r"requirements\.txt", text)[:1])
+        declared.install_requires += [] if literal is not None else _lines(script.added_literals(requires))
+
+
+def _is_listing(folder: Path, name: str) -> bool:
+    return not re.search(r"(?i)readme|version|\.(py|md|rst)$", name) and os.path.isfile(folder / name)  # noqa: PTH113
+
+
+def _follow(declared: SetupMetadata, names: list[str]) -> None:
+    paths = [path for name in names if (path := declared.file.parent / name).is_file()]
+    declared.complete = bool(paths)
+    seen: set[Path] = set()
+    declared.install_requires += [line for path in paths for line in _listed(path, seen)]
+    declared.read_files += sorted(seen)
 
 
 class _Script:
@@ -98,6 +119,11 @@ class _Script:
         calls = [n for n in nodes if isinstance(n, ast.Call)]
         self.arguments = {k.arg: k.value for n in calls if _callee(n)[-1] == "setup" for k in n.keywords}
         self._variables = dict(reversed(assigned))
+        self._sources: dict[str, ast.AST] = {n.name: n for n in nodes if isinstance(n, ast.FunctionDef)}
+        # A variable that is set under `with open(...)` comes from that file.
+        for block in (n for n in nodes if isinstance(n, ast.With)):
+            self._sources |= {ast.unparse(n.targets[0]): block for n in ast.walk(block) if isinstance(n, ast.Assign)}
+        self._sources = self._variables | self._sources
         self._changed = {name for name, count in Counter(name for name, _ in assigned).items() if count > 1}
         self._changed |= {ast.unparse(n.target) for n in nodes if isinstance(n, ast.AugAssign)}
         self._changed |= {_callee(n)[0] for n in calls if _callee(n)[-1] in ("append", "extend", "insert", "remove")}
@@ -114,6 +140,25 @@ class _Script:
             return node and ast.literal_eval(node)
         except (ValueError, TypeError):
             return None
+
+    def texts_behind(self, node: ast.AST, depth: int = 3) -> list[str]:
+        """Return the strings in an expression, and then those in the variables and functions that it uses."""
+        parts = sorted(
+            (n for n in ast.walk(node) if isinstance(n, ast.Constant | ast.Name)),
+            key=lambda n: (n.lineno, n.col_offset),
+        )
+        texts = [n.value for n in parts if isinstance(n, ast.Constant) and isinstance(n.value, str)]
+        used = dict.fromkeys(n.id for n in parts if isinstance(n, ast.Name) and n.id in self._sources and depth)
+        return texts + [text for name in used for text in self.texts_behind(self._sources[name], depth - 1)]
+
+    def added_literals(self, node: ast.expr | None) -> list[str]:
+        """Return the terms of a sum that are written out, where others are computed."""
+        node = self.resolve(node)
+        if not (isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add)):
+            return []
+        return [
+            each for term in (node.left, node.right) if isinstance(found := self.value(term), list) for each in found
+        ]
 
     def changes(self, node: ast.expr) -> bool:
         """Return whether the script goes on to change a variable that this is made of."""

@@ -1,0 +1,51 @@
+"""Ordering and narrowing the choice of torch and Python by what the repository prefers."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from datetime import date, timedelta
+
+from packaging.version import Version
+
+from torchkiln.flavors import Flavor, release_day
+from torchkiln.lock.torch.advice import fits
+from torchkiln.lock.torch.candidates import CandidateSet
+from torchkiln.spec.model import Pin, Spec
+
+# Packages take about this long to have wheels for a new Python.
+_PYTHON_SETTLES = timedelta(days=450)
+
+
+def with_preferences(spec: Spec, flavors: Sequence[Flavor]) -> Spec:
+    """Make each preferred pin a real one, as long as one of the flavors still fits. The rest stay in `preferred`."""
+    firm = replace(spec, preferred=[])
+    for pin in spec.preferred:
+        trial = with_pin(firm, pin)
+        firm = (
+            trial if any(fits(trial, flavor) for flavor in flavors) else replace(firm, preferred=[*firm.preferred, pin])
+        )
+    return firm
+
+
+def with_pin(spec: Spec, pin: Pin) -> Spec:
+    return (
+        replace(spec, python=[*spec.python, pin]) if pin.name == "python" else replace(spec, torch=[*spec.torch, pin])
+    )
+
+
+def as_of_day(choices: Iterable[CandidateSet], day: date) -> list[CandidateSet]:
+    """Order the choices for a day: the newest torch by then, else the first after it; and a Python that had settled."""
+
+    def distance(choice: CandidateSet) -> tuple[object, ...]:
+        torch, minor = choice.torch.release, Version(choice.python).minor
+        late = release_day(torch) > day
+        too_new = python_day(minor) + _PYTHON_SETTLES > day
+        # A series' later releases only mend it, so going forward ends at the last of the first series.
+        of_torch = (torch.major, torch.minor, -torch.micro) if late else (-torch.major, -torch.minor, -torch.micro)
+        return late, of_torch, too_new, minor if too_new else -minor
+
+    return sorted(choices, key=distance)
+
+
+def python_day(minor: int) -> date:
+    """Since 3.8, Python has come out each October. The two before it are close enough to that rule."""
+    return date(2011 + minor, 10, 15)

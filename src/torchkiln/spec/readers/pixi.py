@@ -1,0 +1,70 @@
+"""pixi.toml, and pixi's tables in a pyproject.toml. The default environment is read, with any --group as a feature."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torchkiln.errors import InputError, suggest
+from torchkiln.spec.conda_syntax import parse_conda
+from torchkiln.spec.model import Address
+from torchkiln.spec.readers.context import ReadContext, Source
+from torchkiln.spec.readers.pipfile import add_requirement
+from torchkiln.text import parse_toml
+
+Table = dict[str, Any]
+
+
+def recognizes(source: Source) -> bool:
+    only_pixi = re.search(r"(?m)^[ \t]*\[(workspace|(pypi-)?dependencies|(feature|target)\.[^]]+)\]", source.text)
+    return source.path.name == "pixi.toml" or (source.path.name != "pyproject.toml" and bool(only_pixi))
+
+
+def read(context: ReadContext, source: Source) -> None:
+    manifest = parse_toml(source.text, source.label)
+    with source.expecting("see pixi's manual"):
+        if unknown := [name for name in context.groups if name not in manifest.get("feature", {})]:
+            raise InputError(
+                f"{source.label} has no feature {unknown[0]!r}", suggest(unknown[0], manifest.get("feature", ()))
+            )
+    read_tables(context, source, manifest)
+
+
+def read_tables(context: ReadContext, source: Source, manifest: Table) -> None:
+    document = context.document
+    with source.expecting('a package is written as numpy = ">=1.26"'):
+        for table in _tables(context, manifest):
+            for channel in table.get("channels", ()):
+                url = channel if isinstance(channel, str) else channel["channel"]
+                document.addresses.append(Address("channel", url, source.at_key("channels")))
+            for name, entry in table.get("dependencies", {}).items():
+                given = {"version": entry} if isinstance(entry, str) else entry
+                channel = f"{given['channel']}::" if "channel" in given else ""
+                # To pixi a bare 3.11 means that series.
+                version = re.sub(r"^\d+(\.\d+)?$", r"\g<0>.*", given.get("version", "*").replace(" ", ""))
+                text = f"{channel}{name} {version} {given.get('build', '')}"
+                document.conda.append(parse_conda(text, source.at_key(name)))
+            options = table.get("pypi-options", {})
+            indexes = [options.get("index-url"), *options.get("extra-index-urls", ())]
+            document.addresses += [Address("index", url, source.at()) for url in indexes if url]
+            document.addresses += [Address("links", each["url"], source.at()) for each in options.get("find-links", ())]
+            for name, entry in table.get("pypi-dependencies", {}).items():
+                add_requirement(context, source, name, entry)
+                if isinstance(entry, dict) and "index" in entry:
+                    document.addresses.append(Address("index", entry["index"], source.at_key(name), (name,)))
+
+
+def _tables(context: ReadContext, manifest: Table) -> Iterator[Table]:
+    """Yield every table that adds to the environment on this platform."""
+    default = manifest.get("environments", {}).get("default", {})
+    default = {"features": default} if isinstance(default, list) else default
+    named = [manifest.get("feature", {}).get(name, {}) for name in (*default.get("features", ()), *context.groups)]
+    yield {
+        key: value
+        for name in ("project", "workspace")
+        for key, value in manifest.get(name, {}).items()
+        if key != "dependencies"
+    }
+    for feature in named if default.get("no-default-feature") else [manifest, *named]:
+        yield feature
+        for target in ("unix", "linux", context.document.platform.conda_subdir):
+            yield feature.get("target", {}).get(target, {})
