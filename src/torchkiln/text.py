@@ -27,7 +27,7 @@ class Origin:
         return f"{self.file}:{self.line}" if self.line else self.file
 
 
-def read_text(path: Path, label: str, *, verbatim: bool = False) -> str:
+def read_text(path: Path, label: str, *, verbatim: bool = False, markdown: bool = False) -> str:
     """Return a file's text with plain line ends and, unless `verbatim`, plain spaces. `label` names it in errors."""
     try:
         with path.open("rb") as file:
@@ -44,7 +44,7 @@ def read_text(path: Path, label: str, *, verbatim: bool = False) -> str:
     if "\0" in text:
         raise not_text
     text = re.sub(r"\r+\n?", "\n", text.removeprefix("\ufeff"))
-    if text.startswith("```"):
+    if text.startswith("```") and not markdown:
         raise InputError(f"a Markdown fence was copied with the text ({Origin(label, 1)})", "remove the ``` lines")
     if verbatim and (line := line_of(text, "^(?![ \t]*#).*[\udc80-\udcff]")):
         raise InputError(f"a character is not in UTF-8 ({Origin(label, line)})", "save the file as UTF-8")

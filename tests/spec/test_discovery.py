@@ -38,6 +38,8 @@ def repository(project):
         {"setup.py": SETUP, "pyproject.toml": "[tool.black]\nline-length = 99\n", "examples/requirements.txt": "a"},
         {"pyproject.toml": PYPROJECT, "setup.py": SETUP, "env.yml": CONDA},
         {"requirements.txt": "numpy", "pyproject.toml": PYPROJECT, "Pipfile": "[packages]\nnumpy = '*'"},
+        {"setup.py": SETUP, "requirements.txt": "\n"},
+        {"setup.py": "import setuptools\nkw = dict(install_requires=['numpy'])\nsetuptools.setup(**kw)"},
         {"src/requirements.txt": "numpy", "third_party/x/requirements.txt": "a", "v/pyvenv.cfg": "", "v/req.txt": "a"},
     ],
     ids=lambda files: next(iter(files)),
@@ -70,6 +72,10 @@ def test_the_file_that_a_lock_records_stays(repository):
         ("README.md", "`conda install pytorch=1.12 cudatoolkit=11.3 -c pytorch`", ["torch==1.12.*"], "cu113"),
         ("README.md", "pip install torch==2.0.0+cpu\npip install torch==2.3.1", ["torch==2.3.1"], None),
         ("README.md", "pip install torch-scatter==2.1.0 pytorch-lightning==1.9", [], None),
+        ("README.md", '```\npip install "torch>=2.0,<2.2"\n```', ["torch>=2.0,<2.2"], None),
+        ("README.md", "Don't `pip install torch==2.0.0`. Use:\npip install torch==2.2.1", ["torch==2.2.1"], None),
+        ("README.md", "If you have not done so, pip install torch==2.2.1", ["torch==2.2.1"], None),
+        ("Dockerfile", "FROM nvcr.io/nvidia/pytorch:23.10-py3", ["torch==2.1.*"], None),
         ("Dockerfile", "ARG V=12.4.1\nFROM nvidia/cuda:${V}-devel-ubuntu22.04", [], "cu124"),
         ("Dockerfile", "FROM python:3.11-slim\nRUN pip install torch==2.4.1", ["python==3.11.*", "torch==2.4.1"], None),
     ],
@@ -122,3 +128,27 @@ def plot():
         ("train.py:12", "opencv-python-headless"),
         ("train.py:3", "scikit-learn"),
     ]
+
+
+def test_what_a_setup_py_always_adds_to_its_list(repository):
+    script = "from setuptools import setup\nR = ['a']\nR += ['b']\nR.append('c')\nif X: R.append('d')\n"
+    root = repository({"setup.py": script + "setup(**{'install_requires': R})"}).root
+    assert [item.name for item in load_spec(root, root / "setup.py").pip] == ["a", "b", "c"]
+
+
+def test_a_lock_from_before_appended_lines_were_read_stays_fresh(repository):
+    def load(middle):
+        root = repository(
+            {"setup.py": f"from setuptools import setup\nR = ['a']\n{middle}\nsetup(install_requires=R)"}
+        ).root
+        return load_spec(root, root / "setup.py")
+
+    plain, appended = load(""), load("R += ['b']")
+    assert plain.digest == appended.digest
+    assert plain.wider_digest != appended.wider_digest
+
+
+def test_pixis_gpu_environment_stands_in_for_a_default_without_torch(repository):
+    pixi = "[feature.c.dependencies]\npytorch-cpu = '*'\n[feature.g.pypi-dependencies]\ntorch = '*'\neinops = '*'\n"
+    root = repository({"pixi.toml": pixi + "[environments]\ncpu = ['c']\ngpu = ['g']\n"}).root
+    assert [item.name for item in load_spec(root, root / "pixi.toml").pip] == ["einops"]

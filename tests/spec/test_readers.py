@@ -142,7 +142,7 @@ def test_a_project_that_keeps_its_dependencies_elsewhere(read):
         ("A = ['a']\nT = ['t']\nsetup(install_requires=A + ['b'], extras_require={'X': T, 'y': f()})", "abt", True),
         ("setup(install_requires=parse('needs/all.txt'), extras_require={'x': []})", "cd", True),
         ("A = ['a']\nA.append(f())\nsetup(install_requires=A, extras_require={'x': []})", "a", False),
-        ("A = ['a']\nA += ['b']\nsetup(install_requires=A, extras_require={'x': []})", "a", False),
+        ("A = ['a']\nA += ['b']\nsetup(install_requires=A, extras_require={'x': []})", "ab", False),
         ("setup(install_requires=['a'], extras_require=computed())", "a", False),
     ],
 )

@@ -1,11 +1,13 @@
 """Which file is the spec when the user does not say."""
 
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
 from torchkiln.assets import STARTER
 from torchkiln.errors import InputError
 from torchkiln.project import Project
+from torchkiln.spec.loader import load_spec
 from torchkiln.spec.neighbours import MANIFESTS
 from torchkiln.spec.readers.context import Source
 from torchkiln.spec.readers.pyproject_toml import declares_dependencies
@@ -14,6 +16,7 @@ from torchkiln.text import brief, read_text
 
 STARTER_SPEC = STARTER / "environment.yml"
 
+_PACKAGE_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _USUAL = ("environment.yml", "environment.yaml", "requirements.txt")
 
 
@@ -32,22 +35,31 @@ def find_spec(project: Project, recorded: Path | None) -> Path | None:
         path for path in (recorded, starter_place(project), *map(root.joinpath, _USUAL)) if path and path.is_file()
     ]
     found = list(dict.fromkeys(found))
+    empty = [path for path in found if path.name in _USUAL and not read_text(path, project.label(path)).strip()]
+    found = [path for path in found if path not in empty]
     if all(map(is_starter, found)):  # an unedited starter gives way to a file of the user's own
-        found = _search(project) + found
+        found = _search(project) + empty + found
     elif is_starter(found[0]):
         found.sort(key=is_starter)
-    elif (
-        found[0].name in _USUAL
-        and (root / "pyproject.toml").is_file()
-        and lists_packages(project, root / "pyproject.toml")
-    ):
-        found.append(root / "pyproject.toml")
+    elif found[0].name in _USUAL:
+        found += [path for name in _PACKAGE_FILES if (path := root / name).is_file() and lists_packages(project, path)]
+        found += empty
     if not found:
         return None
     used = {found[0], *map(found[0].with_name, MANIFESTS)}  # a lock beside the spec is followed
     others = brief([project.label(path) for path in dict.fromkeys(found) if path not in used])
     project.reporter.note(f"spec: {project.label(found[0])}" + (f" (passed over: {others})" if others else ""))
+    if not recorded and found[1:] and found[0].name in _USUAL and not _asks_for_torch(project, found[0]):
+        for path in [path for path in found if path.name in _PACKAGE_FILES and _asks_for_torch(project, path)][:1]:
+            message = f"{project.label(found[0])} does not ask for torch, and {path.name} does"
+            project.reporter.warn(f"{message}; if that has the project's packages, give --spec {path.name}")
     return found[0]
+
+
+def _asks_for_torch(project: Project, path: Path) -> bool:
+    with suppress(InputError):
+        return any(pin.requested and pin.origin.file for pin in load_spec(project.root, path).torch)
+    return False
 
 
 def _search(project: Project) -> list[Path]:

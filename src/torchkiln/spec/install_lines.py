@@ -4,10 +4,13 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import date
 from pathlib import Path
 
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
 from torchkiln.errors import InputError
-from torchkiln.flavors import CORE
+from torchkiln.flavors import CORE, SERIES, release_day
 from torchkiln.project import Project
 from torchkiln.spec.model import Hint, Pin, Spec, python_pin
 from torchkiln.spec.rewrite import variant_in
@@ -22,8 +25,10 @@ _FILES = (
 )
 _COMMAND = re.compile(r"\b(pip3?|conda|mamba|micromamba) +(install|create)\b(.*)")
 _TORCH = re.compile(
-    r"""(?<![\w/.-])(?<!-c )(?<!-n )(?:py)?(torch(?:vision|audio)?)(?:(==?|>=)(\d+(?:\.\d+)+))?(?![\w.-])"""
+    r"(?<![\w/.-])(?<!-c )(?<!-n )(?:py)?(torch(?:vision|audio)?)"
+    r"((?:,?(?:[<>=]=?|[!~]=)\d+(?:\.\d+)*(?:\.\*)?)*)(?![\w.-])"
 )
+_WARNS = re.compile(r"(?i)\b(not|never|avoid|instead of)\b|n't\b")
 _PYTHON = re.compile(r"(?<![\w-])python==?(3\.\d+)")
 _CUDA = re.compile(r"(?:cudatoolkit|pytorch-cuda|cuda-version)==?(\d+\.\d)|(?:\+|whl/(?:nightly/)?)(cu\d+)")
 _FROM = re.compile(r"(?i)^\s*FROM\s+(?:--\S+\s+)?(\S+)")
@@ -40,18 +45,18 @@ def with_install_hints(project: Project, spec: Spec) -> Spec:
     folder = spec.files[0].parent
     if spec.locked or not folder.is_relative_to(project.root):
         return spec
-    found = _read_files(project.root, folder)
+    found = read_install_hints(project.root, folder)
     return replace(spec, preferred=spec.preferred + found.pins, hints=spec.hints + ([] if spec.hints else found.hints))
 
 
-def _read_files(root: Path, folder: Path) -> InstallHints:
+def read_install_hints(root: Path, folder: Path) -> InstallHints:
     """Take the first statement on each subject. Lines for the CPU or for ROCm are only ever alternatives."""
     found = InstallHints()
     paths = (path for top in dict.fromkeys((folder, root)) for pattern in _FILES for path in sorted(top.glob(pattern)))
     for path in filter(Path.is_file, paths):
         with suppress(InputError):  # a README that cannot be read says nothing
             label = str(path.relative_to(root))
-            for number, line in _lines(read_text(path, label)):
+            for number, line in _lines(read_text(path, label, markdown=True)):
                 _read_line(found, line, Origin(label, number))
     return found
 
@@ -59,7 +64,7 @@ def _read_files(root: Path, folder: Path) -> InstallHints:
 def _read_line(found: InstallHints, line: str, origin: Origin) -> None:
     if base := _FROM.match(line):
         line = _as_install_line(base[1])
-    elif command := _COMMAND.search(line):
+    elif (command := _COMMAND.search(line)) and not _WARNS.search(re.split(r"[,.:;] ", line[: command.start()])[-1]):
         line = command[3].partition(" #")[0].partition("`")[0]
     else:
         return
@@ -68,11 +73,12 @@ def _read_line(found: InstallHints, line: str, origin: Origin) -> None:
         found.pins.append(python_pin([f"=={python[1]}"], origin))
     packages = _TORCH.findall(line)
     if "torch" not in known and not re.search(r"cpu|rocm", line):
-        for name, operator, version in (each for each in packages if each[0] in CORE):
-            series = ".*" if operator != ">=" and version.count(".") == 1 else ""
-            found.pins.append(
-                Pin(name, (f"{'>=' if operator == '>=' else '=='}{version}{series}" if version else "",), origin)
-            )
+        for name, versions in (each for each in packages if each[0] in CORE):
+            # People write ==1.12, and conda's =1.12, for the series.
+            versions = re.sub(r"^==\d+(\.\d+)?$", r"\g<0>.*", re.sub(r"^=(?!=)", "==", versions))
+            with suppress(InvalidSpecifier):
+                SpecifierSet(versions)
+                found.pins.append(Pin(name, (versions,), origin))
     cuda = _CUDA.search(line)
     # A CUDA version on another line belongs to another torch, once one is known.
     if cuda and not found.hints and not (packages and "torch" in known):
@@ -85,6 +91,11 @@ def _read_line(found: InstallHints, line: str, origin: Origin) -> None:
 def _as_install_line(image: str) -> str:
     """Return what a base image's tag says, in the words of an install line."""
     name, _, tag = image.partition(":")
+    if name.endswith("nvidia/pytorch") and (month := re.match(r"(\d\d)\.(0[1-9]|1[0-2])", tag)):
+        # NVIDIA's monthly image has the torch that was about to be released.
+        day = date(2000 + int(month[1]), int(month[2]), 1)
+        series = next((each.last for each in SERIES if release_day(each.releases[0]) >= day), None)
+        return f"torch=={series.major}.{series.minor}" if series else ""
     patterns = {
         "pytorch/pytorch": (r"(\d+\.\d+(?:\.\d+)?)-cuda(\d+\.\d).*", r"torch==\1 cudatoolkit=\2"),
         "nvidia/cuda": (r"(\d+\.\d).*", r"cudatoolkit=\1"),

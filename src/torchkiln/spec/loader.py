@@ -1,6 +1,7 @@
 """Reading a spec file of any kind. Its content tells the kind; its name is only a last resort."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -85,6 +86,7 @@ def _read(context: ReadContext, source: Source) -> None:
 def _digest(root: Path, document: Document) -> str:
     """Return a hash of what was read, before any rule applies, so that new rules do not make locks stale."""
     local = [root / item.url for item in document.pip if item.url.startswith(".")]
+    document = replace(document, pip=[item for item in document.pip if item not in document.only_in_wider_digest])
     return fingerprint(
         _lines(document) | {"local": sorted(source_digest(p) if p.is_dir() else sha256_file(p) for p in local)}
     )

@@ -132,6 +132,8 @@ class Document:
     locked: list[LockedVersion] = field(default_factory=list)
     locked_in: str = ""
     """This file, another tool's lock, gave the `locked` versions."""
+    only_in_wider_digest: list[PipItem] = field(default_factory=list)
+    """The first release did not read these items of `pip`, so its locks are not held to them."""
     exported: bool = False
     """This says whether a tool listed a whole environment, rather than a person what they need."""
 

@@ -85,6 +85,8 @@ def dependency_files(project: Project) -> list[Candidate]:
 def lists_packages(project: Project, path: Path) -> bool:
     with suppress(InputError):
         text = read_text(path, path.name)
+        if not text.strip():
+            return False
         if path.suffix in (".yml", ".yaml") and path.name not in MANIFESTS:
             return bool(
                 re.search(r"(?m)^dependencies: *(#.*)?(\[|\n(\s*(#.*)?\n)*\s*- +(?!name:|role:|repository:))", text)
@@ -98,9 +100,7 @@ def lists_packages(project: Project, path: Path) -> bool:
     except InputError as error:  # which matters only if it is the one that is chosen
         if "declares dependencies" in error.message:
             return False
-        return bool(
-            re.search(r"(?i)requirement|Pipfile|pixi|^pyproject|lock", str(path.relative_to(project.root)))
-        ) and bool(path.stat().st_size)
+        return bool(re.search(r"(?i)requirement|Pipfile|pixi|^pyproject|lock", str(path.relative_to(project.root))))
     return bool(spec.pip or spec.conda or any(pin.requested for pin in spec.torch))
 
 

@@ -10,6 +10,7 @@ from torchkiln.lock.plan import LockPlan, plan_lock
 from torchkiln.project import Project
 from torchkiln.request import LockRequest
 from torchkiln.spec.imports import third_party_imports
+from torchkiln.spec.install_lines import read_install_hints
 from torchkiln.text import brief
 
 
@@ -42,6 +43,8 @@ def _plan(project: Project, request: LockRequest, frozen: bool) -> LockPlan:
 
 def _name_what_the_starter_lacks(project: Project) -> None:
     has = store.read_lock(STARTER / "cu121", "the starter").versions
+    if pins := [str(pin) for pin in read_install_hints(project.root, project.root).pins if any(pin.ranges)]:
+        project.reporter.warn(f"the starter does not follow {', '.join(pins)}; a requirements.txt would be followed")
     lacking = [each for each in third_party_imports(project) if each.package.lower() not in has]
     if lacking:
         listed = brief([f"{each.module} ({each.origin}; from {each.package})" for each in lacking], 20)

@@ -34,6 +34,10 @@ def day_of(project: Project, spec: Spec) -> Day | None:
     """Return the day of the last commit to the spec's files, or else of its newest exact pin, unless that is recent."""
     committed, is_shallow = _last_commit(project, spec)
     day = committed if committed and not is_shallow else max(_pinned_days(project, spec), default=committed)
+    if is_shallow and day is committed:
+        project.reporter.note(
+            f"this clone is shallow, so {spec.label} may be older than it seems: git fetch --unshallow"
+        )
     return day if day and date.today() - day.date > _RECENT else None
 
 
@@ -47,9 +51,9 @@ def _last_commit(project: Project, spec: Spec) -> tuple[Day | None, bool]:
     files = [path.resolve() for path in spec.files]
     if not shutil.which("git") or git("diff", "--name-only", "--no-ext-diff", "HEAD", "--", *files):
         return None, False
-    day, _, parents = git(
-        "log", "-1", "--no-show-signature", "--date=short", "--format=%cd %P", "--", *files
-    ).partition(" ")
+    # Moving a file is no change to it.
+    log = ("log", "-1", "--follow", "-M100%", "--diff-filter=AM", "--no-show-signature", "--no-patch", "--date=short")
+    day, _, parents = max(git(*log, "--format=%cd %P", "--", file) for file in files).partition(" ")
     if not day:
         return None, False
     is_shallow = not parents and git("rev-parse", "--is-shallow-repository") == "true"

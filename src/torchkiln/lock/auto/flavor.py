@@ -46,13 +46,13 @@ def rank_flavors(spec: Spec, gpus: Gpus, day: date | None) -> list[Choice]:
     firm = with_preferences(spec, list(FLAVORS.values()))
     fitting = fitting_flavors(firm)
     if not fitting:
-        raise conflict_error(spec, FLAVORS["cpu"])
+        raise conflict_error(spec, FLAVORS["cpu"], who="PyTorch")
     ranked: dict[str, Choice] = {}
     for choice in _by_evidence(firm, fitting, gpus, day):
         ranked.setdefault(choice.flavor.name, choice)
     choices = list(ranked.values())
     if gpus.title and (gpus.of_a_site or choices[0].flavor.vendor != "cpu"):
-        suited = [each for each in choices if _suits(firm, each.flavor, gpus)]
+        suited = [each for each in choices if suits(firm, each.flavor, gpus)]
         if not suited and firm.torch != spec.torch:  # a README's torch gives way to the GPU
             return rank_flavors(replace(spec, preferred=[p for p in spec.preferred if p.name == "python"]), gpus, day)
         if suited and suited[0] != choices[0]:
@@ -71,7 +71,7 @@ def has_modern_code(variant: Variant) -> bool:
     return not variant.cuda or Version(variant.cuda).major >= 11
 
 
-def _suits(spec: Spec, flavor: Flavor, gpus: Gpus) -> bool:
+def suits(spec: Spec, flavor: Flavor, gpus: Gpus) -> bool:
     narrowed = with_pin(spec, gpus.pin_for(flavor))
     return flavor.vendor != "cpu" and bool(candidate_sets(known_candidates(flavor), narrowed))
 

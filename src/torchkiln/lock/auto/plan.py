@@ -7,7 +7,7 @@ from dataclasses import replace
 from torchkiln.errors import InputError
 from torchkiln.flavors import SERIES, Flavor, release_day
 from torchkiln.lock.auto.day import Day, day_of
-from torchkiln.lock.auto.flavor import Choice, Gpus, is_on_pypi, rank_flavors
+from torchkiln.lock.auto.flavor import Choice, Gpus, is_on_pypi, rank_flavors, suits
 from torchkiln.lock.model import RECORD_FILE, LockRecord
 from torchkiln.lock.plan import Automatic, LockPlan, chosen, parse_day, plan_lock, spec_path
 from torchkiln.lock.torch.preferences import with_pin
@@ -59,6 +59,9 @@ def plan_automatic_lock(project: Project, request: LockRequest, gpus: Gpus, *, f
 
     plan = plan_for(choices[0].flavor)
     project.reporter.note(f"flavor: {plan.flavor.name}, going by {choices[0].evidence}; --flavor chooses another")
+    if gpus.title and plan.flavor.vendor != "cpu" and not suits(spec, plan.flavor, gpus):
+        remedy = f"loosen the pins on torch, and {gpus.best[0]} would" if gpus.best else "no flavor is known to"
+        project.reporter.warn(f"no torch within the pins can use {gpus.title}; {remedy}")
     if day and plan.as_of_is_preferred and not plan.keep_versions:
         effect = "loose requirements get the releases of that day; --as-of today gives the newest"
         project.reporter.note(f"as of {day.date}, {day.evidence}: {effect}")

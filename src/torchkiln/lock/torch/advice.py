@@ -3,6 +3,7 @@
 import re
 from bisect import bisect
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from packaging.version import Version
 
@@ -37,11 +38,11 @@ def fitting_flavors(spec: Spec) -> list[str]:
     return [name for name in names if fits(spec, FLAVORS[name])]
 
 
-def conflict_error(spec: Spec, flavor: Flavor, detail: str = "") -> Unsatisfiable:
+def conflict_error(spec: Spec, flavor: Flavor, detail: str = "", who: str = "") -> Unsatisfiable:
     """Return an error that gives every reason why the pins do not fit the flavor."""
     candidates = known_candidates(flavor)
     causes = blockers(spec, flavor) + (
-        [] if candidate_sets(candidates, spec) else list(shortfalls(spec, candidates, flavor.name))
+        [] if candidate_sets(candidates, spec) else list(shortfalls(spec, candidates, who or flavor.name))
     )
     causes += overridden(spec, flavor)
     others = fitting_flavors(spec)
@@ -49,9 +50,20 @@ def conflict_error(spec: Spec, flavor: Flavor, detail: str = "") -> Unsatisfiabl
     hint = (
         f"these pins fit {', '.join(others)}: torchkiln build --flavor {gpu_first[0]}"
         if others
-        else "no flavor fits all of these pins; loosen one (`torchkiln flavors` shows the ranges)"
+        else _matching_companion(spec)
+        or "no flavor fits all of these pins; loosen one (`torchkiln flavors` shows the ranges)"
     )
     return Unsatisfiable("\n".join(causes), hint, detail)
+
+
+def _matching_companion(spec: Spec) -> str:
+    """Return the change to one companion's pin that makes the others fit, if there is one."""
+    for pin in (pin for pin in spec.torch if pin.name != "torch" and any(pin.ranges)):
+        loose = replace(spec, torch=[replace(each, ranges=("",)) if each is pin else each for each in spec.torch])
+        for choice in candidate_sets(known_candidates(FLAVORS["cpu"]), loose)[:1]:
+            for candidate in (each for each in choice.candidates if each.name == pin.name):
+                return f"change {pin} to {pin.name}=={candidate.release}, which goes with torch {choice.torch.release}"
+    return ""
 
 
 def shortfalls(spec: Spec, candidates: Sequence[Candidate], who: str) -> Iterator[str]:

@@ -120,6 +120,7 @@ def _add_from_setup(context: ReadContext, item: PipItem, folder: Path) -> None:
     for line in declared.requires(item.extras):
         places = (Origin(context.label(path), line_of(text, re.escape(line))) for path, text in texts.items())
         context.document.pip.append(parse_requirement(line, next((each for each in places if each.line), origin)))
+        context.document.only_in_wider_digest += context.document.pip[-1:] if line in declared.indirect else []
     if not (declared.complete and set(item.extras) <= declared.extras_require.keys()):
         why = "it computes its dependencies and is not run; list any that are missing yourself"
         context.document.notes.append(Note("read", f"only part of {origin}", why, item.origin))

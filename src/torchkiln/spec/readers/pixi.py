@@ -6,9 +6,10 @@ from typing import Any
 
 from torchkiln.errors import InputError, suggest
 from torchkiln.spec.conda_syntax import parse_conda
-from torchkiln.spec.model import Address
+from torchkiln.spec.model import Address, Note
 from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.spec.readers.pipfile import add_requirement
+from torchkiln.spec.rules import matches
 from torchkiln.text import parse_toml
 
 Table = dict[str, Any]
@@ -57,6 +58,12 @@ def _tables(context: ReadContext, manifest: Table) -> Iterator[Table]:
     """Yield every table that adds to the environment on this platform."""
     default = manifest.get("environments", {}).get("default", {})
     default = {"features": default} if isinstance(default, list) else default
+    if not context.groups and not _has_torch(manifest, default):
+        others = {n: {"features": e} if isinstance(e, list) else e for n, e in manifest.get("environments", {}).items()}
+        with_torch = [name for name, environment in others.items() if _has_torch(manifest, environment)]
+        for name in sorted(with_torch, key=lambda name: not re.search("gpu|cuda", name))[:1]:
+            default = others[name]
+            context.document.notes.append(Note("chose", f"pixi's environment {name}", "the default one has no torch"))
     named = [manifest.get("feature", {}).get(name, {}) for name in (*default.get("features", ()), *context.groups)]
     yield {
         key: value
@@ -68,3 +75,9 @@ def _tables(context: ReadContext, manifest: Table) -> Iterator[Table]:
         yield feature
         for target in ("unix", "linux", context.document.platform.conda_subdir):
             yield feature.get("target", {}).get(target, {})
+
+
+def _has_torch(manifest: Table, environment: Table) -> bool:
+    features = [manifest, *(manifest.get("feature", {}).get(name, {}) for name in environment.get("features", ()))]
+    names = (name for each in features for key in ("dependencies", "pypi-dependencies") for name in each.get(key, ()))
+    return any(matches("conda.torch", name) for name in names)

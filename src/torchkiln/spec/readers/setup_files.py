@@ -26,8 +26,11 @@ class SetupMetadata:
     install_requires: list[str] = field(default_factory=list)
     extras_require: dict[str, list[str]] = field(default_factory=dict)
     python_requires: str = ""
+    setup_requires: list[str] = field(default_factory=list)
     read_files: list[Path] = field(default_factory=list)
     """The dependencies were read from these files too."""
+    indirect: list[str] = field(default_factory=list)
+    """These are among the requirements, but were appended to the list or came through setup(**options)."""
     complete: bool = True
     """This is false if the dependencies are computed in a way that cannot be followed."""
 
@@ -60,6 +63,7 @@ def _read_config(declared: SetupMetadata, text: str) -> None:
     declared.version = parser.get("metadata", "version", fallback="")
     requires = parser.get("options", "install_requires", fallback="")
     declared.python_requires = parser.get("options", "python_requires", fallback="")
+    declared.setup_requires = _lines(parser.get("options", "setup_requires", fallback="").replace(";", "\n"))
     if requires.strip().startswith("file:"):
         _follow(declared, requires.partition(":")[2].replace(",", " ").split())
     elif requires:
@@ -81,6 +85,7 @@ def _read_script(declared: SetupMetadata, text: str) -> None:
     declared.name = str(script.value(given.get("name")) or declared.name)
     declared.version = str(script.value(given.get("version")) or declared.version)
     declared.python_requires = str(script.value(given.get("python_requires")) or declared.python_requires)
+    declared.setup_requires += _lines(script.value(given.get("setup_requires")) or [])
     extras = script.resolve(given.get("extras_require"))
     for key, node in zip(extras.keys, extras.values, strict=True) if isinstance(extras, ast.Dict) else ():
         if (lines := script.value(node)) is not None:
@@ -88,7 +93,8 @@ def _read_script(declared: SetupMetadata, text: str) -> None:
     requires = given.get("install_requires")
     literal = script.value(requires)
     if literal is not None:
-        declared.install_requires = _lines(literal)
+        declared.install_requires = _lines(literal) + script.appended(requires)
+        declared.indirect = declared.requires(declared.extras_require) if script.gathers else script.appended(requires)
     if (requires and (literal is None or script.changes(requires))) or (not requires and None in given):
         # The commonest computation by far is reading a requirements file.
         texts = script.texts_behind(requires) if requires else []
@@ -119,6 +125,11 @@ class _Script:
         calls = [n for n in nodes if isinstance(n, ast.Call)]
         self.arguments = {k.arg: k.value for n in calls if _callee(n)[-1] == "setup" for k in n.keywords}
         self._variables = dict(reversed(assigned))
+        gathered = self._keywords(self.resolve(self.arguments.get(None)))  # as in setup(**options)
+        self.gathers = "install_requires" in gathered
+        if gathered:
+            self.arguments = {name: node for name, node in self.arguments.items() if name} | gathered
+        self._statements = tree.body
         self._sources: dict[str, ast.AST] = {n.name: n for n in nodes if isinstance(n, ast.FunctionDef)}
         # A variable that is set under `with open(...)` comes from that file.
         for block in (n for n in nodes if isinstance(n, ast.With)):
@@ -127,6 +138,23 @@ class _Script:
         self._changed = {name for name, count in Counter(name for name, _ in assigned).items() if count > 1}
         self._changed |= {ast.unparse(n.target) for n in nodes if isinstance(n, ast.AugAssign)}
         self._changed |= {_callee(n)[0] for n in calls if _callee(n)[-1] in ("append", "extend", "insert", "remove")}
+
+    def _keywords(self, node: ast.expr | None) -> dict[str | None, ast.expr]:
+        if isinstance(node, ast.Call) and _callee(node) == ["dict"]:
+            return {keyword.arg: keyword.value for keyword in node.keywords}
+        pairs = zip(node.keys, node.values, strict=True) if isinstance(node, ast.Dict) else ()
+        return {self.value(key): value for key, value in pairs}
+
+    def appended(self, node: ast.expr | None) -> list[str]:
+        """Return what the script always goes on to add to a list, by += or by a method."""
+        name, added = ast.unparse(node) if node else "", []
+        for statement in self._statements:
+            call = statement.value if isinstance(statement, ast.Expr) else None
+            if isinstance(statement, ast.AugAssign) and ast.unparse(statement.target) == name:
+                added += _lines(self.value(statement.value) or [])
+            elif isinstance(call, ast.Call) and _callee(call) in ([name, "append"], [name, "extend"]) and call.args:
+                added += _lines(self.value(call.args[0]) or [])
+        return added
 
     def resolve(self, node: ast.expr | None) -> ast.expr | None:
         return self._variables.get(node.id) if isinstance(node, ast.Name) else node
