@@ -40,6 +40,8 @@ def without_torch(device: str) -> dict[str, Any]:
     return {
         "asked": device.strip().lower(),
         "locked": bool(facts.manifest()),
+        "gpu_code": facts.manifest().get("gpu_code", {}),
+        "compiled_here": facts.manifest().get("compiled_here", []),
         "host": facts.host(),
         "container": facts.container(),
         "job": facts.job(),
@@ -64,7 +66,11 @@ def _try_imports(waiting: list[str], seconds: float) -> dict[str, str | None]:
 def try_imports(tell: children.Tell, modules: Sequence[str]) -> None:
     os.environ["MPI4PY_RC_INITIALIZE"] = "false"  # starting MPI could hang outside a launcher
     for name in modules:
-        tell(name, children.failure(importlib.import_module, name))
+        failure = children.failure(importlib.import_module, name)
+        if "cannot open shared object" in (failure or ""):  # an extension may count on what torch has loaded
+            importlib.import_module("torch")
+            failure = children.failure(importlib.import_module, name)
+        tell(name, failure)
 
 
 def try_compile(tell: children.Tell, device: str) -> None:

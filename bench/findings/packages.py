@@ -5,12 +5,21 @@ from __future__ import annotations
 import re
 from typing import Iterator
 
+from .. import hardware
 from .case import Case, Finding
 
 _KNOWN_FAILURES = {
     r"No module named 'torch'": "add torch to this environment, or build one: torchkiln build --flavor cu126",
     r"iJIT_NotifyEvent": "this torch needs an older MKL: pin mkl<2024.1",
     r"executable stack": "glibc 2.41 refuses this old torch: use torchkiln's built-in base, or a newer torch",
+    r"undefined symbol: _ZN?K?(2at|3c10|5torch|6caffe2)": (
+        "it was compiled for another torch: name its source in the spec instead of a wheel, and torchkiln compiles it "
+        "for this one; or pin the torch that it is for"
+    ),
+    r"no kernel image": (
+        "it has no code for this GPU: `torchkiln inspect IMAGE --gpu-code` lists what it has, "
+        "and `torchkiln build --gpu-arch` compiles a source package for others"
+    ),
     r"nvJitLink|undefined symbol.*lib(cu|nv)|lib(cu|nv).*undefined symbol": (
         "another CUDA's library won over torch's own: module unload cuda, or unset LD_LIBRARY_PATH"
     ),
@@ -45,6 +54,7 @@ _CONDA_NAMES = {
     "libzbar": "zbar",
 }
 _MIXED = re.compile(r"compiled with different CUDA|torchvision::nms does not exist|libtorchaudio.*undefined symbol")
+_OF_TORCH = re.compile(r"(py|lib)?torch|(nvidia-|cuda|cudnn|libcu|libn[pv]|nccl|libmagma|magma).*")
 _OWN_GPU_CODE = ("xgboost", "lightgbm", "jax", "tensorflow", "cupy", "onnxruntime", "numba")
 
 
@@ -78,8 +88,25 @@ def judge(case: Case) -> Iterator[Finding]:
     if working:
         names = ", ".join(working) if len(working) <= 12 else f"{len(working)} modules"
         yield Finding("packages-import", "ok", f"imported {names}")
+    yield from _missing_gpu_code(case)
     if case.vendor == "AMD":
         yield from _rocm_notes(case)
+
+
+def _missing_gpu_code(case: Case) -> Iterator[Finding]:
+    """torch's own libraries are judged by running them."""
+    gpus = case.architectures(case.vendor) if case.vendor else []
+    for name, code in (case["gpu_code"] or {}).items():
+        lacking = [gpu for gpu in gpus if not hardware.runs_on(code, gpu)]
+        if lacking and not _OF_TORCH.fullmatch(name):
+            message = (
+                f"{name} has code for {' '.join(code)} and none for this GPU ({', '.join(lacking)}), "
+                'so its kernels will fail with "no kernel image is available"'
+            )
+            fix = f"torchkiln build --gpu-arch {','.join(gpus)}"
+            if name not in case["compiled_here"]:
+                fix = f"take a release of {name} that is built for this GPU, or name its source and run: {fix}"
+            yield Finding("extension-arch-not-supported", "warning", message, fix)
 
 
 def _variant(case: Case) -> str:

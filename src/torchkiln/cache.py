@@ -20,6 +20,7 @@ class Bucket(Enum):
 
     DOWNLOADS = "downloads", "downloads", r"[0-9a-f]{64}"
     LAYERS = "layers", "packed packages", r"\.?[0-9a-f]{64}\.layer.*"
+    WHEELS = "wheels", "packages built from source", r"[0-9a-f]{64}"
     BASES = "bases", "base images", r"[0-9a-f]{24}\.sif|[0-9a-f]{64}\.json"
     GIT = "git", "git checkouts", r"[0-9a-f]{16}"
     PROVIDES = "provides", "package listings", r"[0-9a-f]{64}\.json"

@@ -17,6 +17,8 @@ CONDA_NAMES = {"torch": "pytorch", "torchvision": "torchvision", "torchaudio": "
 TRITONS = ("triton", "pytorch-triton", "pytorch-triton-rocm", "triton-rocm")
 # Compiled for one variant, so taken from PyTorch's index when torch is.
 EXTENSIONS = ("xformers", "torchtext", "torchcodec", "torchao", "torchrec", "torch-tensorrt", "fbgemm-gpu")
+# From 13 on, GCC's headers no longer include <cstdint>, which much research code relies on.
+USUAL_GCC = 12
 
 # Later ROCm builds leave their libraries to packages that only come as source.
 _LAST_SELF_CONTAINED_ROCM = Version("7.2")
@@ -45,6 +47,21 @@ class Variant:
     def oldest_driver(self) -> str | None:
         driver: str | None = _TABLES["variants"].get(self.name, {}).get("driver")
         return driver
+
+    @property
+    def nvcc_targets(self) -> range:
+        """Its nvcc compiles for the architectures with these numbers."""
+        return range(self._nvcc["oldest_sm"], self._nvcc["newest_sm"] + 1)
+
+    @property
+    def usual_gcc(self) -> int:
+        """Its CUDA code is compiled with this major version of GCC, which its nvcc accepts."""
+        return min(USUAL_GCC, self._nvcc["gcc"])
+
+    @property
+    def _nvcc(self) -> dict[str, int]:
+        rows: dict[str, dict[str, int]] = _TABLES["nvcc"]
+        return next(row for since, row in reversed(rows.items()) if Version(self.cuda or "99") >= Version(since))
 
     def runs(self, built_for: str) -> bool:
         """Return whether it can load an extension that is built for a variant, or for a major version such as cu12."""

@@ -1,6 +1,7 @@
 """How much of this machine a build may take."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from math import ceil
@@ -29,6 +30,13 @@ def usable_memory(environ: Mapping[str, str], root: Path = Path("/")) -> int | N
     limits = [(_number(environ.get("SLURM_MEM_PER_NODE")) or per_core) << 20]
     limits += [limit for [limit] in _cgroup_values(root, ("memory.max",), ("memory.limit_in_bytes",))]
     return min(filter(None, limits), default=None)
+
+
+def compiler_jobs(environ: Mapping[str, str], cores: int, bytes_each: int) -> int:
+    """Return how many compilers may run at once. The user's MAX_JOBS wins."""
+    free = re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
+    limits = [each // bytes_each for each in (usable_memory(environ), free and int(free[1]) << 10) if each]
+    return _number(environ.get("MAX_JOBS")) or max(1, min([cores, *limits]))
 
 
 def _cgroup_values(root: Path, *choices: tuple[str, ...]) -> Iterator[list[int]]:

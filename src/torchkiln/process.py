@@ -51,10 +51,11 @@ def capture(
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
     on_line: Callable[[str], None] | None = None,
+    merge_stderr: bool = False,
 ) -> ProcessResult:
     """Run a tool and keep its output. If we are interrupted, it ends with all of its children."""
-    pipe = subprocess.PIPE
-    child = _start(argv, env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True)
+    pipe, errors = subprocess.PIPE, subprocess.STDOUT if merge_stderr else subprocess.PIPE
+    child = _start(argv, env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=pipe, stderr=errors, start_new_session=True)
     with child, ThreadPoolExecutor(1) as pool:
         _running.add(child)
         try:
@@ -170,7 +171,7 @@ def _drain(stream: IO[str] | None, on_line: Callable[[str], None] | None) -> str
     for line in stream or ():
         lines.append(line)
         if on_line:
-            on_line(line.strip())
+            on_line(line.rstrip())
     return "".join(lines)
 
 

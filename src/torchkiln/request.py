@@ -40,6 +40,7 @@ class BuildRequest:
         "Build on a registry image, a SIF, an archive or a Dockerfile. It is kept until you give none.", ""
     )
     build_arg: Sequence[str] = _flag("NAME=VALUE for an ARG of that Dockerfile; may be repeated.", ())
+    gpu_arch: str = _flag("Compile CUDA sources for these GPUs: sm_80,sm_90, 8.0 or a100. It is kept until auto.", "")
     compress: str = _flag("gzip, which every runtime opens, or zstd, which is quicker to decompress.", "")
     locked: bool = _flag("Refuse a stale lock instead of refreshing it.", False)
     offline: bool = _flag("Use only the lock and the cache.", False)

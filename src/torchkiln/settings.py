@@ -31,9 +31,11 @@ class Settings:
     glibc: str = "2.28"
     compress: str = "gzip"
     compiler: bool = True
+    nvcc: bool = False
     runtime: str = ""
     jobs: int = 0
     site: str = ""
+    build_env: Mapping[str, str] = field(default_factory=dict)
     sites: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     """These are the user's profiles as they wrote them; cluster/sites.py checks them."""
 
@@ -47,7 +49,8 @@ def load_settings(root: Path, environ: Mapping[str, str]) -> Settings:
         "results_dir": Path("results"),
         "logs_dir": Path("logs"),
     }
-    given, values["sites"] = _read_file(root / FILE_NAME)
+    given, structured = _read_file(root / FILE_NAME)
+    values |= structured
     for key in _PARSERS:
         variable = f"TORCHKILN_{key.upper()}"
         if environ.get(variable):
@@ -71,22 +74,23 @@ def glibc_setting_for(version: str) -> str:
 
 
 def _read_file(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, Any]]:
-    """Return each key's value as text, with its place, and the tables under `sites`."""
+    """Return each key's value as text, with its place, and the values that are tables or lists."""
     if not path.exists():
         return {}, {}
     text = read_text(path, FILE_NAME)
     given: dict[str, tuple[str, str]] = {}
-    sites: dict[str, Any] = {}
+    structured: dict[str, Any] = {}
     for written, value in parse_toml(text, FILE_NAME).items():
         where = str(Origin(FILE_NAME, line_of(text, rf"^[ \t\[\"']*{re.escape(written)}\b")))
         key = written.strip().lower().replace("-", "_")
-        if key == "sites":
-            if not (isinstance(value, dict) and all(isinstance(table, dict) for table in value.values())):
-                raise InputError(f"sites takes one table for each site ({where})", "start each with [sites.NAME]")
-            sites |= value
+        if key in _STRUCTURED:
+            try:
+                structured[key] = _STRUCTURED[key](value)
+            except ValueError as error:
+                raise InputError(f"{key} is not written as it should be ({where})", str(error)) from error
             continue
         if key not in _PARSERS:
-            raise InputError(f"unknown setting {written!r} ({where})", suggest(key, _PARSERS))
+            raise InputError(f"unknown setting {written!r} ({where})", suggest(key, [*_PARSERS, *_STRUCTURED]))
         if key in given:
             raise InputError(f"{key} is set twice ({given[key][1]} and {where})", "keep one of them")
         if isinstance(value, list) and key == "flavor":
@@ -95,7 +99,7 @@ def _read_file(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, Any]]:
             profile = "; a profile goes under [sites.NAME]" if key == "site" else ""
             raise InputError(f"{key} takes a single value ({where})", f'write {key} = "..."{profile}')
         given[key] = (str(value), where)
-    return given, sites
+    return given, structured
 
 
 def _expanded(value: str, environ: Mapping[str, str]) -> str:
@@ -143,6 +147,25 @@ def _count(value: str) -> int:
     return int(_matching("[0-9]+", "write a whole number")(value))
 
 
+def _sites(value: object) -> object:
+    if not (isinstance(value, dict) and all(isinstance(table, dict) for table in value.values())):
+        raise ValueError("it takes one table for each site; start each with [sites.NAME]")
+    return value
+
+
+def _variables(table: object) -> dict[str, str]:
+    if not isinstance(table, dict):
+        raise ValueError('it is a table, with a line NAME = "value" for each variable')
+    for name, value in table.items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise ValueError(f"{name!r} cannot be a variable's name; use letters, digits and underscores")
+        if not isinstance(value, str | int) or isinstance(value, bool) or "\0" in str(value):
+            raise ValueError(f'write the value of {name} in quotes, as the program is to see it: {name} = "..."')
+    return {name: str(value) for name, value in table.items()}
+
+
+_STRUCTURED: dict[str, Callable[[object], object]] = {"sites": _sites, "build_env": _variables}
+"""These have no variable, since their values are not plain text."""
 _PARSERS: dict[str, Callable[[str], object]] = {
     "cache": _path,
     "envs_dir": _path,
@@ -157,6 +180,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "glibc": _matching("|".join(map(re.escape, GLIBCS)), "write 2.17, 2.28 or one of 2.31 to 2.39"),
     "compress": _choice(COMPRESSIONS),
     "compiler": _boolean,
+    "nvcc": _boolean,
     "runtime": str,
     "jobs": _count,
 }

@@ -1,7 +1,7 @@
 """Running uv with the user's network and none of their other options."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import tomli_w
@@ -23,10 +23,13 @@ def run_uv(
     indexes: Sequence[str] = (),
     metadata: Sequence[dict[str, object]] = (),
     env: dict[str, str] | None = None,
+    inherit: bool = True,
+    on_line: Callable[[str], None] | None = None,
 ) -> process.ProcessResult:
     """Run uv in `work`. A package comes from the first of `indexes` that has it, else from PyPI.
 
-    `metadata` is taken on trust for the packages that it names.
+    `metadata` is taken on trust for the packages that it names. Without `inherit`, uv gets none of the user's
+    variables. `on_line` gets each line that it prints, on either stream.
     """
     # In a private file, since any user of a login node can read a command line.
     config = work / "uv.toml"
@@ -34,7 +37,7 @@ def run_uv(
     entries = [{"url": url, "default": default} for url, default in defaults]
     config.write_text(tomli_w.dumps({"index": entries, "dependency-metadata": list(metadata)}), encoding="utf-8")
     no_proxy = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
-    environment = project.mirrors.tool_environment() | {
+    environment = (project.mirrors.tool_environment() if inherit else {}) | {
         **dict.fromkeys(("NO_PROXY", "no_proxy"), f"127.0.0.1,{no_proxy}"),
         "TMPDIR": str(work),
         "UV_CACHE_DIR": str(project.cache.path(Bucket.TOOL_CACHES) / "uv"),
@@ -48,4 +51,4 @@ def run_uv(
         "RAYON_NUM_THREADS": str(project.jobs),
     }
     argv = [find_uv_bin(), "--color", "never", *arguments]
-    return process.capture(argv, env=environment | (env or {}), cwd=work)
+    return process.capture(argv, env=environment | (env or {}), cwd=work, on_line=on_line, merge_stderr=bool(on_line))

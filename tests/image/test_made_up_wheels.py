@@ -111,7 +111,8 @@ def test_a_plain_environment_with_packages_from_everywhere(user, server, tmp_pat
     assert activated.stdout == "[]\nran\n"
     asked = ("build", "--flavor", "cpu", "--format", "env", "--dry-run")
     assert "reuse" in user(*asked, BUILD_NUMBER="77").stdout
-    assert "reuse" not in user(*asked, TORCH_CUDA_ARCH_LIST="9.0").stdout
+    assert "reuse" in user(*asked, CC="/no/gcc", CFLAGS="-O0", CUDA_HOME="/no").stdout
+    assert "reuse" not in user(*asked, FUSED_BUILD_OPS="1").stdout
     assert "secret" not in done.stdout + done.stderr + "".join(user.read_lock("cpu").texts.values())
 
 

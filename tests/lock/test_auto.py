@@ -75,6 +75,32 @@ def test_a_conflict_names_the_lines_and_a_change_that_solves(user):
     assert "hint: change idna==2.0 (requirements.txt:3) to idna==3." in said
 
 
+@pytest.mark.slow
+def test_every_name_that_does_not_exist_gets_its_remedy(user):
+    user.write("requirements.txt", "torch==2.4.1\nPIL\nnumpy\npickle\n")
+    said = user("lock", code=2).stderr
+    assert "no index has pil (requirements.txt:2), pickle (requirements.txt:4)" in said
+    assert "write pillow for pil; remove pickle, which is part of Python" in said
+
+
+def test_pins_that_cannot_use_this_hosts_gpu_get_a_warning(user):
+    user.write("requirements.txt", "torch==2.1.0\n")
+    said = user("lock", "--dry-run", PATH=with_gpu(user, "NVIDIA GeForce RTX 5090, 580.65, 12.0")).stderr
+    assert "no torch within the pins can use this host's NVIDIA GeForce RTX 5090" in said
+
+
+def test_a_companion_of_another_torch_gets_the_one_that_matches(user):
+    user.write("requirements.txt", "torch==2.4.1\ntorchvision==0.15.2\n")
+    assert "(requirements.txt:2) to torchvision==0.19.1" in user("lock", "--dry-run", code=2).stderr
+
+
+def test_moving_the_spec_does_not_change_its_day(user, monkeypatch):
+    commit_on("2022-03-01", user, {"old.txt": "torch\n"}, monkeypatch)
+    (user.folder / "old.txt").unlink()
+    commit_on("2026-10-01", user, {"requirements.txt": "torch\n"}, monkeypatch)
+    assert "as of 2022-03-01" in user("lock", "--dry-run").stderr
+
+
 def test_a_day_that_the_user_gave_never_moves():
     missed = "hint: `a` was filtered by `exclude-newer` to only include packages uploaded before 2021-01-01."
     assert not Cutoff(DAY).move_on(missed)

@@ -200,8 +200,12 @@ def test_source_only_extension(case):
     assert {package.name for package in lock.record.pip if package.from_source} == {"flash-attn", "deepspeed"}
     assert "einops" in pip_side(lock)
     assert "No module named" not in said
-    refusal = case("build", "--flavor", "cu121", code=2, PATH="/nowhere", CUDA_HOME="").stderr
-    assert "flash-attn comes only as source and needs a CUDA 12.1 compiler" in refusal
+    compilers = {each.name: each.version for each in lock.record.builds["flash-attn"].compilers}
+    assert (compilers["cuda-nvcc-impl"][:5], compilers["gxx"][:3]) == ("12.1.", "12.")
+    assert not {"cuda-nvcc-impl", "gxx"} & lock.versions.keys()
+    assert "conda-forge has no nvcc for CUDA 11.8" in case.lock("cu118")[1]
+    refusal = case("build", "--flavor", "cu118", code=2, PATH="/nowhere", CUDA_HOME="").stderr
+    assert "flash-attn comes only as source and needs a CUDA 11.8 compiler" in refusal
     assert "Downloading" not in refusal
 
 

@@ -100,15 +100,17 @@ def test_an_edited_source_file_wins_over_the_images_bytecode(me, far_away):
     )
 
 
-def test_numba_gets_a_cache_only_where_it_has_none(me, far_away):
+@pytest.mark.parametrize(
+    ("name", "folder"), [("NUMBA_CACHE_DIR", "numba"), ("TORCH_EXTENSIONS_DIR", "torch_extensions")]
+)
+def test_compiled_code_gets_a_cache_only_where_it_has_none(me, name, folder):
     def cache(**env):
-        env["APPTAINER_BIND"] = f"{far_away}/data:/opt/env/lib/python3.10/site-packages/numba"
-        return json.loads(me("run", "--image", "cpu", "--", *ENVIRONMENT, **env).stdout).get("NUMBA_CACHE_DIR")
+        return json.loads(me("run", "--image", "cpu", "--", *ENVIRONMENT, **env).stdout).get(name)
 
     homeless = {"APPTAINER_NO_HOME": "1", "APPTAINER_NO_MOUNT": "home,cwd"}
     assert cache() is None
-    assert cache(**homeless) == f"/tmp/torchkiln-numba-{os.getuid()}"
-    assert cache(**homeless, NUMBA_CACHE_DIR="/mine") == "/mine"
+    assert cache(**homeless) == f"/tmp/torchkiln-cache-{os.getuid()}/{folder}"
+    assert cache(**homeless, **{name: "/mine"}) == "/mine"
 
 
 def test_an_image_that_is_older_than_its_spec_says_so(me):

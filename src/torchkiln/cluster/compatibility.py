@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
-from torchkiln.cluster.sinfo import architecture_of
 from torchkiln.errors import InputError
 from torchkiln.flavors import FLAVORS, MAIN_FLAVORS, Flavor, Variant
+from torchkiln.gpu_architectures import architecture_of, runs_on, vendor_of
+from torchkiln.image.manifest import Manifest
 from torchkiln.image.outputs.image import Image
 from torchkiln.project import Project
 from torchkiln.sites import Site, find_site
@@ -50,8 +51,8 @@ def incompatibility_reason(place: Placement, variant: Variant, torch: Version) -
     site, gpus = place.site, place.gpus
     if variant.vendor == "cpu":
         return ""
-    if gpus and variant.vendor not in map(_vendor, gpus.values()):
-        theirs = _VENDORS[_vendor(next(iter(gpus.values())))]
+    if gpus and variant.vendor not in map(vendor_of, gpus.values()):
+        theirs = _VENDORS[vendor_of(next(iter(gpus.values())))]
         return f"{variant.name} is for {_VENDORS[variant.vendor]} GPUs, and those of {site.title} are {theirs}'s"
     if site.driver and variant.oldest_driver and Version(site.driver) < Version(variant.oldest_driver):
         return f"{variant.name} needs driver {variant.oldest_driver}, and {site.title} has {site.driver}"
@@ -101,7 +102,24 @@ def image_problems(place: Placement, image: Image, *, on_gpus: bool = True) -> I
     if manifest := image.manifest:
         if on_gpus:
             yield from torch_problems(place, Variant(manifest.variant), manifest.torch.release)
+            yield from extension_problems(place, manifest)
         yield from format_problems(place.site, type(image), manifest.compress)
+
+
+def extension_problems(place: Placement, manifest: Manifest) -> Iterator[Problem]:
+    """Only what was compiled here is judged, since a prebuilt wheel may hold kernels that it can do without."""
+    gpus = {name: gpu for name, gpu in place.gpus.items() if vendor_of(gpu) == Variant(manifest.variant).vendor}
+    for package in manifest.compiled_here:
+        code = manifest.gpu_code.get(package)
+        if code and (unserved := {name: gpu for name, gpu in gpus.items() if not runs_on(code, gpu)}):
+            listed = " or ".join(f"{name or 'GPU'} ({gpu})" for name, gpu in unserved.items())
+            wanted = ",".join(dict.fromkeys([*manifest.gpu_arch, *unserved.values()]))
+            served = " or ".join(name for name in gpus if name and name not in unserved)
+            yield Problem(
+                f"{package} has no code for the {listed} of {place.site.title}; it is built for {' '.join(code)}",
+                f"{manifest.rebuild_command} --gpu-arch {wanted}"
+                + (f", or ask for --gpu-type {served}" if served else ""),
+            )
 
 
 def refuse(problems: list[Problem]) -> None:
@@ -130,15 +148,6 @@ def _newest(flavor: Flavor) -> tuple[Variant, Version]:
     return flavor.variants[0], Version("0")
 
 
-def _vendor(gpu: str) -> str:
-    return "amd" if gpu.startswith("gfx") else "nvidia"
-
-
 def _serves(variant: Variant, torch: Version, gpu: str) -> bool:
     compiled = variant.architectures(torch)
-    if _vendor(gpu) != variant.vendor or not compiled:
-        return _vendor(gpu) == variant.vendor
-    if variant.rocm:
-        return gpu in compiled
-    # Machine code also runs on later GPUs of its own major version.
-    return any(each[:-1] == gpu[:-1] and each <= gpu for each in compiled)
+    return vendor_of(gpu) == variant.vendor and (not compiled or runs_on(compiled, gpu))

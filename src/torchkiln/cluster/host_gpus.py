@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchkiln import process
 from torchkiln.cluster.compatibility import Placement, best_flavors, incompatibility_reason
-from torchkiln.cluster.sinfo import architecture_of
+from torchkiln.gpu_architectures import architecture_of
 from torchkiln.lock.auto.flavor import Gpus
 from torchkiln.sites import Site
 

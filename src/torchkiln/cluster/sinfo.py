@@ -5,24 +5,7 @@ from typing import Any
 
 import tomli_w
 
-# By the names that sites give their GPU types. The first pattern that matches counts.
-_ARCHITECTURES = {
-    r"k80": "sm_37",
-    r"p100": "sm_60",
-    r"p40|1080": "sm_61",
-    r"v100": "sm_70",
-    r"(?<![a-z])t4|2080": "sm_75",
-    r"a100(?!0)|a30(?!0)": "sm_80",
-    r"a40|a10|a[56]000|3090": "sm_86",
-    r"l4|4090": "sm_89",
-    r"h[12]00": "sm_90",
-    r"b200": "sm_100",
-    r"50[789]0": "sm_120",
-    r"mi[56]0": "gfx906",
-    r"mi100": "gfx908",
-    r"mi2[15]0": "gfx90a",
-    r"mi3[02][05]": "gfx942",
-}
+from torchkiln.gpu_architectures import architecture_of
 
 
 def draft_profile(listing: str) -> dict[str, Any]:
@@ -48,7 +31,3 @@ def draft_profile(listing: str) -> dict[str, Any]:
 def as_toml(name: str, profile: dict[str, Any]) -> str:
     heading = "# Drafted from sinfo. Add the modules, binds and charges that your site's manual gives.\n"
     return heading + tomli_w.dumps({"site": name, "sites": {name: profile}})
-
-
-def architecture_of(kind: str) -> str:
-    return next((gpu for pattern, gpu in _ARCHITECTURES.items() if re.search(pattern, kind.lower())), "")

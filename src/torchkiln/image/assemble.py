@@ -9,23 +9,25 @@ from torchkiln.cache import Bucket
 from torchkiln.conda.install import conda_artifact, install_conda, limit_threads
 from torchkiln.conda.lockfile import CondaPackage
 from torchkiln.conda.toolchain import toolchain
-from torchkiln.files import remove_tree, sha256, sha256_file
+from torchkiln.files import sha256
 from torchkiln.image.assembly import BASE_LAYER, OWN_LAYER, RECORDS_LAYER, Assembly
 from torchkiln.image.base.builtin import BASE_PREFIX, arrange_system, base_packages
 from torchkiln.image.base.checks import check_base
 from torchkiln.image.base.root import unpack_base
+from torchkiln.image.compile.sources import SourceLayers
 from torchkiln.image.formats import linker_cache
 from torchkiln.image.formats.squashfs.codec import Codec
 from torchkiln.image.formats.squashfs.layer import Layer, write_layer
 from torchkiln.image.formats.squashfs.tree import Tree
 from torchkiln.image.manifest import MANIFEST_FILE, PREFIX, RECORDS, Manifest
-from torchkiln.image.packages import contents, source_builds
+from torchkiln.image.packages import contents
 from torchkiln.image.packages.layers import LayerMaker, LayerSource
 from torchkiln.image.packages.shipped import write_files
 from torchkiln.image.packages.staging import Staging
-from torchkiln.image.packages.wheels import install_wheel, pip_artifact
+from torchkiln.image.packages.wheels import install_wheel
 from torchkiln.image.plan import INPUTS_FILE, BuildPlan
 from torchkiln.image.sbom import SBOM_FILE, render_sbom
+from torchkiln.lock.artifacts import pip_artifact
 from torchkiln.project import Project
 
 _DEFINITION = f"Bootstrap: scratch\n# Assembled by torchkiln from the locks in /{RECORDS}/lock.\n"
@@ -33,7 +35,6 @@ _DEFINITION = f"Bootstrap: scratch\n# Assembled by torchkiln from the locks in /
 
 def build_image(project: Project, plan: BuildPlan, *, offline: bool) -> None:
     plan.output.check_host(plan.lock)
-    source_builds.require_gpu_compiler(plan.lock)
     with project.cache.lock_path(plan.path), project.cache.scratch() as work:
         if not plan.output.open(plan.path).is_whole:  # the process that we waited for may have built it
             plan.output.write(project, assemble(project, plan, work.resolve(), offline=offline), plan.path)
@@ -57,7 +58,7 @@ def assemble(
         layers = {} if redo else _custom_base(maker)
         layers |= maker.make(list(_locked_sources(project, plan)))
         if not redo:
-            layers |= _build_from_source(maker, layers)
+            layers |= SourceLayers(maker, layers).make()
         # The lock's order decides which of two packages owns a file.
         order = [
             BASE_LAYER,
@@ -129,29 +130,6 @@ def _conda_source(project: Project, plan: BuildPlan, package: CondaPackage) -> L
     )
 
 
-def _build_from_source(maker: LayerMaker, locked: dict[str, Layer]) -> dict[str, Layer]:
-    """Build a wheel of each package that comes as source, in an unpacked copy of the other layers."""
-    project, plan = maker.project, maker.plan
-    staging = Staging(maker.work / "sources", maker.work / f"sources/root{PREFIX}/bin/python")
-    built: dict[str, Layer] = {}
-    for package in (package for package in plan.lock.record.pip if package.from_source):
-        with project.reporter.stage(f"Building {package.name} from source"):
-            if not built:
-                usable = {name: layer for name, layer in locked.items() if name != BASE_LAYER or plan.builtin_base}
-                source_builds.prepare_environment(project, Tree(usable, maker.codec), staging)
-            wheel = source_builds.build_wheel(project, plan, staging, package, offline=maker.offline)
-            install_wheel(project, plan.lock, staging, wheel, for_image=False)  # the next one's setup.py may import it
-
-        def install(staging: Staging, _: list[Path], wheel: Path = wheel) -> None:
-            install_wheel(project, plan.lock, staging, wheel)
-
-        built |= maker.make(
-            [LayerSource(name=f"pip:{package.name}", inputs=[wheel.name, sha256_file(wheel)], install=install)]
-        )
-    remove_tree(staging.work)
-    return built
-
-
 def _manifest(plan: BuildPlan, tree: Tree) -> Manifest:
     lock = plan.lock
     return Manifest(
@@ -166,6 +144,9 @@ def _manifest(plan: BuildPlan, tree: Tree) -> Manifest:
         torchkiln=plan.version,
         spec=lock.record.inputs,
         build_variables=plan.build_variables,
+        gpu_code=contents.gpu_code(tree),
+        compiled_here=tuple(name for name, build in plan.builds.items() if build.cuda != "no"),
+        gpu_arch=plan.gpu_arch,
         modules=contents.top_modules(tree, lock),
         imports=contents.requested_modules(tree, lock),
         packages=dict(sorted(lock.versions.items())),

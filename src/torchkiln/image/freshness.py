@@ -17,9 +17,7 @@ def warn_if_stale(project: Project, image: Image) -> None:
     if not manifest or image.path != current_path(project, manifest.name, manifest.kind):
         return
     if reason := _reason(project, manifest):
-        options = f" --name {manifest.name}" if manifest.name != manifest.flavor else ""
-        options += f" --format {manifest.kind}" if manifest.kind != "sif" else ""
-        rebuild = f"torchkiln build --flavor {manifest.flavor}{options}"
+        rebuild = manifest.rebuild_command
         project.reporter.warn(f"{project.label(image.path)} is out of date: {reason}; to build it again: {rebuild}")
 
 
@@ -32,7 +30,7 @@ def _reason(project: Project, manifest: Manifest) -> str:
     try:
         lock = store.read_lock(folder, project.label(folder))
         # Settings that were given for one build only must not count as a change.
-        settings = replace(project.settings, glibc=lock.record.glibc, source="auto")
+        settings = replace(project.settings, glibc=lock.record.glibc, nvcc=lock.record.nvcc, source="auto")
         planned = plan.plan_lock(
             replace(project, settings=settings, reporter=Reporter()), LockRequest(name=manifest.name)
         )

@@ -46,7 +46,7 @@ class TorchBuild(Model):
 
 
 class Manifest(Record):
-    added_later: ClassVar = {"spec", "build_variables", "modules"}
+    added_later: ClassVar = {"spec", "build_variables", "modules", "gpu_code", "gpu_arch", "compiled_here"}
 
     name: str
     id: str
@@ -70,6 +70,17 @@ class Manifest(Record):
     """These are all the top-level modules that packages have installed."""
     build_variables: dict[str, str] = Field(default_factory=dict)
     """These variables of the builder's steered the packages that were built from source."""
+    gpu_code: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """Each package whose libraries hold GPU code has the architectures of that code here."""
+    compiled_here: tuple[str, ...] = ()
+    """These packages came as source with GPU code, and were compiled for `gpu_arch`."""
+    gpu_arch: tuple[str, ...] = ()
+
+    @property
+    def rebuild_command(self) -> str:
+        options = f" --name {self.name}" if self.name != self.flavor else ""
+        options += f" --format {self.kind}" if self.kind != "sif" else ""
+        return f"torchkiln build --flavor {self.flavor}{options}"
 
     @property
     def labels(self) -> dict[str, str]:

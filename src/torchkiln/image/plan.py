@@ -1,6 +1,5 @@
 """What a build will be made from, and the id that follows from that."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,32 +10,22 @@ from torchkiln.assets import TOOLCHAIN_LOCK
 from torchkiln.conda.lockfile import read_conda_lock
 from torchkiln.files import fingerprint, sha256
 from torchkiln.image.base.custom import Base
+from torchkiln.image.compile.host import SiteCompiler
 from torchkiln.image.manifest import PREFIX, RECORDS
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.packages.shipped import belongs_in, shipped_files
 from torchkiln.image.store import store_path
-from torchkiln.lock.model import Lock
+from torchkiln.lock.model import Lock, SourceBuild
 from torchkiln.records import Record
 
 # Keys and ids hold these numbers in place of the code. tests/image/test_golden.py fails when one must be raised.
-LAYER_FORMAT = 1
+LAYER_FORMAT = 2
 """Raise this when a package becomes a layer with other bytes."""
-IMAGE_FORMAT = 3
+IMAGE_FORMAT = 4
 """Raise this when the same layers become an image with other bytes."""
+COMPILE_FORMAT = 1
+"""Raise this when the same source and compilers give a wheel with other bytes."""
 INPUTS_FILE = "inputs.json"
-# These are compilers, their flags and paths, GPU architectures, and switches such as DS_BUILD_OPS=1.
-_STEERS_A_BUILD = re.compile(
-    r"(CC|CXX|FC|MPICC|CPATH|LIBRARY_PATH|CUDA_HOME|ROCM_PATH|CMAKE_ARGS|(?!MAKE|MFLAGS)\w*FLAGS"
-    r"|\w+_ARCH(S|ITECTURES|_LIST)?)=.+"
-    r"|(\w+_)?(BUILD|FORCE_CUDA|FORCE_ONLY|USE|WITH|ENABLE)(_\w+)?=(?i:[01]|true|false|on|off)"
-)
-
-
-def steering_variables(lock: Lock, environ: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables that change what a compiler makes of the lock's source packages."""
-    if not any(package.from_source for package in lock.record.pip):
-        return {}
-    return {name: value for name, value in sorted(environ.items()) if _STEERS_A_BUILD.fullmatch(f"{name}={value}")}
 
 
 class BuildInputs(Record):
@@ -62,6 +51,11 @@ class BuildPlan:
     compiler: bool = True
     base: Base | None = None
     build_variables: dict[str, str] = field(default_factory=dict)
+    builds: Mapping[str, SourceBuild] = field(default_factory=dict)
+    gpu_arch: tuple[str, ...] = ()
+    site_compiler: SiteCompiler | None = None
+    as_a_job: str = ""
+    """This command runs the same build as a job. It is only advice, and no input."""
     version: str = __version__
     shipped: dict[str, bytes] = field(default_factory=shipped_files)
 
@@ -97,8 +91,13 @@ class BuildPlan:
         if not self.output.has_base:  # a plain environment works only where it was built
             options["folder"] = fingerprint(str(self.out_dir.resolve()))
         options |= {f"${name}": value for name, value in sorted(self.build_variables.items())}
+        formats = {"layer": LAYER_FORMAT, "image": IMAGE_FORMAT}
+        if self.lock.sources:
+            formats["compile"] = COMPILE_FORMAT
+            options["gpu_arch"] = ",".join(self.gpu_arch)
+            options["site_compiler"] = self.site_compiler.identity if self.site_compiler else ""
         return BuildInputs(
-            formats={"layer": LAYER_FORMAT, "image": IMAGE_FORMAT},
+            formats=formats,
             options={**options, "compiler": self.has_compiler, "base": self.base.identity if self.base else None},
             files={path: sha256([content]) for path, content in sorted((self.lock_files | self.own_files).items())},
         )

@@ -81,6 +81,17 @@ class Channels:
         preferred = [
             next((r for r in listed[name] if r.file_name.startswith(start)), None) for name, start in old.items()
         ]
+        solution = self.solve(specs, virtual, [record for record in preferred if record], day)
+        return [f"{record.name.normalized} =={record.version} {record.build}" for record in solution]
+
+    def solve(
+        self,
+        specs: Sequence[str],
+        virtual: dict[str, str],
+        preferred: Sequence[rattler.RepoDataRecord] = (),
+        day: date | None = None,
+    ) -> list[rattler.RepoDataRecord]:
+        """Return rattler's solution, or nothing if there is none."""
         host = [
             rattler.GenericVirtualPackage(
                 rattler.PackageName(name), rattler.Version(version), rattler.BuildString(build or "0")
@@ -88,13 +99,13 @@ class Channels:
             for name, (version, _, build) in ((name, value.partition(" ")) for name, value in virtual.items())
         ]
         try:
-            solution = self._ask(
+            return self._ask(
                 lambda gateway: rattler.solve(
                     self.urls,
                     specs,
                     gateway,
                     self._subdirs,
-                    locked_packages=[record for record in preferred if record],
+                    locked_packages=preferred,
                     virtual_packages=host,
                     exclude_newer=datetime.combine(day, time.max, timezone.utc) if day else None,
                     timestamp_policy="allow-missing",
@@ -103,7 +114,6 @@ class Channels:
             )
         except SolverError:
             return []
-        return [f"{record.name.normalized} =={record.version} {record.build}" for record in solution]
 
     def _ask(self, question: Callable[[rattler.Gateway], Coroutine[Any, Any, T]]) -> T:
         _ = self.urls

@@ -11,7 +11,7 @@ from torchkiln.errors import StaleLock
 from torchkiln.files import write_atomic
 from torchkiln.limits import usable_memory
 from torchkiln.lock import store
-from torchkiln.lock.model import CONDA_FILE, Lock, changes
+from torchkiln.lock.model import Lock, changes
 from torchkiln.lock.plan import LockPlan
 from torchkiln.platforms import host_platform
 from torchkiln.process import in_parallel
@@ -49,11 +49,15 @@ def _ensure_lock(project: Project, plan: LockPlan) -> tuple[LockPlan, Lock]:
     if plan.existing and not plan.stale_reason:
         return plan, amend_lock(project, plan, plan.existing, spec=plan.choice)  # another file may hold the same spec
     from torchkiln.lock.attempts import solve_plan  # slow to import, and seldom needed
+    from torchkiln.lock.builds.solver import solve_builds
 
     host_platform()
     project.reporter.note(f"locking {plan.name}: {plan.stale_reason}")
     with project.cache.shared_lock(), project.cache.scratch() as work:
         done, lock = solve_plan(project, plan, work)
+        if lock.sources:
+            builds = solve_builds(project, lock, done.existing if done.keep_versions else None, work)
+            lock = store.with_fields(lock, builds=builds)
     _write(project, done, lock)
     if done.existing:
         differences = changes(done.existing.versions, lock.versions)
@@ -64,7 +68,7 @@ def _ensure_lock(project: Project, plan: LockPlan) -> tuple[LockPlan, Lock]:
 def amend_lock(project: Project, plan: LockPlan, lock: Lock, **fields: object) -> Lock:
     """Change what lock.json records beside the packages."""
     if any(getattr(lock.record, name) != value for name, value in fields.items()):
-        lock = store.render_lock(lock.record.model_copy(update=fields), lock.texts[CONDA_FILE], lock.label)
+        lock = store.with_fields(lock, **fields)
         _write(project, plan, lock)
     return lock
 

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from datetime import date
-from typing import ClassVar
+from typing import ClassVar, Literal
 
+from packaging.version import Version
 from pydantic import Field
 
 from torchkiln.conda.lockfile import CondaPackage
@@ -14,6 +15,8 @@ from torchkiln.records import Model, Record
 RECORD_FILE = "lock.json"
 CONDA_FILE = "conda-lock.yml"
 PIP_FILE = "requirements.txt"
+NVCC = "cuda-nvcc-impl"
+"""This conda package is nvcc without the activation scripts."""
 
 
 class PipPackage(Model):
@@ -44,6 +47,33 @@ class PipPackage(Model):
         return f"{self.name} @ {self.url}" if self.url else f"{self.name}=={self.version}"
 
 
+class LockedFile(Model):
+    """A compiler's conda package, or a build requirement from PyPI."""
+
+    name: str
+    version: str
+    file: str
+    """This is a conda package's address, or the name of a file on PyPI."""
+    sha256: str = Field(pattern="^[0-9a-f]{64}$")
+
+
+class SourceBuild(Model):
+    """All that one source package is built with. None of it enters the image."""
+
+    source: str
+    """This is the sha256 of the archive, or the hash of the folder or the git address, that was surveyed."""
+    cuda: Literal["no", "optional", "required"] = "no"
+    cuda_files: int = 0
+    uses: tuple[str, ...] = ()
+    """It is built against these packages of the lock, such as torch."""
+    requires: tuple[LockedFile, ...] = ()
+    compilers: tuple[LockedFile, ...] = ()
+
+    @property
+    def has_nvcc(self) -> bool:
+        return any(package.name == NVCC for package in self.compilers)
+
+
 class SpecChoice(Model):
     path: str
     extras: tuple[str, ...] = ()
@@ -51,7 +81,7 @@ class SpecChoice(Model):
 
 
 class LockRecord(Record):
-    added_later: ClassVar = {"seals", "wider_inputs", "automatic", "as_of_is_preferred"}
+    added_later: ClassVar = {"seals", "wider_inputs", "automatic", "as_of_is_preferred", "builds", "gpu_arch", "nvcc"}
 
     flavor: str
     variant: str
@@ -77,6 +107,12 @@ class LockRecord(Record):
     """This counts the locks that `auto` has made here, up to this one. The highest is the project's own."""
     wider_inputs: str | None = None
     """This is `inputs` for what older locks were not made from, such as a uv.lock, and so are not held to."""
+    builds: dict[str, SourceBuild] = Field(default_factory=dict)
+    """Each package that comes as source has one, unless the lock is from before they were recorded."""
+    gpu_arch: tuple[str, ...] = ()
+    """--gpu-arch last chose these."""
+    nvcc: bool = False
+    """This is the setting of that name."""
     seals: dict[str, str] | None = None
     """This has a hash of each entry of the other two files, which ties them to this one. Older locks lack it."""
 
@@ -105,6 +141,14 @@ class Lock:
     @property
     def python_series(self) -> str:
         return ".".join(self.record.python.split(".")[:2])
+
+    @property
+    def sources(self) -> list[PipPackage]:
+        return [package for package in self.record.pip if package.from_source]
+
+    @property
+    def torch_release(self) -> Version:
+        return Version(Version(self.record.torch["torch"]).base_version)
 
     @property
     def versions(self) -> dict[str, str]:

@@ -127,6 +127,8 @@ def _stale_reason(project: Project, plan: LockPlan, spec: Spec) -> str | None:
         return f"its torch is from {old.source}, not {plan.source}"
     if (old.flavor, old.as_of, old.glibc) != (plan.flavor.name, plan.as_of, project.settings.glibc):
         return "its flavor, date or glibc differs"
+    if old.nvcc != project.settings.nvcc and plan.flavor.vendor == "nvidia":
+        return "the setting nvcc has changed"
     if old.inputs != plan.inputs:
         return f"{plan.choice.path} has changed"
     if old.wider_inputs not in (None, spec.wider_digest):

@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
+
+from packaging.version import Version
 
 from torchkiln.conda.install import limit_threads
 from torchkiln.conda.lockfile import parse_conda_lock
@@ -11,14 +14,15 @@ from torchkiln.errors import KilnError, Unavailable, Unsatisfiable
 from torchkiln.flavors import CONDA_NAMES, CORE
 from torchkiln.lock import store
 from torchkiln.lock.channels import Channels
-from torchkiln.lock.model import CONDA_FILE, Lock, LockRecord
+from torchkiln.lock.model import CONDA_FILE, Lock, LockRecord, PipPackage
 from torchkiln.lock.plan import LockPlan
-from torchkiln.lock.solve import glibc
+from torchkiln.lock.solve import cuda_tools, glibc
 from torchkiln.lock.solve.cutoff import Cutoff
 from torchkiln.lock.solve.index_relay import relaying
 from torchkiln.lock.solve.other_indexes import OtherIndexes
 from torchkiln.lock.solve.pip_solver import PipSolver
 from torchkiln.lock.solve.solver import Solution, Solver
+from torchkiln.lock.solve.unknown_names import blame_unknown_names
 from torchkiln.lock.torch import advice
 from torchkiln.lock.torch.candidates import CandidateSet
 from torchkiln.lock.torch.preferences import as_of_day
@@ -26,10 +30,12 @@ from torchkiln.lock.torch.selection import select_source
 from torchkiln.lock.torch.sources import TITLES
 from torchkiln.net.urls import redact
 from torchkiln.project import Project
-from torchkiln.spec.model import Spec, summarize
+from torchkiln.spec.model import CondaItem, Spec, summarize
 from torchkiln.spec.neighbours import behind_the_spec
+from torchkiln.spec.pip_syntax import wheel_identity
 from torchkiln.spec.rewrite import drop_site_tags
 from torchkiln.spec.rules import matches
+from torchkiln.target import PYTHONS, Target
 from torchkiln.text import brief
 
 
@@ -48,6 +54,8 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec, work: Path, *, thorou
     names = [item.name for item in spec.pip if item.name and not item.url]
     others = OtherIndexes(project, spec.of_kind("index", "links"), [*names, *CORE])
     spec = drop_site_tags(spec, others.lists_version)
+    if project.settings.nvcc:
+        spec = replace(spec, cuda_tools=[*spec.cuda_tools, CondaItem("cuda-nvcc", "", cuda_tools.SETTING)])
     for line in summarize(spec.notes):
         reporter.note(line)
     previous = plan.existing if plan.keep_versions else None
@@ -67,6 +75,7 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec, work: Path, *, thorou
                 choices, thorough=thorough
             )
         except Unsatisfiable as error:
+            blame_unknown_names(others, spec, error)
             glibc.blame_glibc(project, others, spec, {choice.python for choice in choices}, error)
             if selection.silent and re.search(r"\btorch\b", error.detail):
                 reporter.warn(f"{selection.silent[0]}; so torch was sought on {TITLES[selection.source]}")
@@ -91,6 +100,8 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec, work: Path, *, thorou
         as_of_is_preferred=plan.as_of_is_preferred,
         automatic=plan.automatic.number if plan.automatic else previous.record.automatic if previous else 0,
         wider_inputs=spec.wider_digest,
+        nvcc=project.settings.nvcc,
+        gpu_arch=plan.existing.record.gpu_arch if plan.existing and plan.existing.record.flavor == flavor.name else (),
     )
     lock = store.seal(store.render_lock(record, solution.conda_text, project.label(plan.folder)))
     if not plan.automatic:
@@ -152,9 +163,23 @@ def _report(project: Project, solution: Solution, others: OtherIndexes, names: S
     for package in (package for package in built if not package.url):
         if newer := glibc.glibc_needed(project, others, {solution.choice.python}, package.name, f"=={package.version}"):
             reporter.note(f"{package.name} has a wheel for a newer glibc; to use it, {glibc.advice(newer)}")
+        elif python := _last_python_with_wheel(project, others, package, solution.choice.python):
+            reporter.warn(
+                f"{package.name} {package.version} has wheels only up to Python {python}, and seldom compiles for "
+                f"{solution.choice.python}; pin python={python}, or allow a later {package.name}"
+            )
     public = [package.name for package in solution.pip if package.index == "pypi" and package.name in names]
     for index in (index for index, hides_absence in others.general.items() if hides_absence and public):
         reporter.warn(
             f"{redact(index.url)} ({index.origin}) answers 403 even for a name that does not exist, so a refusal "
             f"cannot be told from absence; check that these are meant to come from PyPI: {brief(public, 20)}"
         )
+
+
+def _last_python_with_wheel(project: Project, others: OtherIndexes, package: PipPackage, python: str) -> str:
+    links = others.files_of(package.name)
+    wheels = [link.filename for link in links if wheel_identity(link.url) == (package.name, package.version)]
+    older = sorted((each for each in PYTHONS if Version(each) < Version(python)), key=Version, reverse=True)
+    return next(
+        (each for each in older if Target(project.platform, each, project.settings.glibc).best_wheel(wheels)), ""
+    )

@@ -51,7 +51,11 @@ def render_lock(record: LockRecord, conda_text: str, label: str) -> Lock:
 
 def seal(lock: Lock) -> Lock:
     """Return the lock with its other two files tied to lock.json."""
-    return render_lock(lock.record.model_copy(update={"seals": seals_of(lock)}), lock.texts[CONDA_FILE], lock.label)
+    return with_fields(lock, seals=seals_of(lock))
+
+
+def with_fields(lock: Lock, **fields: object) -> Lock:
+    return render_lock(lock.record.model_copy(update=fields), lock.texts[CONDA_FILE], lock.label)
 
 
 def refuse_foreign_files(folder: Path, label: str) -> None:

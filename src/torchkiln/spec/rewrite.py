@@ -138,13 +138,13 @@ def _conda(spec: Spec, item: CondaItem) -> None:
             spec.notes.append(Note("rewrote", what, _OWNS_TORCH, item.origin))
     elif item.name == "python":
         spec.python.append(python_pin(pip_ranges(item), item.origin))
-    elif matches("conda.cuda_tools", item.name) and not spec.exported:
-        _hint(spec, "cuda" + item.version.lstrip("=") if item.name.startswith("cuda-") else "", str(item), item.origin)
+    elif matches("conda.cuda_compiler", item.name) or (matches("conda.cuda_tools", item.name) and not spec.exported):
+        _hint(spec, "cuda" + item.version.lstrip("=") if item.name.startswith("cuda") else "", str(item), item.origin)
         spec.cuda_tools.append(item)
     elif matches("conda.cuda", item.name):
         if item.name == "cpuonly" or item.build == "cpu":
             spec.hints.append(Hint("cpu", item.name, item.origin))
-        elif item.name in ("cudatoolkit", "pytorch-cuda", "cuda-version", "cuda", "cuda-toolkit"):
+        elif item.name in ("cudatoolkit", "pytorch-cuda", "cuda-version"):
             _hint(spec, "cuda" + item.version.lstrip("="), str(item), item.origin)
         drop(_OWNS_TORCH if item.name in ("cpuonly", "pytorch-mutex", "libtorch") else _OWNS_CUDA)
     elif matches("conda.foreign", item.name):

@@ -49,6 +49,9 @@ class Pairing:
 PAIRINGS = {name: Pairing(**row) for name, row in _TABLES["pairings"].items()}
 LIMITS = [Limit(**row) for row in _TABLES["limits"]]
 LIBRARIES = [Libraries(**row) for row in _TABLES["libraries"]]
+CUDA_HEADERS: list[str] = _TABLES["conda"]["cuda_headers"].split()
+COMPILER_MEMORY: dict[str, int] = _TABLES["pip"]["compiler_memory"]
+COMMON: list[str] = _TABLES["pip"]["common"].split()
 MODULES: dict[str, str] = _TABLES["pip"]["modules"]
 OPENCV: list[str] = _TABLES["pip"]["opencv"].split()
 RENAMED: dict[str, str] = _TABLES["pip"]["renamed"]

@@ -5,9 +5,7 @@ import shlex
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-
-from packaging.version import Version
+from dataclasses import dataclass, replace
 
 from torchkiln.assets import STARTER
 from torchkiln.cluster import compatibility
@@ -17,18 +15,22 @@ from torchkiln.files import ignore_in_git
 from torchkiln.image import store
 from torchkiln.image.base.choice import BUILTIN, choose_base, remember_base
 from torchkiln.image.base.custom import Base, find_base
+from torchkiln.image.compile import host
 from torchkiln.image.outputs.image import Image
-from torchkiln.image.plan import BuildPlan, steering_variables
+from torchkiln.image.plan import BuildPlan
 from torchkiln.lock.ensure import amend_lock, ensure_locks, require_fresh
 from torchkiln.lock.model import Lock
 from torchkiln.lock.plan import LockPlan
+from torchkiln.lock.store import with_fields
 from torchkiln.project import Project
 from torchkiln.request import BuildRequest, one_of, parse_assignments
 from torchkiln.results.check import Check, check_image
 from torchkiln.results.store import mark_results_folder
 from torchkiln.runtime.container import container_spec
 from torchkiln.settings import COMPRESSIONS
+from torchkiln.sites import Site
 from torchkiln.spec.imports import Import, third_party_imports
+from torchkiln.workflows.gpu_targets import asked_targets, choose_targets
 from torchkiln.workflows.lock import plan_locks
 
 _BUILD_JOB = ResourceRequest(seconds=1800)
@@ -47,7 +49,10 @@ class BuildResult:
 class BuildWorkflow:
     """Making one refuses whatever can be known to fail. `describe` and `run` then follow the same plans."""
 
-    def __init__(self, project: Project, request: BuildRequest) -> None:
+    def __init__(
+        self, project: Project, request: BuildRequest, command: Sequence[str] = ("torchkiln", "build")
+    ) -> None:
+        """`command` is how the user asked for this, and is repeated in advice."""
         self.project, self.request, self.frozen = project, request, request.locked or request.offline
         self.output = store.OUTPUTS[one_of("--format", request.format, list(store.OUTPUTS))]
         self.compress = one_of("--compress", request.compress or project.settings.compress, COMPRESSIONS)
@@ -59,6 +64,15 @@ class BuildWorkflow:
         self.build_args = parse_assignments("--build-arg", request.build_arg)
         self.bases = {plan.name: self._base_of(plan) for plan in self.lock_plans}
         self.place = compatibility.find_placement(project, request.lock.site, request.lock.gpu_type)
+        self.as_a_job = _as_a_job(self.place.site, command)
+        for_gpus = [plan for plan in self.lock_plans if plan.flavor.vendor != "cpu"]
+        for plan in for_gpus or self.lock_plans:
+            asked_targets(request.gpu_arch, plan.flavor.variants[0])
+        site = self.place.site
+        if not (site.heavy_work_on_login or "SLURM_JOB_ID" in os.environ):
+            project.reporter.warn(
+                f"{site.title} forbids heavy work on login nodes. If this is one, build in a job:\n  {self.as_a_job}"
+            )
         if self.output.runtime != "docker":  # which is built for elsewhere
             self._check_site(compatibility.format_problems(self.place.site, self.output, self.compress))
         for plan in self.lock_plans:
@@ -79,7 +93,7 @@ class BuildWorkflow:
         elif self.bases[plan.name] or self.output.runtime == "docker":  # only a registry or the daemon could say more
             steps.append(f"build {path}")
         else:
-            stored = self._plan(plan.name, plan.existing, None).path
+            stored = self._plan(plan.name, self._with_gpu_arch(plan.existing), None).path
             steps.append(f"{'reuse' if self.output.open(stored).is_whole else 'build'} {label(stored)} as {path}")
         return {"name": plan.name, "path": path, "steps": steps}
 
@@ -92,6 +106,8 @@ class BuildWorkflow:
                 self.bases[lock_plan.name] = self._base_of(lock_plan)
             if lock_plan.stale_reason:
                 self._check_torch(lock)
+            if (chosen := self._with_gpu_arch(lock)) is not lock:
+                lock = amend_lock(project, lock_plan, lock, gpu_arch=chosen.record.gpu_arch)
             base = None
             if argument := self.bases[lock_plan.name]:
                 base = find_base(project, argument, lock.record.bases, self.build_args, frozen=self.frozen)
@@ -101,22 +117,6 @@ class BuildWorkflow:
                 result = self._build(self._plan(lock_plan.name, lock, base), start)
             yield result
             start = time.monotonic()
-
-    def warn_of_login_node(self, command: Sequence[str]) -> None:
-        """Where a site forbids heavy work on its login nodes, say how to run `command` as a job."""
-        site = self.place.site
-        if site.heavy_work_on_login or "SLURM_JOB_ID" in os.environ:
-            return
-        options = dict(allocate(site, _BUILD_JOB, wants_gpu=False, interactive=True).options)
-        if partition := site.cpu_partition or site.interactive_partition or site.partition:
-            options["--partition"] = partition
-        if site.gpu_request != "none" and not {"--mem", "--cpus-per-task"} & set(site.rejects):
-            options |= {"--cpus-per-task": "4", "--mem": "8G"}
-        steps = " && ".join([*(f"module load {shlex.quote(name)}" for name in site.modules), shlex.join(command)])
-        job = shlex.join(["sbatch", *as_arguments(options.items()), "--wrap", steps])
-        self.project.reporter.warn(
-            f"{site.title} forbids heavy work on login nodes. If this is one, build in a job:\n  {job}"
-        )
 
     def _base_of(self, plan: LockPlan) -> str:
         project, given = self.project, self.request.base
@@ -132,17 +132,47 @@ class BuildWorkflow:
                 )
         return base
 
+    def _with_gpu_arch(self, lock: Lock) -> Lock:
+        """Return the lock as it is once it remembers --gpu-arch."""
+        if self.frozen or not (self.request.gpu_arch and lock.sources) or lock.variant.vendor == "cpu":
+            return lock
+        targets = asked_targets(self.request.gpu_arch, lock.variant)
+        return lock if targets == lock.record.gpu_arch else with_fields(lock, gpu_arch=targets)
+
     def _plan(self, name: str, lock: Lock, base: Base | None) -> BuildPlan:
-        out_dir, compiler = self.project.settings.out_dir, self.project.settings.compiler
-        return BuildPlan(
+        settings = self.project.settings
+        plan = BuildPlan(
             name=name,
             lock=lock,
             output=self.output,
-            out_dir=out_dir,
+            out_dir=settings.out_dir,
             compress=self.compress,
-            compiler=compiler,
+            compiler=settings.compiler,
             base=base,
-            build_variables=steering_variables(lock, os.environ),
+        )
+        plan = self._with_source_builds(plan) if lock.sources else plan
+        if self.request.gpu_arch and not plan.gpu_arch and lock.variant.vendor != "cpu":
+            self.project.reporter.note("--gpu-arch changes nothing, since no package has GPU code to compile")
+        return plan
+
+    def _with_source_builds(self, plan: BuildPlan) -> BuildPlan:
+        from torchkiln.lock.builds.solver import builds_of  # slow to import
+
+        project, lock = self.project, plan.lock
+        builds, own = builds_of(project, lock, offline=self.request.offline), project.settings.build_env
+        ignored = [name for name in host.ignored_variables(os.environ) if name not in own]
+        if ignored and any(build.compilers for build in builds.values()):
+            project.reporter.note(
+                f"the locked compilers are used, without your {', '.join(ignored)}; [build_env] sets any"
+            )
+        has_cuda = any(build.cuda != "no" for build in builds.values())
+        return replace(
+            plan,
+            builds=builds,
+            build_variables=host.switches(os.environ) | dict(own),
+            site_compiler=host.find_site_compiler(lock, builds),
+            gpu_arch=choose_targets(project, lock, self.request.gpu_arch, self.place) if has_cuda else (),
+            as_a_job=self.as_a_job,
         )
 
     def _build(self, plan: BuildPlan, start: float) -> BuildResult:
@@ -167,8 +197,7 @@ class BuildWorkflow:
         return BuildResult(plan, image, check, reused, time.monotonic() - start, missing)
 
     def _check_torch(self, lock: Lock) -> None:
-        release = Version(Version(lock.record.torch["torch"]).base_version)
-        self._check_site(compatibility.torch_problems(self.place, lock.variant, release))
+        self._check_site(compatibility.torch_problems(self.place, lock.variant, lock.torch_release))
 
     def _check_site(self, problems: Iterable[compatibility.Problem]) -> None:
         """A site that was only detected need not be where the image will run, so its problems are only noted."""
@@ -177,3 +206,13 @@ class BuildWorkflow:
             compatibility.refuse(found)
         for problem in found:
             self.project.reporter.note(f"not for this site: {problem.message}; {problem.fix}")
+
+
+def _as_a_job(site: Site, command: Sequence[str]) -> str:
+    options = dict(allocate(site, _BUILD_JOB, wants_gpu=False, interactive=True).options)
+    if partition := site.cpu_partition or site.interactive_partition or site.partition:
+        options["--partition"] = partition
+    if site.gpu_request != "none" and not {"--mem", "--cpus-per-task"} & set(site.rejects):
+        options |= {"--cpus-per-task": "4", "--mem": "16G"}
+    steps = " && ".join([*(f"module load {shlex.quote(name)}" for name in site.modules), shlex.join(command)])
+    return shlex.join(["sbatch", *as_arguments(options.items()), "--wrap", steps])

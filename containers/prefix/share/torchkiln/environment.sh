@@ -4,24 +4,39 @@ export CONDA_PREFIX
 export PATH="$CONDA_PREFIX/bin:$PATH"
 export PYTHONNOUSERSITE=1
 
-# numba stops if it can cache neither beside its code nor in the home folder.
-torchkiln_numba_cache() {
-    # While Apptainer reads this file the user's own variables are hidden in __exported_env__, and must not be replaced.
-    case "${NUMBA_CACHE_DIR:+NUMBA_CACHE_DIR=}${XDG_CACHE_HOME:+XDG_CACHE_HOME=}${__exported_env__:-}" in
-    *NUMBA_CACHE_DIR=* | *XDG_CACHE_HOME=*) return 0 ;;
-    esac
-    set -- "${HOME:-/nowhere}/.cache" "/tmp/torchkiln-numba-$(id -u)"
-    [ -e "$1" ] || set -- "${HOME:-/nowhere}" "$2"
-    # Apptainer's own `test` takes no folder for writable. Someone else's folder in /tmp could feed us their code.
-    if ! env test -w "$1" && { mkdir -m 700 "$2" 2>/dev/null || env test -O "$2"; }; then
-        export NUMBA_CACHE_DIR="$2"
-    fi
+# While Apptainer reads this file the user's own variables are hidden in __exported_env__, and must not be replaced.
+torchkiln_is_set() {
+    case "
+${__exported_env__:-}" in *"
+$1="*) return 0 ;; esac
+    eval "[ -n \"\${$1:-}\" ]"
 }
-for torchkiln_numba in "$CONDA_PREFIX"/lib/python3*/site-packages/numba; do
-    [ ! -e "$torchkiln_numba" ] || torchkiln_numba_cache
-done
-unset torchkiln_numba
-unset -f torchkiln_numba_cache
+
+# Sets torchkiln_cache to a folder of this user's own in /tmp, if the usual place for caches cannot be written.
+torchkiln_spare_cache() {
+    ! torchkiln_is_set XDG_CACHE_HOME || return 1
+    set -- "${HOME:-/nowhere}/.cache"
+    [ -e "$1" ] || set -- "${HOME:-/nowhere}"
+    # Apptainer's own `test` takes no folder for writable. Someone else's folder in /tmp could feed us their code.
+    ! env test -w "$1" || return 1
+    torchkiln_cache=/tmp/torchkiln-cache-$(id -u)
+    mkdir -m 700 "$torchkiln_cache" 2>/dev/null || env test -O "$torchkiln_cache"
+}
+
+if torchkiln_spare_cache; then
+    torchkiln_is_set NUMBA_CACHE_DIR || export NUMBA_CACHE_DIR="$torchkiln_cache/numba"
+    torchkiln_is_set TORCH_EXTENSIONS_DIR || export TORCH_EXTENSIONS_DIR="$torchkiln_cache/torch_extensions"
+fi
+
+# torch does not search conda's layout of CUDA, nor the headers that come with its own wheels.
+if [ -e "$CONDA_PREFIX/bin/nvcc" ]; then
+    export CUDA_HOME="$CONDA_PREFIX"
+    for torchkiln_folder in "$CONDA_PREFIX"/targets/* "$CONDA_PREFIX"/lib/python3.*/site-packages/nvidia/*; do
+        [ ! -d "$torchkiln_folder/include" ] || export CPATH="${CPATH:+$CPATH:}$torchkiln_folder/include"
+    done
+fi
+unset torchkiln_cache torchkiln_folder
+unset -f torchkiln_is_set torchkiln_spare_cache
 
 # Packages such as GDAL and OpenJDK set their variables here.
 for torchkiln_script in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do

@@ -15,8 +15,8 @@ def build(project: Project, request: BuildRequest, json: bool = False, dry_run: 
     from torchkiln.cli.views.summary import build_facts, show_summary
     from torchkiln.workflows.build import BuildWorkflow
 
-    workflow = BuildWorkflow(project, request)
-    workflow.warn_of_login_node([program_name(), *sys.argv[sys.argv.index("build") if "build" in sys.argv else 1 :]])
+    words = sys.argv[sys.argv.index("build") if "build" in sys.argv else 1 :]
+    workflow = BuildWorkflow(project, request, [program_name(), *words])
     if dry_run:
         plans = [workflow.describe(plan) for plan in workflow.lock_plans]
         show_result(json, {"builds": plans}, "\n".join(f"would {' and '.join(plan['steps'])}" for plan in plans))

@@ -8,8 +8,15 @@ from torchkiln.project import Project
 _MOST_SHOWN = 50
 
 
-@command("image", packages="List every package.", sbom="Print its bill of materials, as CycloneDX JSON.")
-def inspect(project: Project, image: str, packages: bool = False, sbom: bool = False, json: bool = False) -> None:
+@command(
+    "image",
+    packages="List every package.",
+    sbom="Print its bill of materials, as CycloneDX JSON.",
+    gpu_code="List the GPUs that each package's libraries hold code for.",
+)
+def inspect(
+    project: Project, image: str, packages: bool = False, sbom: bool = False, json: bool = False, gpu_code: bool = False
+) -> None:
     """Show what an image holds, without running it."""
     from torchkiln.cli.views import listings
     from torchkiln.image.sbom import SBOM_FILE
@@ -21,6 +28,8 @@ def inspect(project: Project, image: str, packages: bool = False, sbom: bool = F
         raise InputError(
             f"{label} has no torchkiln manifest, or is cut short", "`apptainer inspect` reads other images"
         )
+    if gpu_code and "gpu_code" in found.manifest.absent_fields:
+        raise InputError(f"{label} is from before GPU code was recorded", found.manifest.rebuild_command)
     if sbom:
         print(found.read_record(SBOM_FILE).decode(), end="")
     elif json:
@@ -28,6 +37,8 @@ def inspect(project: Project, image: str, packages: bool = False, sbom: bool = F
             found.manifest.model_dump(mode="json", exclude=found.manifest.absent_fields)
             | {"path": label, "bytes": found.size}
         )
+    elif gpu_code:
+        listings.show_gpu_code(found.manifest)
     else:
         listings.show_manifest(label, found.size, found.manifest, packages=packages)
 

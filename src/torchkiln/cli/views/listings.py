@@ -79,6 +79,15 @@ def show_manifest(label: str, size: int, manifest: Manifest, *, packages: bool) 
         show("\n".join(f"{name} {version}" for name, version in manifest.packages.items()))
 
 
+def show_gpu_code(manifest: Manifest) -> None:
+    code = {name: manifest.gpu_code.get(name, ("none",)) for name in (*manifest.compiled_here, *manifest.gpu_code)}
+    for name, architectures in sorted(code.items()):
+        shown = " ".join(f"{each} (PTX)" if each.startswith("compute") else each for each in architectures)
+        show(f"{name:<28} {'built here' if name in manifest.compiled_here else 'prebuilt':<10}  {shown}")
+    if not code:
+        show("No package holds GPU code.")
+
+
 def finding_text(finding: Finding) -> str:
     return f"{finding.level}: {finding.message} [{finding.id}]" + (f"\n  fix: {finding.fix}" if finding.fix else "")
 

@@ -51,6 +51,11 @@ def top_modules(tree: Tree, lock: Lock) -> tuple[str, ...]:
     return tuple(sorted({name for name in names if name.isidentifier()}))
 
 
+def gpu_code(tree: Tree) -> dict[str, tuple[str, ...]]:
+    layers = zip(tree.names, tree.layers, strict=True)
+    return dict(sorted((name.removeprefix("pip:"), tuple(layer.gpu_code)) for name, layer in layers if layer.gpu_code))
+
+
 def module_clashes(tree: Tree, lock: Lock) -> Iterator[str]:
     """Describe each module that two packages install, as onnxruntime and onnxruntime-gpu do."""
     site, owners = f"{site_packages(lock)}/", dict[str, str]()

@@ -14,6 +14,7 @@ from torchkiln.conda.install import conda_artifact, install_conda
 from torchkiln.conda.lockfile import dependency_closure
 from torchkiln.files import fingerprint, remove_tree, replacing, stays_inside
 from torchkiln.image import space
+from torchkiln.image.formats.fatbin import gpu_code_under
 from torchkiln.image.formats.squashfs.codec import Codec
 from torchkiln.image.formats.squashfs.layer import Layer, read_layer, write_layer
 from torchkiln.image.manifest import PREFIX, SHARE
@@ -99,7 +100,8 @@ class LayerMaker:
             source.install(staging, archives)
             if source.needs_python:
                 _compile_bytecode(staging, self.plan.lock.python_series)
-            layer = write_layer(staging.root, staging.work / "layer", self.codec, self.compressors)
+            gpu_code = gpu_code_under(staging.environment)
+            layer = write_layer(staging.root, staging.work / "layer", self.codec, self.compressors, gpu_code)
         # These two wait for the disk, and need no core.
         with replacing(self.file_of(source)) as draft:
             layer.file.rename(draft)

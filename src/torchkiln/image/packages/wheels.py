@@ -5,53 +5,21 @@ import hashlib
 import os
 import re
 import shlex
-from functools import partial
 from pathlib import Path
 
-from torchkiln.errors import Unavailable
 from torchkiln.files import overwrite
 from torchkiln.image.manifest import PREFIX
 from torchkiln.image.packages.staging import Staging
-from torchkiln.lock.model import PIP_FILE, Lock, PipPackage
-from torchkiln.lock.solve.other_indexes import real_address
-from torchkiln.lock.torch.sources import TITLES, index_address
-from torchkiln.net.downloads import Artifact
-from torchkiln.net.index import page_links, project_links
-from torchkiln.net.mirrors import MIRROR_HINT
-from torchkiln.net.urls import redact
+from torchkiln.lock.model import Lock
 from torchkiln.project import Project
 from torchkiln.target import Target
-from torchkiln.text import Origin
 from torchkiln.uv import run_uv
 
 # An installer starts a script with /bin/sh when its interpreter's path is long or holds a space.
 SHEBANG = re.compile(rb"#!/bin/sh\n'''exec' .*\n(' '''\n)?|#!.*\n")
 
 
-def pip_artifact(project: Project, lock: Lock, package: PipPackage) -> Artifact:
-    where = Origin(f"{lock.label}/{PIP_FILE}", package.line)
-    return Artifact(package.filename, package.sha256, partial(_locate, project, lock, package), str(where))
-
-
-def _locate(project: Project, lock: Lock, package: PipPackage) -> str:
-    if package.url:
-        return real_address(project, package.url.partition("#")[0])
-    if package.links:
-        server = real_address(project, package.links)
-        links = page_links(project.http, server)
-    else:
-        known = package.index in TITLES
-        server = index_address(project, package.index, lock.variant) if known else real_address(project, package.index)
-        links = project_links(project.http, server, package.name, hides_absence=package.index == "pytorch")
-    for link in links:
-        if link.filename == package.filename:
-            return link.url
-    raise Unavailable(
-        f"{redact(server)} does not list {package.filename}", f"lock again with --upgrade, or {MIRROR_HINT}"
-    )
-
-
-def install_wheel(project: Project, lock: Lock, staging: Staging, wheel: Path, *, for_image: bool = True) -> None:
+def install_wheel(project: Project, lock: Lock, staging: Staging, wheel: Path) -> None:
     """Install exactly this file. Nothing is resolved again, so nothing can replace torch.
 
     uv does it because the `installer` library takes twice as long on torch's wheel.
@@ -67,8 +35,7 @@ def install_wheel(project: Project, lock: Lock, staging: Staging, wheel: Path, *
     done = run_uv(project, arguments, staging.work, env={"UV_NO_INSTALLER_METADATA": "1"})
     done.require("installing the pip packages", "if the disk is full, TORCHKILN_CACHE moves the working space")
     (staging.environment / ".lock").unlink(missing_ok=True)  # uv's own
-    if for_image:
-        _point_scripts_at_image(staging)
+    _point_scripts_at_image(staging)
 
 
 def _point_scripts_at_image(staging: Staging) -> None:

@@ -73,6 +73,7 @@ class RecordedInputs:
             compiler=manifest.compiler,
             base=Base(manifest.base, "") if manifest.base else None,
             build_variables=manifest.build_variables,
+            gpu_arch=manifest.gpu_arch,
             version=manifest.torchkiln,
             shipped=shipped,
         )

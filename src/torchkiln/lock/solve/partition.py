@@ -12,8 +12,9 @@ from packaging.version import Version
 from torchkiln.conda.lockfile import CondaPackage, dependency_closure
 from torchkiln.errors import InputError, Unsatisfiable
 from torchkiln.flavors import CONDA_NAMES, CORE
-from torchkiln.lock.channels import Channels, is_for_cuda, is_python_package, runs_on
+from torchkiln.lock.channels import Channels, is_python_package, runs_on
 from torchkiln.lock.model import PipPackage
+from torchkiln.lock.solve.cuda_tools import cuda_tools_for
 from torchkiln.lock.solve.provided import Provided
 from torchkiln.lock.torch.candidates import CandidateSet, wanted
 from torchkiln.net.urls import strip_credentials
@@ -286,16 +287,11 @@ class PackagePartition:
                 raise _not_listed(item, self._records[item.name])
 
     def _place_cuda_tools(self) -> None:
-        """conda-forge has CUDA's compiler and headers from version 12, and the flavor says which version."""
-        cuda = self._choice.torch.variant.cuda
-        listed = self._channels.records(item.name for item in self._spec.cuda_tools)
-        for item in self._spec.cuda_tools:
-            if cuda and any(is_for_cuda(record, cuda) for record in listed[item.name]):
-                self._libraries += [Requirement(item.name)]
-                self._caps["cuda-version"] = [f"{cuda}.*"]
-                self._note("chose", f"{item.name} for CUDA {cuda}", "no wheel of torch brings it", item.origin)
-            else:
-                self._note("dropped", item.name, "the channels do not have it for this flavor", item.origin)
+        requirements, notes = cuda_tools_for(self._spec, self._choice.torch, self._channels)
+        self._libraries += map(Requirement, requirements)
+        self.notes += notes
+        if requirements:
+            self._caps["cuda-version"] = [f"{self._choice.torch.variant.cuda}.*"]
 
     def _refuse_pins_beyond(self, limit: PipItem, why: str) -> None:
         on_conda = [_as_pip(item) for item in self.conda if item.name == limit.name]

@@ -3,6 +3,7 @@
 import json
 import struct
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +43,8 @@ class Layer:
     entries: list[Entry]
     fragments: list[tuple[int, int]]
     """These give the start and size of each shared block."""
+    gpu_code: Sequence[str] = ()
+    """Its libraries hold code for these GPUs."""
 
 
 def read_layer(file: Path, codec: Codec) -> Layer | None:
@@ -55,12 +58,12 @@ def read_layer(file: Path, codec: Codec) -> Layer | None:
         if found != expected or data_size > end:
             return None
         index = json.loads(b"".join(read_chunks(file, data_size, end - data_size)))
-        return Layer(file, data_size, list(map(Entry._make, index["entries"])), index["fragments"])
-    except (OSError, ValueError):
+        return Layer(file, data_size, list(map(Entry._make, index["entries"])), index["fragments"], index["gpu_code"])
+    except (OSError, ValueError, KeyError):
         return None
 
 
-def write_layer(root: Path, file: Path, codec: Codec, pool: Executor) -> Layer:
+def write_layer(root: Path, file: Path, codec: Codec, pool: Executor, gpu_code: Sequence[str] = ()) -> Layer:
     """Pack a folder. The layer's bytes depend on names, contents and executable bits, and on nothing else."""
     with file.open("wb") as stream:
         blocks = _Blocks(stream, codec, pool)
@@ -75,10 +78,10 @@ def write_layer(root: Path, file: Path, codec: Codec, pool: Executor) -> Layer:
             for entry, run in drafts
         ]
         fragments = [(blocks.starts[number], blocks.sizes[number]) for number in files.fragments]
-        index = {"entries": entries, "fragments": fragments}
+        index = {"entries": entries, "fragments": fragments, "gpu_code": gpu_code}
         text, data_size = json.dumps(index, separators=(",", ":")).encode(), stream.tell()
         stream.write(text + _TRAILER.pack(data_size, codec.checksum(text, blocks.checksum)))
-    return Layer(file, data_size, entries, fragments)
+    return Layer(file, data_size, entries, fragments, gpu_code)
 
 
 class _Blocks:

@@ -1,0 +1,169 @@
+"""The layers of the packages that come as source. Each is compiled once, and its wheel is kept in the cache."""
+
+import os
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchkiln.cache import Bucket
+from torchkiln.conda.lockfile import dependency_closure
+from torchkiln.errors import InputError
+from torchkiln.files import fingerprint, remove_tree, sha256_file, write_atomic
+from torchkiln.flavors import CONDA_NAMES
+from torchkiln.gpu_architectures import PTX, runs_on
+from torchkiln.image.assembly import BASE_LAYER, OWN_LAYER
+from torchkiln.image.compile.wheel_builder import WheelBuilder
+from torchkiln.image.formats.squashfs.layer import Layer
+from torchkiln.image.formats.squashfs.tree import Tree
+from torchkiln.image.manifest import ENVIRONMENT, PREFIX
+from torchkiln.image.packages.layers import LayerMaker, LayerSource
+from torchkiln.image.packages.relocation import relocate, unpack
+from torchkiln.image.packages.staging import Staging
+from torchkiln.image.packages.wheels import install_wheel
+from torchkiln.image.plan import COMPILE_FORMAT
+from torchkiln.lock.artifacts import source_identity
+from torchkiln.lock.model import PipPackage
+from torchkiln.records import Record, read_record
+
+_RECORD = "wheel.json"
+# From this many compilations of a file for a GPU on, a build takes several minutes on a login node.
+_LONG_BUILD = 8
+# A later release of these runs what was linked to an earlier one.
+_STABLE = ("libgcc", "libstdcxx", "libgomp", "_openmp_mutex")
+
+
+class BuiltWheel(Record):
+    filename: str
+    sha256: str
+    linked: dict[str, str]
+    """It was linked to the conda packages with these names and hashes, and is compiled again if one changes."""
+    is_for_this_cpu: bool
+
+
+@dataclass
+class SourceLayers:
+    maker: LayerMaker
+    locked: Mapping[str, Layer]
+
+    def __post_init__(self) -> None:
+        self.project, self.plan, work = self.maker.project, self.maker.plan, self.maker.work / "sources"
+        self._staging = Staging(work, work / f"root{PREFIX}/bin/python")
+        self._built: dict[str, Layer] = {}
+        self._unpacked: set[str] = set()
+        self._keys: dict[str, str] = {}
+
+    def make(self) -> dict[str, Layer]:
+        names = {package.name for package in self.plan.lock.sources}
+        for package in sorted(self.plan.lock.sources, key=lambda p: len(names & set(self.plan.builds[p.name].uses))):
+            self._keys[package.name] = self._key(package)
+            folder = self.project.cache.path(Bucket.WHEELS) / self._keys[package.name]
+            with self.project.cache.lock_path(folder):
+                wheel = self._cached(folder, package) or self._compile(folder, package)
+            self._built |= self.maker.make([self._layer_source(package, folder / wheel.filename, wheel.sha256)])
+            for caution in self._cautions(package, wheel):
+                self.project.reporter.warn(caution)
+        remove_tree(self._staging.work)
+        return self._built
+
+    def _key(self, package: PipPackage) -> str:
+        """Return a hash of what the wheel is made from. No other package of the lock is part of it."""
+        plan, lock, build = self.plan, self.plan.lock, self.plan.builds[package.name]
+        hashes = {p.name: p.sha256 for p in lock.conda} | {p.name: p.sha256 for p in lock.record.pip} | self._keys
+        used = [hashes.get(name) or hashes.get(CONDA_NAMES.get(name, name)) for name in build.uses]
+        tools = [each.sha256 for each in (*build.requires, *build.compilers)]
+        site = plan.site_compiler.identity if plan.site_compiler and not build.has_nvcc else ""
+        gpu = [plan.gpu_arch, site] if build.cuda != "no" else []
+        source = source_identity(self.project, package)
+        return fingerprint(
+            [COMPILE_FORMAT, source, lock.platform.name, lock.python_series, used, tools, gpu, plan.build_variables]
+        )
+
+    def _cached(self, folder: Path, package: PipPackage) -> BuiltWheel | None:
+        with suppress(InputError, OSError):
+            wheel = read_record(BuiltWheel, folder / _RECORD, "", "")
+            conda = {each.name: each.sha256 for each in self.plan.lock.conda}
+            if wheel.linked.items() <= conda.items() and sha256_file(folder / wheel.filename) == wheel.sha256:
+                self.project.reporter.note(f"{package.name} is built already")
+                return wheel
+        return None
+
+    def _compile(self, folder: Path, package: PipPackage) -> BuiltWheel:
+        plan, build = self.plan, self.plan.builds[package.name]
+        if build.cuda_files * len(plan.gpu_arch) >= _LONG_BUILD and "SLURM_JOB_ID" not in os.environ:
+            self.project.reporter.note(
+                f"{package.name} has {build.cuda_files} CUDA files, so it can take long. Fewer GPUs in --gpu-arch "
+                f"shorten that. To build in a job instead:\n  {plan.as_a_job}"
+            )
+        self._unpack(package)
+        builder = WheelBuilder(self.project, plan, self._staging, package, self.maker.offline)
+        path = builder.run()
+        wheel = BuiltWheel(
+            filename=path.name,
+            sha256=sha256_file(path),
+            linked=self._linked(path),
+            is_for_this_cpu="-march=native" in builder.log.read_text(encoding="utf-8"),
+        )
+        write_atomic(folder / path.name, path.read_bytes())
+        write_atomic(folder / _RECORD, wheel.to_json())
+        return wheel
+
+    def _unpack(self, package: PipPackage) -> None:
+        """Unpack as much of the environment as this build can see."""
+        lock, build, layers = self.plan.lock, self.plan.builds[package.name], {**self.locked, **self._built}
+        conda = lock.conda if build.compilers or build.uses else dependency_closure(["python"], lock.conda)
+        names = {each.name for each in conda} | {f"pip:{name}" for name in build.uses}
+        if set(build.uses) - {"numpy"}:
+            names = layers.keys() - {BASE_LAYER, OWN_LAYER}
+        if names & layers.keys() <= self._unpacked:
+            return
+        with self.project.reporter.stage(f"Unpacking the environment for {package.name}"):
+            self._unpacked |= names & layers.keys()
+            chosen = {name: layer for name, layer in layers.items() if name in self._unpacked}
+            files = list(Tree(chosen, self.maker.codec).files())
+            # Python's build settings keep /opt/env, since they become an extension's search path for libraries.
+            settings = {file.path: file for file in files if "/_sysconfigdata" in file.path}
+            moved = (settings.get(file.path, file) for file in relocate(files, self._staging.environment))
+            remove_tree(self._staging.root)
+            unpack(moved, self._staging.root, self.project.jobs)
+
+    def _linked(self, wheel: Path) -> dict[str, str]:
+        """Return the conda packages whose libraries the wheel's own name."""
+        with zipfile.ZipFile(wheel) as archive:
+            binaries = [archive.read(name) for name in archive.namelist() if ".so" in name]
+        named = {
+            f"{ENVIRONMENT}/lib/{name.decode()}"
+            for each in binaries
+            for name in re.findall(rb"\0(lib[\w+-]+\.so[.\d]*)(?=\0)", each)
+        }
+        return {
+            each.name: each.sha256
+            for each in self.plan.lock.conda
+            if not each.name.startswith(_STABLE)
+            and any(entry.path in named for entry in self.locked[each.name].entries)
+        }
+
+    def _layer_source(self, package: PipPackage, wheel: Path, sha256: str) -> LayerSource:
+        return LayerSource(
+            name=f"pip:{package.name}",
+            inputs=[wheel.name, sha256],
+            install=lambda staging, _: install_wheel(self.project, self.plan.lock, staging, wheel),
+        )
+
+    def _cautions(self, package: PipPackage, wheel: BuiltWheel) -> Iterator[str]:
+        build, code = self.plan.builds[package.name], self._built[f"pip:{package.name}"].gpu_code
+        if wheel.is_for_this_cpu:
+            yield f"{package.name} was compiled with -march=native, so it may crash on another kind of CPU"
+        if build.cuda == "no":
+            return
+        if not (build.has_nvcc or self.plan.site_compiler):
+            yield f"{package.name} was built for the CPU alone, with no GPU kernels: load the site's GPU compiler first"
+        elif not code and self.plan.lock.variant.cuda:
+            yield (
+                f"{package.name} has CUDA sources, but was built with no GPU kernels. It runs on the CPU alone, unless "
+                "it compiles them at first use (set nvcc = true) or has a switch for them (set it in [build_env])"
+            )
+        elif code and (lacking := [each for each in self.plan.gpu_arch if not runs_on(code, each.removesuffix(PTX))]):
+            yield f"{package.name} has no code for {', '.join(lacking)}, since it builds only for {' '.join(code)}"

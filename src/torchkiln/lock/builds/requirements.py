@@ -1,0 +1,111 @@
+"""Solving a source package's build requirements, which are installed beside the environment and never in it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import date, timedelta
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from torchkiln.errors import InputError, Unsatisfiable
+from torchkiln.flavors import CORE, release_day
+from torchkiln.lock.builds.survey import Survey
+from torchkiln.lock.model import Lock, LockedFile, PipPackage
+from torchkiln.lock.solve.cutoff import Cutoff
+from torchkiln.lock.solve.index_relay import relaying
+from torchkiln.lock.solve.local_index import Stub
+from torchkiln.lock.solve.other_indexes import OtherIndexes
+from torchkiln.lock.solve.pip_solver import PipProblem, PipSolver
+from torchkiln.lock.torch.preferences import python_day
+from torchkiln.project import Project
+from torchkiln.spec.model import PipItem, Spec, applies
+from torchkiln.spec.pip_syntax import parse_requirement
+from torchkiln.spec.rules import LIMITS, MODULES
+from torchkiln.target import Target
+from torchkiln.text import Origin
+from torchkiln.uv import BUILD_CONSTRAINT
+
+# Many a setup.py imports these and does not declare them.
+_USUAL_IMPORTS = {"cython", "numpy", "packaging", "psutil", "pybind11", "setuptools-scm"}
+_NUMPY_FOR_WHEELS = "oldest-supported-numpy"
+_SETTLING = timedelta(days=60)
+
+
+def packages_used(lock: Lock, package: PipPackage, found: Survey) -> tuple[str, ...]:
+    """Return the lock's own packages that the build must see: those that it is compiled against, or only imports."""
+    declared = {item.name for item in _declared(lock, found)}
+    compiled_against = {*CORE, "numpy", *(each.name for each in lock.sources)}
+    undeclared = _imported(found) - declared - _USUAL_IMPORTS - {"pip", "setuptools", "wheel"}
+    used = ((declared | _imported(found)) & compiled_against) | undeclared
+    return tuple(sorted(used & {*lock.versions, *lock.record.torch} - {package.name}))
+
+
+def solve_requirements(
+    project: Project, lock: Lock, package: PipPackage, found: Survey, work: Path
+) -> tuple[LockedFile, ...]:
+    used = packages_used(lock, package, found)
+    added = sorted(_imported(found) & _USUAL_IMPORTS) + ["setuptools", "wheel"] * found.uses_setuptools
+    items = [*_declared(lock, found), *(PipItem(name, "", Origin("")) for name in added)]
+    # torch's own build code imports packaging, through setuptools in older releases.
+    items += [PipItem("packaging", "", Origin(""))] if "torch" in used else []
+    items = [item for item in items if item.name not in (*used, "ninja" if found.compiles else "")]
+    versions = lock.versions | lock.record.torch
+    stubs = [Stub(name, Version(versions[name]).public) for name in used if name in (*CORE, "numpy")]
+    target, others = Target(lock.platform, lock.python_series, lock.record.glibc), OtherIndexes(project, [])
+    with relaying(project, others.for_relay) as relay:
+        cutoff = Cutoff(_day(lock, package, others, with_torch="torch" in used), is_preferred=True)
+        solver = PipSolver(project, work.resolve(), others, relay, cutoff, (), Spec())
+        problem = PipProblem(target, lock.record.python, items, list(_limits(lock, items, used)), "pypi", {}, stubs)
+        try:
+            solved = solver.solve(problem) if items else ()
+        except Unsatisfiable as error:
+            message = f"the build requirements of {package.name} {package.version} cannot be installed together"
+            raise Unsatisfiable(message, "take a version of it that has a wheel", error.detail) from error
+    if by_address := [each.name for each in solved if each.url]:
+        message = f"{package.name} is built with {by_address[0]}, which it asks for by address"
+        raise InputError(message, f"list {by_address[0]} in the spec too, at that address")
+    return tuple(LockedFile(name=p.name, version=p.version, file=p.filename, sha256=p.sha256) for p in solved)
+
+
+def _declared(lock: Lock, found: Survey) -> Iterator[PipItem]:
+    for line in found.requires:
+        with suppress(InputError):  # old setuptools let lines through that say nothing
+            item = parse_requirement(line, Origin(""))
+            if applies(item.marker, lock.record.python, lock.platform):
+                yield PipItem("numpy", "", item.origin) if item.name == _NUMPY_FOR_WHEELS else item
+
+
+def _imported(found: Survey) -> set[str]:
+    return {MODULES.get(name, name).partition("<")[0].replace("_", "-").lower() for name in found.imports}
+
+
+def _limits(lock: Lock, items: list[PipItem], used: tuple[str, ...]) -> Iterator[str]:
+    """Yield our limit on setuptools, which gives way to a floor that the package declares."""
+    limits = [BUILD_CONSTRAINT]
+    for rule in LIMITS if "torch" in used else ():
+        beside = parse_requirement(rule.beside, Origin(""))
+        if (
+            beside.name == "torch"
+            and rule.limit.startswith("setuptools")
+            and lock.torch_release in SpecifierSet(beside.specifier)
+        ):
+            limits.append(rule.limit)
+    declared = [clause for item in items if item.name == "setuptools" for clause in SpecifierSet(item.specifier)]
+    floors = [clause.version.removesuffix(".*") for clause in declared if clause.operator[0] in "=>~"]
+    yield from (limit for limit in limits if all(floor in Requirement(limit).specifier for floor in floors))
+
+
+def _day(lock: Lock, package: PipPackage, others: OtherIndexes, *, with_torch: bool) -> date | None:
+    """A release is built with the tools of its own time, since later ones refuse much that was usual then."""
+    links = others.files_of(package.name) if package.index == "pypi" else ()
+    uploaded = next((link.uploaded for link in links if link.filename == package.filename), None)
+    if not uploaded:
+        return None
+    day = max(
+        uploaded,
+        python_day(Version(lock.python_series).minor),
+        release_day(lock.torch_release) if with_torch else uploaded,
+    )
+    return day + _SETTLING if day < date.today() - _SETTLING else None
