@@ -3,17 +3,26 @@
 import errno
 import os
 import socket
+import urllib.error
+import urllib.request
 
+_REASON = "a source build may not use the network"
 _connect = socket.socket.connect
 
 
 def _connect_locally(self, address):
     if self.family in (socket.AF_INET, socket.AF_INET6):
-        raise OSError(errno.ENETUNREACH, "a source build may not use the network")
+        raise OSError(errno.ENETUNREACH, _REASON)
     return _connect(self, address)
 
 
+def _find_nothing(self, connection, request, **options):
+    """A package that looks for a prebuilt wheel of itself may compile only after this very answer."""
+    raise urllib.error.HTTPError(request.full_url, 404, _REASON, {}, None)
+
+
 socket.socket.connect = _connect_locally
+urllib.request.AbstractHTTPHandler.do_open = _find_nothing
 
 # Some packages compile their kernels only if they see a GPU.
 if os.environ.get("TORCHKILN_PRETEND_GPU"):

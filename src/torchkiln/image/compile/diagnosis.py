@@ -41,9 +41,9 @@ def has_compiler_error(log: str) -> bool:
 
 def first_error(log: str) -> tuple[str, str]:
     """Return the lines that explain a failure, and a hint. What follows a compiler's error is only its echo."""
-    own = log.rpartition("Failed to build")[0] or log  # uv adds its own account at the end
+    own = log.rpartition("error: Failed to build")[0] or log  # uv adds its own account at the end
     found = _COMPILER_ERROR.search(own) or next(reversed(list(_PYTHON_ERROR.finditer(own))), None)
     lines = own[found.start() :].splitlines()[:_CONTEXT] if found else log.splitlines()[-15:]
-    lines = [line[:300] for line in lines if not re.match(r"\[\d+/\d+\] |\W*$|error: *$", line) or "^" in line]
+    lines = [line[:300] for line in lines if not re.match(r"\[\d+/\d+\] |\W*$", line) or "^" in line]
     excerpt = "\n".join(lines)
     return excerpt, next((hint for sign, hint in _CAUSES.items() if re.search(sign, excerpt)), _OTHERWISE)
