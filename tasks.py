@@ -12,7 +12,10 @@ prefer_own_packages()
 from torchkiln import process
 from torchkiln.cli import collection
 from torchkiln.cli.command import command, passthrough_args
+from torchkiln.cli.program import adopt_invoke
 from torchkiln.project import Project
+
+adopt_invoke()
 
 
 @command(
@@ -20,7 +23,10 @@ from torchkiln.project import Project
     thorough="Add the longest tests, and those that need root.",
 )
 def test(project: Project, fast: bool = False, thorough: bool = False) -> int:
-    """Run the tests that need no root. Words after -- go to pytest."""
+    """Run the tests that need no root. Words after -- go to pytest.
+
+    torchkiln test --fast
+    """
     chosen = "not slow and not thorough" if fast else "" if thorough else "not thorough"
     # This is one more than two cores can serve, since many tests wait for Slurm or for a download.
     return _python("pytest", "--numprocesses=3", "--dist=loadfile", "-m", chosen, *passthrough_args())
@@ -28,13 +34,19 @@ def test(project: Project, fast: bool = False, thorough: bool = False) -> int:
 
 @command()
 def lint(project: Project) -> int:
-    """Run ruff on all code, and strict mypy on the source."""
+    """Run ruff on all code, and strict mypy on the source.
+
+    torchkiln lint
+    """
     return max(_python("ruff", "check"), _python("ruff", "format", "--check"), _python("mypy"))
 
 
 @command()
 def pins(project: Project) -> None:
-    """Solve the locks of the toolchain and the base again."""
+    """Solve the locks of the toolchain and the base again.
+
+    torchkiln pins
+    """
     from torchkiln.lock.shipped_locks import refresh_pins
 
     refresh_pins(project)
@@ -42,7 +54,10 @@ def pins(project: Project) -> None:
 
 @command(flavor="One whose starter lock is committed.")
 def speed(project: Project, flavor: str = "cu121") -> int:
-    """Time builds against a hand-written definition file. It needs root and debootstrap."""
+    """Time builds against a hand-written definition file. It needs root and debootstrap.
+
+    torchkiln speed --flavor cpu
+    """
     return _python("tests.perf.build_speed", flavor)
 
 

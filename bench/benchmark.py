@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any, Sequence
 
 from . import children, facts, findings, measurements, probe, reference
-from .errors import DeviceError
+from .errors import BenchError, DeviceError, UserCodeError
 from .turns import Turns
 
 FORMAT = 1
@@ -31,6 +31,8 @@ class Options:
     turns: str
     """A folder shared with the other benchmarks to take turns with."""
     time_limit: float
+    steps: Sequence[str] = ()
+    """The user's own functions, each as module:function."""
 
 
 def run(options: Options) -> dict[str, Any]:
@@ -44,6 +46,7 @@ def run(options: Options) -> dict[str, Any]:
     while _wants_more(options.processes or _PROCESSES_IN_TURNS * bool(options.turns), spent):
         start = monotonic()
         known.update(_sample(options, known, check=not spent))
+        known["rows"] += [_step_row(options, known["devices"][0]["id"], target) for target in options.steps]
         with Turns(options.turns):
             machine.append(known["reference"] + reference.sample(known["threads"]))
         spent.append(monotonic() - start)
@@ -66,6 +69,17 @@ def _sample(options: Options, known: dict[str, Any], *, check: bool) -> dict[str
         cause = findings.judge({**known, **told})[0]
         raise DeviceError(cause.message, cause.fix)
     return told
+
+
+def _step_row(options: Options, device: str, target: str) -> dict[str, Any]:
+    arguments = {"target": target, "device": device, "threads": options.threads, "turns": options.turns}
+    told = children.ask("step", arguments, options.time_limit)
+    if "refused" in told:
+        raise BenchError(*told["refused"])
+    if "rows" not in told:
+        hint = "it must do one step when it is called with no argument, or with `device` alone"
+        raise UserCodeError(f"{target} fails: {told.get('ended', 'it exited')}", hint)
+    return dict(told["rows"][0])
 
 
 def _import_row(seconds: float) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import sys
 from dataclasses import asdict
 from typing import Callable, NoReturn, Sequence
 
-from . import benchmark, children, devices, findings, fit, output, probe, sampling
+from . import benchmark, children, devices, findings, fit, output, probe, sampling, user_code
 from .errors import BenchError, DeviceError, UsageError
 
 _CHILD_JOBS: dict[str, Callable[..., None]] = {
@@ -17,6 +17,7 @@ _CHILD_JOBS: dict[str, Callable[..., None]] = {
     "imports": probe.try_imports,
     "compile": probe.try_compile,
     "sample": sampling.sample,
+    "step": sampling.sample_step,
     "all-reduce": sampling.all_reduce,
     "fit": fit.search,
 }
@@ -77,9 +78,14 @@ def _bench(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--take-turns", default="", metavar="FOLDER", help="alternate with others that name this folder"
     )
+    parser.add_argument(
+        "--step", action="append", default=[], metavar="MODULE:FUNCTION", help="also time this function of yours"
+    )
     parser.add_argument("--output", help="a file or folder for the result (default: a project's results/)")
     options = parser.parse_args(argv)
     ids = _gpu_ids(options.gpu_ids, options.device)
+    for target in options.step:
+        user_code.check_name(target)
     result = benchmark.run(
         benchmark.Options(
             device="cuda" if ids and options.device == "auto" else options.device,
@@ -89,6 +95,7 @@ def _bench(argv: Sequence[str]) -> int:
             ranks=_count(options.ranks, "ranks", 1),
             turns=options.take_turns,
             time_limit=_count(options.timeout, "seconds", children.TIME_LIMIT),
+            steps=list(dict.fromkeys(options.step)),
         )
     )
     print(json.dumps(result, indent=2) if options.json else output.result_text(result), flush=True)

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import gc
-import importlib
-import os
 import re
 import resource
 import sys
 import time
-import traceback
 from pathlib import Path
 from typing import Any, Callable
 
-from . import children, devices, facts, probe
+from . import children, devices, facts, probe, user_code
 from .errors import BenchError, DeviceError, UserCodeError
 
 _OUT_OF_MEMORY = re.compile(
@@ -29,8 +26,7 @@ _PATIENCE_SECONDS, _NEAR_ENOUGH = 60, 0.01
 
 def run(target: str, device: str, start: int, most: int, margin: float, memory: int) -> dict[str, Any]:
     """`low` is the largest size known to fit, and `high` the smallest known not to."""
-    if not re.fullmatch(r"[\w./-]+:[\w.]+", target):
-        raise BenchError(f"{target!r} does not name a function", "write it as module:function, as in train:step")
+    user_code.check_name(target)
     bounds = {"low": 0, "high": most + 1}
     told: dict[str, Any] = {}
     began = time.time()
@@ -87,7 +83,7 @@ def search(
         chosen = devices.choose(torch, device)[0]
         tell("device", chosen.facts())
         tell("memory", _limit_memory(torch, chosen, memory))
-        step = _load(target)
+        step = user_code.load(target)
         while not settled(low, high, most, time.time() - began):
             size = next_size(low, high, start, most)
             tell("trying", size)
@@ -114,25 +110,6 @@ def _limit_memory(torch: Any, device: devices.Device, asked: int) -> int | None:
     return limit
 
 
-def _load(target: str) -> Callable[[int], object]:
-    name, _, attributes = target.partition(":")
-    path = Path(name)
-    if "/" in name or name.endswith(".py"):
-        sys.path.insert(0, str(path.parent.resolve()))
-        name = path.stem
-    sys.path.insert(0, os.curdir)
-    sys.argv = [name]  # it may parse arguments as it is imported
-    try:
-        found: Any = importlib.import_module(name)
-        for attribute in attributes.split("."):
-            found = getattr(found, attribute)
-    except (Exception, SystemExit) as error:
-        raise BenchError(
-            f"cannot load {target}: {_cause(error)}", "run this in the folder that has the module"
-        ) from error
-    return found  # type: ignore[no-any-return]
-
-
 def _fits(torch: Any, device: devices.Device, step: Callable[[int], object], size: int, fitted: int) -> bool:
     try:
         for _ in range(2):  # an optimizer's state exists only from the second step on
@@ -142,15 +119,8 @@ def _fits(torch: Any, device: devices.Device, step: Callable[[int], object], siz
     except Exception as error:
         if not (isinstance(error, MemoryError) or _short_of_memory(str(error), fitted)):
             hint = "it must take a size and do one step; --start and --max keep to the sizes that it accepts"
-            raise UserCodeError(f"the step fails at size {size}: {_cause(error)}", hint) from error
+            raise UserCodeError(f"the step fails at size {size}: {user_code.cause(error)}", hint) from error
         fits = False
     gc.collect()
     torch.cuda.empty_cache()
     return fits
-
-
-def _cause(error: BaseException) -> str:
-    """With the innermost place in the user's own files."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if "/lib/python" not in frame.filename]
-    where = [f" ({Path(f.filename).name}:{f.lineno})" for f in frames if not f.filename.startswith("<")][-1:]
-    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0] + "".join(where)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import inspect
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,8 +11,9 @@ from functools import partial
 from time import perf_counter, time
 from typing import Any, Callable, Sequence
 
-from . import devices, facts, precisions, probe, reference, timing
+from . import devices, facts, precisions, probe, reference, timing, user_code
 from .children import Tell
+from .errors import BenchError
 from .precisions import Precision
 from .turns import Turns
 from .workloads import COMPUTING, HOST_TO_DEVICE, Workload
@@ -28,7 +30,7 @@ def sample(tell: Tell, device: str, gpu_ids: Sequence[int], threads: int, check:
         torch = probe.import_torch(tell)
         if not torch:
             return
-        torch.set_num_threads(threads or min(torch.get_num_threads(), facts.usable_cores()))
+        _set_threads(torch, threads)
         tell("threads", torch.get_num_threads())
         tell("reference", reference.sample(torch.get_num_threads()))  # before torch has threads that could spin
         rows: list[dict[str, Any]] = []
@@ -44,6 +46,37 @@ def sample(tell: Tell, device: str, gpu_ids: Sequence[int], threads: int, check:
             if each.type != "cpu":
                 rows += sampler.within_memory(precisions.FP32, [HOST_TO_DEVICE], 0)
         tell("rows", rows)
+
+
+def sample_step(tell: Tell, target: str, device: str, threads: int, turns: str) -> None:
+    """Time the user's function. It has a process to itself, where no switch that our own workloads set can reach it."""
+    with Turns(turns) as floor:
+        torch = probe.import_torch(tell)
+        if not torch:
+            return
+        _set_threads(torch, threads)
+        chosen = devices.choose(torch, device)[0]
+        if chosen.type == "cuda":
+            torch.cuda.set_device(chosen.id)
+        try:
+            step = user_code.load(target)
+        except BenchError as error:
+            tell("refused", [str(error), error.hint])
+            return
+        try:
+            if "device" in inspect.signature(step).parameters:
+                step = partial(step, device=chosen.id)
+            sampler = Sampler(torch, chosen, False, floor if turns and chosen.type == "cpu" else None)
+            [samples], moments = sampler.sample([step], _SECONDS_PER_DEVICE)
+        except (Exception, SystemExit) as error:
+            tell("ended", user_code.cause(error))
+            return
+        row = {"workload": target, "precision": "", "size": 0, "device": chosen.id}
+        tell("rows", [{**row, "samples_s": samples, "sampled_at": moments}])
+
+
+def _set_threads(torch: Any, threads: int) -> None:
+    torch.set_num_threads(threads or min(torch.get_num_threads(), facts.usable_cores()))
 
 
 @dataclass(frozen=True)
@@ -76,7 +109,7 @@ class Sampler:
         setting, dtype = precision.switch_on(torch), getattr(torch, precision.dtype)
         usual = [each.cpu_size if device.type == "cpu" else each.gpu_size for each in workloads]
         prepared = [each.prepare(torch, size >> halvings, device.id, dtype) for each, size in zip(workloads, usual)]
-        samples, moments = self._sample([each.step for each in prepared], seconds)
+        samples, moments = self.sample([each.step for each in prepared], seconds)
         rows = []
         for number, workload in enumerate(workloads):
             size = usual[number] >> halvings
@@ -90,7 +123,7 @@ class Sampler:
             rows.append(row)
         return rows
 
-    def _sample(self, steps: Sequence[Callable[[], object]], seconds: float) -> tuple[list[list[float]], list[float]]:
+    def sample(self, steps: Sequence[Callable[[], object]], seconds: float) -> tuple[list[list[float]], list[float]]:
         """Each step's samples, and in turns the moment of each."""
         synchronize, floor = partial(self.device.synchronize, self.torch), self.floor
         moments: list[float] = []

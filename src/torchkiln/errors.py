@@ -32,6 +32,10 @@ class Unsatisfiable(InputError):
     """No set of packages meets the pins."""
 
 
+class NotLocked(InputError):
+    """A lock has no package of that name."""
+
+
 class NewerFormat(InputError):
     """A stored file comes from a later torchkiln."""
 

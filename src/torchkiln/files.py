@@ -6,13 +6,17 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from torchkiln.waiting import waiting_for
 
 CHUNK = 1 << 20
+# These match what torchkiln writes into a folder that the user had already.
+BUILD_FILES = ("/builds/", "/export/", "/*.sif", "/*.env", "/*.docker", "/.*.json")
+LOG_FILES = ("/.jobs/", "/*-[0-9]*.log*", "/*-[0-9]*.sh", "/build-*.log")
+RESULT_FILES = ("/.torchkiln", "/*-????????T?????????-*.json", "/report.html")
 
 
 @contextmanager
@@ -43,10 +47,12 @@ def write_atomic(target: Path, content: str | bytes) -> None:
         os.fsync(file.fileno())
 
 
-def ignore_in_git(folder: Path) -> None:
-    """Make a folder for large or passing files. If it is new, it keeps itself out of git."""
-    if not folder.exists():
-        write_atomic(folder / ".gitignore", "# torchkiln made this folder.\n*\n")
+def ignore_in_git(folder: Path, ours: Sequence[str]) -> None:
+    """Keep a new folder out of git, or only `ours` in one that exists. A .gitignore that is there has the last word."""
+    if not (folder / ".gitignore").exists():
+        patterns = ["/.gitignore", *ours] if folder.exists() else ["*"]
+        heading = "# torchkiln wrote this file. Empty it to let git see these."
+        write_atomic(folder / ".gitignore", "".join(f"{line}\n" for line in (heading, *patterns)))
 
 
 def stays_inside(path: Path, folder: Path) -> bool:

@@ -24,6 +24,13 @@ class Project:
     reporter: Reporter
     platform: Platform = DEFAULT_PLATFORM
     """New locks are made for this platform."""
+    subfolder: Path = Path()
+    """The command was typed here, below the root."""
+
+    @property
+    def cwd(self) -> Path:
+        """A path on the command line starts here."""
+        return self.root / self.subfolder
 
     @cached_property
     def cache(self) -> Cache:
@@ -49,7 +56,7 @@ class Project:
 
     def label(self, path: Path) -> str:
         """Return a path as the user would type it here."""
-        return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)
+        return os.path.relpath(path, self.cwd) if path.is_relative_to(self.root) else str(path)
 
     def relative(self, path: Path) -> str:
         """Return a path for a stored file, which holds on any machine that has the project."""

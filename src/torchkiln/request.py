@@ -30,6 +30,7 @@ class LockRequest:
     as_of: str = _flag("Lock the packages as they stood on this day (YYYY-MM-DD, or today).", "")
     site: str = ""
     gpu_type: str = ""
+    upgrade_package: Sequence[str] = _flag("Take the newest of this package, and leave the rest; may be repeated.", ())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,7 @@ class BuildRequest:
     locked: bool = _flag("Refuse a stale lock instead of refreshing it.", False)
     offline: bool = _flag("Use only the lock and the cache.", False)
     no_check: bool = _flag("Skip the checks against the site, the doctor and the benchmark.", False)
+    include_project: bool = _flag("Copy the project's own code into the image, to archive it or hand it over.", False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +92,7 @@ class BenchRequest(DoctorRequest):
     quick: bool = _flag("Sample in one process only.", False)
     output: str = _flag("A file or folder for the result, instead of results/.", "")
     allocation: AllocationRequest = field(default_factory=AllocationRequest)
+    step: Sequence[str] = _flag("Also time this function of yours, written as module:function; may be repeated.", ())
 
 
 def one_of(flag: str, value: str, choices: Sequence[str]) -> str:

@@ -1,20 +1,30 @@
 """Settings: the environment wins over torchkiln.toml, which wins over the defaults. Flags win over all."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from string import Template
 from typing import Any
 
 from torchkiln.errors import InputError, suggest
+from torchkiln.request import parse_assignments
 from torchkiln.text import Origin, line_of, parse_toml, read_text
 
 FILE_NAME = "torchkiln.toml"
+BIND_FLAG = "--bind"
 SOURCES = ("auto", "pytorch", "pypi", "conda-forge")
 COMPRESSIONS = ("gzip", "zstd")
 GLIBCS = ("2.17", "2.28", *(f"2.{minor}" for minor in range(31, 40)))
 """uv can solve for these. The last is that of the built-in base."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One entry of a list, with the place where it was written."""
+
+    text: str
+    origin: Origin
 
 
 @dataclass(frozen=True)
@@ -35,9 +45,14 @@ class Settings:
     runtime: str = ""
     jobs: int = 0
     site: str = ""
+    image: str = ""
+    base: str = ""
+    binds: tuple[Entry, ...] = ()
+    conda: tuple[Entry, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
     build_env: Mapping[str, str] = field(default_factory=dict)
     sites: Mapping[str, dict[str, Any]] = field(default_factory=dict)
-    """These are the user's profiles as they wrote them; cluster/sites.py checks them."""
+    """These are the user's profiles as they wrote them; sites.py checks them."""
 
 
 def load_settings(root: Path, environ: Mapping[str, str]) -> Settings:
@@ -49,7 +64,7 @@ def load_settings(root: Path, environ: Mapping[str, str]) -> Settings:
         "results_dir": Path("results"),
         "logs_dir": Path("logs"),
     }
-    given, structured = _read_file(root / FILE_NAME)
+    given, structured = _parse(read_text(root / FILE_NAME, FILE_NAME) if (root / FILE_NAME).exists() else "")
     values |= structured
     for key in _PARSERS:
         variable = f"TORCHKILN_{key.upper()}"
@@ -63,9 +78,25 @@ def load_settings(root: Path, environ: Mapping[str, str]) -> Settings:
             raise InputError(f"{value!r} is not a valid {key} ({where})", str(error)) from error
     # Hugging Face's own default, so that the models which the user has already stay in sight.
     models = (values["cache"] if "cache" in given else cache_home) / "huggingface"
-    values.setdefault("models_dir", Path(environ.get("HF_HOME") or models))
+    values.setdefault("models_dir", Path(values.get("env", {}).get("HF_HOME") or environ.get("HF_HOME") or models))
     values |= {key: root / value.expanduser() for key, value in values.items() if isinstance(value, Path)}
     return Settings(**values)
+
+
+def with_container_flags(settings: Settings, bind: Sequence[str] = (), env: Sequence[str] = ()) -> Settings:
+    """Return the settings with the values of --bind and --env added."""
+    try:
+        variables = parse_variables(parse_assignments("--env", env))
+    except ValueError as error:
+        raise InputError("--env is not written as it should be", str(error)) from error
+    binds = (Entry(text, Origin(BIND_FLAG)) for text in bind)
+    return replace(settings, binds=(*settings.binds, *binds), env={**settings.env, **variables})
+
+
+def conda_setting(text: str) -> tuple[Entry, ...]:
+    """Return the setting `conda` as a torchkiln.toml with this text would give it."""
+    entries: tuple[Entry, ...] = _parse(text)[1].get("conda", ())
+    return entries
 
 
 def glibc_setting_for(version: str) -> str:
@@ -73,16 +104,17 @@ def glibc_setting_for(version: str) -> str:
     return max((each for each in GLIBCS if int(each[2:]) <= int(version.split(".")[1])), default=GLIBCS[0])
 
 
-def _read_file(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, Any]]:
+def _parse(text: str) -> tuple[dict[str, tuple[str, str]], dict[str, Any]]:
     """Return each key's value as text, with its place, and the values that are tables or lists."""
-    if not path.exists():
-        return {}, {}
-    text = read_text(path, FILE_NAME)
     given: dict[str, tuple[str, str]] = {}
     structured: dict[str, Any] = {}
     for written, value in parse_toml(text, FILE_NAME).items():
-        where = str(Origin(FILE_NAME, line_of(text, rf"^[ \t\[\"']*{re.escape(written)}\b")))
+        origin = Origin(FILE_NAME, line_of(text, rf"^[ \t\[\"']*{re.escape(written)}\b"))
+        where = str(origin)
         key = written.strip().lower().replace("-", "_")
+        if key in _LISTS:
+            structured[key] = _entries(key, value, text, origin)
+            continue
         if key in _STRUCTURED:
             try:
                 structured[key] = _STRUCTURED[key](value)
@@ -90,7 +122,7 @@ def _read_file(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, Any]]:
                 raise InputError(f"{key} is not written as it should be ({where})", str(error)) from error
             continue
         if key not in _PARSERS:
-            raise InputError(f"unknown setting {written!r} ({where})", suggest(key, [*_PARSERS, *_STRUCTURED]))
+            raise InputError(f"unknown setting {written!r} ({where})", suggest(key, [*_PARSERS, *_STRUCTURED, *_LISTS]))
         if key in given:
             raise InputError(f"{key} is set twice ({given[key][1]} and {where})", "keep one of them")
         if isinstance(value, list) and key == "flavor":
@@ -100,6 +132,14 @@ def _read_file(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, Any]]:
             raise InputError(f"{key} takes a single value ({where})", f'write {key} = "..."{profile}')
         given[key] = (str(value), where)
     return given, structured
+
+
+def _entries(key: str, value: object, text: str, origin: Origin) -> tuple[Entry, ...]:
+    items = [value] if isinstance(value, str) else value
+    if not (isinstance(items, list) and all(isinstance(item, str) and item.strip() for item in items)):
+        raise InputError(f"{key} takes a list of texts ({origin})", f"write {key} = {_LISTS[key]}")
+    lines = [line_of(text, f"^[^#\n]*[\"']{re.escape(item)}[\"']") or origin.line for item in items]
+    return tuple(Entry(item, Origin(FILE_NAME, line)) for item, line in zip(items, lines, strict=True))
 
 
 def _expanded(value: str, environ: Mapping[str, str]) -> str:
@@ -153,7 +193,7 @@ def _sites(value: object) -> object:
     return value
 
 
-def _variables(table: object) -> dict[str, str]:
+def parse_variables(table: object) -> dict[str, str]:
     if not isinstance(table, dict):
         raise ValueError('it is a table, with a line NAME = "value" for each variable')
     for name, value in table.items():
@@ -164,8 +204,13 @@ def _variables(table: object) -> dict[str, str]:
     return {name: str(value) for name, value in table.items()}
 
 
-_STRUCTURED: dict[str, Callable[[object], object]] = {"sites": _sites, "build_env": _variables}
-"""These have no variable, since their values are not plain text."""
+# Lists and tables have no variable, since their values are not plain text.
+_LISTS = {"binds": '["/data", "/far/away:/far"]', "conda": '["ffmpeg"]'}
+_STRUCTURED: dict[str, Callable[[object], object]] = {
+    "sites": _sites,
+    "env": parse_variables,
+    "build_env": parse_variables,
+}
 _PARSERS: dict[str, Callable[[str], object]] = {
     "cache": _path,
     "envs_dir": _path,
@@ -174,6 +219,8 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "logs_dir": _path,
     "models_dir": _path,
     "site": str,
+    "image": str,
+    "base": str,
     "flavor": str,
     "source": _choice(SOURCES),
     "torch_index": _matching(r"(https?|file)://\S+", "write the address before /cu121/, with its https://"),

@@ -1,7 +1,11 @@
 """Reading the text files that people write, however their editor saved them."""
 
+import io
 import json
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +18,7 @@ MAX_BYTES = 4 << 20
 
 # No-break spaces, zero-width spaces and stray marks come with text pasted from a web page.
 _INVISIBLE = str.maketrans({"\u00a0": " ", "\udca0": " ", "\u200b": None, "\ufeff": None, "\x1a": None})
+_UNWRITTEN: ContextVar[Mapping[Path, bytes] | None] = ContextVar("unwritten", default=None)
 
 
 @dataclass(frozen=True)
@@ -27,10 +32,21 @@ class Origin:
         return f"{self.file}:{self.line}" if self.line else self.file
 
 
+@contextmanager
+def as_if_written(contents: Mapping[Path, bytes]) -> Iterator[None]:
+    """Let `read_text` find these contents in the files, so that an edit can be tried before it is made."""
+    token = _UNWRITTEN.set({path.resolve(): content for path, content in contents.items()})
+    try:
+        yield
+    finally:
+        _UNWRITTEN.reset(token)
+
+
 def read_text(path: Path, label: str, *, verbatim: bool = False, markdown: bool = False) -> str:
     """Return a file's text with plain line ends and, unless `verbatim`, plain spaces. `label` names it in errors."""
     try:
-        with path.open("rb") as file:
+        unwritten = (contents := _UNWRITTEN.get()) and contents.get(path.resolve())
+        with io.BytesIO(unwritten) if isinstance(unwritten, bytes) else path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {label}: {error.strerror}", "check the path") from error

@@ -1,3 +1,4 @@
+import re
 import sys
 import zipfile
 
@@ -9,7 +10,9 @@ from torchkiln.cli import collection
 
 @pytest.mark.parametrize("name", collection.task_names)
 def test_help(user, name):
-    assert f"Usage: torchkiln [--core-opts] {name} " in user(name, "--help").stdout
+    text = user(name, "--help").stdout
+    assert text.startswith(f"Usage: torchkiln {name} ")
+    assert re.search(rf"Examples?:\n  torchkiln {name}\b", text)
 
 
 @pytest.mark.parametrize(

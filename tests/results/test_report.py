@@ -46,3 +46,17 @@ def test_a_users_own_report_is_not_overwritten(user, save):
     mine = user.write("results/report.html", "mine")
     assert "is in the way" in user("report", code=2).stderr
     assert mine.read_text() == "mine"
+
+
+def test_it_opens_with_what_got_slower_and_names_every_line(user, save):
+    names = [f"llama-finetune-long-context-cu{number}" for number in range(115, 129)]
+    for name in names:
+        save(name, "old", 1, 1.0, processes=(1.0,) * 5)
+        save(name, "new", 2, 3.0 if name == names[-1] else 1.0, processes=(1.0,) * 5)
+    user("report")
+    text = Page(user.folder / "results/report.html").text
+    slower = text[text.index("What got slower") : text.index("What changed")]
+    assert [name for name in names if name in slower] == names[-1:]
+    assert "matmul fp32 takes 3.00 times as long" in slower
+    for part in text.partition("Throughput")[2].partition("Doctor")[0].split("History across builds"):
+        assert all(name in part for name in names)

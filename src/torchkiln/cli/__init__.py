@@ -5,10 +5,16 @@ Each command imports its workflow when it runs, which keeps `--help` quick.
 
 from invoke import Collection
 
-from torchkiln.cli.command import Command
-from torchkiln.cli.commands import bench, build, clean, compare, convert, init, inspect, lock, run, submit
+from torchkiln.cli.commands import bench, build, clean, compare, convert, init, inspect, lock, packages, run, submit
 
 __all__ = ["collection"]
 
-_MODULES = (bench, build, clean, compare, convert, init, inspect, lock, run, submit)
-collection = Collection(*(each for module in _MODULES for each in vars(module).values() if isinstance(each, Command)))
+GROUPS = {
+    "Build an image": (build.build, lock.lock, lock.flavors, init.init),
+    "Change its packages": (packages.add, packages.remove, packages.why, packages.diff),
+    "Work in it": (run.run, run.wrap, run.kernel, bench.doctor),
+    "Work on a cluster": (submit.submit, submit.jobs, run.shell, init.download, bench.fit),
+    "Time it": (bench.bench, compare.compare, compare.report),
+    "Hand it over, or tidy up": (inspect.inspect, inspect.verify, convert.export, convert.convert, clean.clean),
+}
+collection = Collection(*(command for commands in GROUPS.values() for command in commands))

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
+from enum import Flag, auto
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from torchkiln.cli.streams import command_streams
 from torchkiln.cli.terminal import COMMAND_NAMES, Terminal
 from torchkiln.errors import InputError, KilnError, ToolFailed
 from torchkiln.project import Project
-from torchkiln.settings import load_settings
+from torchkiln.project_root import find_root
+from torchkiln.settings import load_settings, with_container_flags
 
 INTERRUPTED = 130
 # At Python's default, collecting takes a fifth of a short command, most of which is imports.
@@ -30,7 +32,9 @@ Body = Callable[..., int | None]
 _COMMON_HELP = {
     "json": "Print the result as JSON.",
     "dry_run": "Say what would be done, and change nothing.",
-    "image": "A SIF's path, or a build's name: F, F:env or F:docker.",
+    "image": "A SIF's path, or a build's name: F, F:env, F:docker or F~1. The default is the setting, or the only one.",
+    "bind": "Show a folder in the container: /data, /far/away:/far or /data:/data:ro; may be repeated.",
+    "env": "NAME=VALUE for the program; may be repeated.",
     "site": "The cluster's profile: explorer, frontera, setonix, marbec, lumi, generic or your own.",
     "gpu_type": "One of the site's GPU types, as in h200.",
     "monitor": "Sample the GPUs' use, and say at the end if they stayed idle.",
@@ -39,19 +43,43 @@ _COMMON_HELP = {
 }
 
 
+class Trait(Flag):
+    """What a command does, as far as that changes its flags or its project."""
+
+    PLAIN = 0
+    STARTS_A_CONTAINER = auto()
+    """It takes --bind and --env, which reach it as settings."""
+    MAY_START_A_PROJECT = auto()
+    """A subfolder with a dependency file of its own is its project."""
+
+
+_CONTAINER_FLAGS = ("bind", "env")
+
+
 class Command(Task[Body]):
     """A task whose body takes a `Project` where Invoke passes a context, and may return an exit code.
 
     A parameter that is a request from request.py stands for one flag for each of the request's fields.
     """
 
-    def __init__(self, body: Body, help: dict[str, str], positional: tuple[str, ...]) -> None:
-        self._parameters = list(inspect.signature(body).parameters.values())[1:]
+    def __init__(self, body: Body, help: dict[str, str], positional: tuple[str, ...], traits: Trait) -> None:
+        self._traits, self._parameters = traits, list(inspect.signature(body).parameters.values())[1:]
         flags = list(_flags(self._parameters))
+        if Trait.STARTS_A_CONTAINER in traits:
+            kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+            flags += [(inspect.Parameter(name, kind, default=()), "") for name in _CONTAINER_FLAGS]
         self._signature = inspect.Signature([flag for flag, _ in flags])
         texts = {flag.name: help.get(flag.name) or text or _COMMON_HELP[flag.name] for flag, text in flags}
         repeatable = [flag.name for flag, _ in flags if flag.default == ()]
-        super().__init__(body, help=texts, positional=positional, iterable=repeatable, auto_shortflags=False)
+        self.listed = next((name for name in positional if name in repeatable), "")
+        """All the bare words that follow the command are values of this flag."""
+        super().__init__(
+            body,
+            help=texts,
+            positional=[name for name in positional if name != self.listed],
+            iterable=repeatable,
+            auto_shortflags=False,
+        )
         COMMAND_NAMES.add(self.name)
 
     def argspec(self, body: Callable[..., Any]) -> inspect.Signature:
@@ -78,16 +106,15 @@ class Command(Task[Body]):
             given["dry_run"] = True
         terminal = Terminal()
         with command_streams(terminal):
-            code = self._exit_code(terminal, _arguments(self._parameters, given))
+            code = self._exit_code(terminal, given)
         self.times_called += 1
         if code:
             raise Exit(code=code)
 
-    def _exit_code(self, terminal: Terminal, arguments: dict[str, Any]) -> int | None:
+    def _exit_code(self, terminal: Terminal, given: dict[str, Any]) -> int | None:
         try:
             with _signals_interrupt():
-                root = Path.cwd()
-                code: int | None = self.body(Project(root, load_settings(root, os.environ), terminal), **arguments)
+                code: int | None = self.body(self._project(terminal, given), **_arguments(self._parameters, given))
                 return code
         except KeyboardInterrupt:
             terminal.note("interrupted")
@@ -97,9 +124,19 @@ class Command(Task[Body]):
             terminal.fail(error)
             return error.exit_code
 
+    def _project(self, terminal: Terminal, given: dict[str, Any]) -> Project:
+        cwd, may_start = Path.cwd(), Trait.MAY_START_A_PROJECT in self._traits
+        root = find_root(cwd, may_start_a_project=may_start)
+        if may_start and root != cwd:
+            terminal.note(f"project: {root}")
+        flags = {name: given.get(name) or () for name in _CONTAINER_FLAGS}
+        settings = with_container_flags(load_settings(root, os.environ), **flags)
+        return Project(root, settings, terminal, subfolder=cwd.relative_to(root))
 
-def command(*positional: str, **help: str) -> Callable[[Body], Command]:
-    return lambda body: Command(body, help, positional)
+
+def command(*positional: str, traits: Trait = Trait.PLAIN, **help: str) -> Callable[[Body], Command]:
+    """Make a command of a function. Its docstring is its help: a summary, then examples that are indented."""
+    return lambda body: Command(body, help, positional, traits)
 
 
 def passthrough_args() -> list[str]:

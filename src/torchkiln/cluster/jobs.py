@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -47,15 +48,16 @@ def submit(project: Project, plan: JobPlan) -> Job:
     # Ids repeat on another cluster, and an earlier job's log must be neither lost nor shown as this one's.
     if (log := Path(f"{stem}.log")) in earlier and log.stat().st_mtime_ns == earlier[log]:
         log.rename(f"{log}.{earlier[log] // 10**9}")
+    label = replace(project, subfolder=Path()).label  # a record is read from any folder of the project
     job = Job(
         id=number,
         cluster=cluster,
         name=plan.name,
         site=plan.allocation.site.name,
         submitted=datetime.now(timezone.utc),
-        images=tuple(map(project.label, plan.images)),
-        log=f"{project.label(stem)}.log",
-        script=f"{project.label(stem)}.sh",
+        images=tuple(map(label, plan.images)),
+        log=f"{label(stem)}.log",
+        script=f"{label(stem)}.sh",
     )
     write_atomic(project.root / job.script, script)
     write_atomic(_records(project) / f"{number}{cluster and '.' + cluster}.json", job.to_json())

@@ -55,7 +55,7 @@ def convert_file(
     label = project.label(dockerfile)
     text, resolve = read_text(dockerfile, label, verbatim=True), cache(resolve)
     outcomes = []
-    for folder in [context] if context else dict.fromkeys([dockerfile.parent, project.root]):
+    for folder in [context] if context else dict.fromkeys([dockerfile.parent, project.cwd]):
         ours = [str(path.relative_to(folder)) for path in also_ignored if path.is_relative_to(folder)]
         outcomes.append(convert_text(text, label, read_context(folder, dockerfile, ours), resolve, build_args, target))
     return min(outcomes, key=lambda outcome: len(outcome.warnings))

@@ -19,7 +19,7 @@ from torchkiln.image.formats import linker_cache
 from torchkiln.image.formats.squashfs.codec import Codec
 from torchkiln.image.formats.squashfs.layer import Layer, write_layer
 from torchkiln.image.formats.squashfs.tree import Tree
-from torchkiln.image.manifest import MANIFEST_FILE, PREFIX, RECORDS, Manifest
+from torchkiln.image.manifest import ENVIRONMENT, MANIFEST_FILE, PREFIX, RECORDS, Manifest
 from torchkiln.image.packages import contents
 from torchkiln.image.packages.layers import LayerMaker, LayerSource
 from torchkiln.image.packages.shipped import write_files
@@ -147,6 +147,9 @@ def _manifest(plan: BuildPlan, tree: Tree) -> Manifest:
         gpu_code=contents.gpu_code(tree),
         compiled_here=tuple(name for name, build in plan.builds.items() if build.cuda != "no"),
         gpu_arch=plan.gpu_arch,
+        project=plan.project,
+        programs=tuple(tree.names_in(f"{ENVIRONMENT}/bin")),
+        sizes=contents.package_sizes(tree),
         modules=contents.top_modules(tree, lock),
         imports=contents.requested_modules(tree, lock),
         packages=dict(sorted(lock.versions.items())),

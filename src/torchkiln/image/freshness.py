@@ -16,13 +16,19 @@ def warn_if_stale(project: Project, image: Image) -> None:
     manifest = image.manifest
     if not manifest or image.path != current_path(project, manifest.name, manifest.kind):
         return
+    if manifest.project and manifest.project.included:
+        live = manifest.rebuild_command.removesuffix(" --include-project")
+        project.reporter.note(
+            f"{project.label(image.path)} has its own copy of the code; to use the working copy: {live}"
+        )
     if reason := _reason(project, manifest):
         rebuild = manifest.rebuild_command
         project.reporter.warn(f"{project.label(image.path)} is out of date: {reason}; to build it again: {rebuild}")
 
 
 def _reason(project: Project, manifest: Manifest) -> str:
-    from torchkiln.lock import plan, store  # slow to import
+    from torchkiln.image.project.install import packages_to_install  # slow to import
+    from torchkiln.lock import plan, store
 
     folder = project.settings.envs_dir / manifest.name
     if not store.has_lock(folder):
@@ -31,12 +37,14 @@ def _reason(project: Project, manifest: Manifest) -> str:
         lock = store.read_lock(folder, project.label(folder))
         # Settings that were given for one build only must not count as a change.
         settings = replace(project.settings, glibc=lock.record.glibc, nvcc=lock.record.nvcc, source="auto")
-        planned = plan.plan_lock(
-            replace(project, settings=settings, reporter=Reporter()), LockRequest(name=manifest.name)
-        )
+        quiet = replace(project, settings=settings, reporter=Reporter())
+        planned = plan.plan_lock(quiet, LockRequest(name=manifest.name))
+        own = packages_to_install(quiet, planned.spec, lock)
     except KilnError as error:
         return error.message
     if planned.stale_reason:
         return planned.stale_reason
+    if own != (manifest.project.packages if manifest.project else ()):
+        return "the name, the version, the scripts or the layout of the project's own package has changed"
     changed = manifest.packages != lock.versions or manifest.spec not in (None, lock.record.inputs)
     return f"{lock.label} has changed since it was built" if changed else ""

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from torchkiln.flavors import Variant
 from torchkiln.records import Model, Record
+from torchkiln.spec.own_package import OwnPackage
 
 ENVIRONMENT = "opt/env"
 PREFIX = Path("/", ENVIRONMENT)
@@ -16,6 +17,8 @@ SHARE = "share/torchkiln"
 RECORDS = f"{ENVIRONMENT}/{SHARE}"
 """This folder of an image holds its manifest, its locks and bench/."""
 MANIFEST_FILE = "manifest.json"
+PROJECT_VARIABLE = "TORCHKILN_PROJECT"
+"""This tells an image where the working copy of the project is."""
 
 
 class TorchBuild(Model):
@@ -45,8 +48,31 @@ class TorchBuild(Model):
         return f"{self.version} ({kind})"
 
 
+class ProjectRecord(Model):
+    """What an image has of the user's own code."""
+
+    packages: tuple[OwnPackage, ...]
+    included: bool = False
+    """If this is set, the image has a copy of the code. Otherwise it imports the working copy."""
+    commit: str | None = None
+    clean: bool | None = None
+    """This says whether the copy is just what the commit holds. Outside git, neither is known."""
+
+    def __str__(self) -> str:
+        names = ", ".join(f"{package.name} {package.version}" for package in self.packages) or "the code"
+        if not self.included:
+            return f"{names}, imported from the working folder"
+        state = (
+            f"commit {self.commit[:12]}, {'clean' if self.clean else 'with changes'}" if self.commit else "no commit"
+        )
+        return f"{names}, included in {PREFIX}/project ({state})"
+
+
 class Manifest(Record):
-    added_later: ClassVar = {"spec", "build_variables", "modules", "gpu_code", "gpu_arch", "compiled_here"}
+    added_later: ClassVar = {
+        *("spec", "build_variables", "modules", "gpu_code", "gpu_arch", "compiled_here"),
+        *("project", "sizes", "programs"),
+    }
 
     name: str
     id: str
@@ -75,11 +101,17 @@ class Manifest(Record):
     compiled_here: tuple[str, ...] = ()
     """These packages came as source with GPU code, and were compiled for `gpu_arch`."""
     gpu_arch: tuple[str, ...] = ()
+    project: ProjectRecord | None = None
+    sizes: dict[str, int] = Field(default_factory=dict)
+    """Each package's files take this many bytes when they are unpacked."""
+    programs: tuple[str, ...] = ()
+    """These are the files in the environment's bin/."""
 
     @property
     def rebuild_command(self) -> str:
         options = f" --name {self.name}" if self.name != self.flavor else ""
         options += f" --format {self.kind}" if self.kind != "sif" else ""
+        options += " --include-project" if self.project and self.project.included else ""
         return f"torchkiln build --flavor {self.flavor}{options}"
 
     @property

@@ -11,7 +11,7 @@ from torchkiln.conda.lockfile import read_conda_lock
 from torchkiln.files import fingerprint, sha256
 from torchkiln.image.base.custom import Base
 from torchkiln.image.compile.host import SiteCompiler
-from torchkiln.image.manifest import PREFIX, RECORDS
+from torchkiln.image.manifest import PREFIX, RECORDS, ProjectRecord
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.packages.shipped import belongs_in, shipped_files
 from torchkiln.image.store import store_path
@@ -21,7 +21,7 @@ from torchkiln.records import Record
 # Keys and ids hold these numbers in place of the code. tests/image/test_golden.py fails when one must be raised.
 LAYER_FORMAT = 2
 """Raise this when a package becomes a layer with other bytes."""
-IMAGE_FORMAT = 4
+IMAGE_FORMAT = 5
 """Raise this when the same layers become an image with other bytes."""
 COMPILE_FORMAT = 1
 """Raise this when the same source and compilers give a wheel with other bytes."""
@@ -54,6 +54,8 @@ class BuildPlan:
     builds: Mapping[str, SourceBuild] = field(default_factory=dict)
     gpu_arch: tuple[str, ...] = ()
     site_compiler: SiteCompiler | None = None
+    project: ProjectRecord | None = None
+    """The files for it are among the `shipped` ones."""
     as_a_job: str = ""
     """This command runs the same build as a job. It is only advice, and no input."""
     version: str = __version__
@@ -91,6 +93,8 @@ class BuildPlan:
         if not self.output.has_base:  # a plain environment works only where it was built
             options["folder"] = fingerprint(str(self.out_dir.resolve()))
         options |= {f"${name}": value for name, value in sorted(self.build_variables.items())}
+        if self.project:
+            options["project"] = fingerprint(self.project.model_dump())
         formats = {"layer": LAYER_FORMAT, "image": IMAGE_FORMAT}
         if self.lock.sources:
             formats["compile"] = COMPILE_FORMAT

@@ -1,19 +1,24 @@
 """Where builds are kept, and what an image argument means."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
-from torchkiln.errors import InputError, UsageError
+from torchkiln.errors import InputError, UsageError, suggest
 from torchkiln.image.formats import sif
+from torchkiln.image.history import kept_builds, note_current
 from torchkiln.image.manifest import MANIFEST_FILE, SHARE
 from torchkiln.image.outputs.docker import FOREIGN, DockerImage
 from torchkiln.image.outputs.env import PlainEnvironment
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.outputs.sif import SifImage
 from torchkiln.project import Project
+from torchkiln.settings import FILE_NAME
 
 OUTPUTS: dict[str, type[Image]] = {output.kind: output for output in (SifImage, DockerImage, PlainEnvironment)}
+BUILD_NAME = re.compile(r"([\w.-]+)(?::(\w+))?(?:~(\d+))?")
+"""This matches a name, its format, and how many builds to go back."""
 
 
 def reference(name: str, kind: str) -> str:
@@ -45,26 +50,53 @@ def open_image(path: Path) -> Image:
     return (DockerImage if path.suffix == ".docker" and path.is_file() else SifImage).open(path)
 
 
+def build_names(project: Project) -> list[str]:
+    """Return the current builds, as they are named on the command line."""
+    paths = sorted(project.settings.out_dir.glob("[!.]*.*"))
+    return [reference(path.stem, path.suffix[1:]) for path in paths if path.suffix[1:] in OUTPUTS]
+
+
+def default_image(project: Project) -> str:
+    """Return what --image is when it is left out: the setting, or else the only build. There may be none."""
+    if given := project.settings.image:
+        return project.label(project.root / given) if "/" in given or given.endswith(".sif") else given
+    names = build_names(project)
+    return names[0] if len(names) == 1 else ""
+
+
 def find_image(project: Project, argument: str) -> Image:
-    """Open the image that an argument names. That is a path, or a build's name: F, F:env or F:docker."""
-    if not argument:
-        raise UsageError("which image?", "add --image, with a path or a build's name such as cpu")
+    """Open the image that an argument names. That is a path, or a build's name: F, F:env, F:docker or F~1."""
+    if not (argument := argument or default_image(project)):
+        known = build_names(project)
+        choose = f"add --image with one of {', '.join(known)}, or set image in {FILE_NAME}"
+        raise UsageError("which image?", choose if known else "add --image with a path, or build one: torchkiln build")
     if argument.startswith(FOREIGN):
         return DockerImage(Path(argument))
-    name, _, kind = argument.partition(":")
-    named = current_path(project, name, kind or "sif")
-    given = project.root / argument
+    given, named = project.cwd / argument, _named_build(project, argument)
     # A folder that happens to be called "cpu" does not hide the build.
-    path = named if "/" not in argument and named.exists() and not given.is_file() else given
+    path = named if named and not given.is_file() else given
     if not path.exists():
-        builds = [(each.stem, each.suffix[1:]) for each in sorted(project.settings.out_dir.glob("*.*"))]
-        known = ", ".join(reference(*build) for build in builds if build[1] in OUTPUTS)
-        hint = f"the builds here are {known}" if known else "build one: torchkiln build --flavor cpu"
+        known = build_names(project)
+        hint = suggest(argument, known) if known else "build one: torchkiln build --flavor cpu"
         raise InputError(f"there is no image {argument!r}", hint)
     image = open_image(path)
     if not (image.manifest or (sif.is_sif(path) if path.is_file() else (path / ".singularity.d").is_dir())):
         raise InputError(f"{project.label(path)} is not an image", "name a SIF file, or a build such as cpu")
     return image
+
+
+def _named_build(project: Project, argument: str) -> Path | None:
+    if not (found := BUILD_NAME.fullmatch(argument)):
+        return None
+    current, back = current_path(project, found[1], found[2] or "sif"), int(found[3] or 0)
+    if not (back and current.exists()):
+        return current if current.exists() else None
+    if back >= len(kept := kept_builds(current)):
+        message = f"there is no {argument}: {len(kept)} build(s) of {found[1]} are kept"
+        raise InputError(
+            message, f"{found[1]}~1 is the build before the current one, until `torchkiln clean` removes it"
+        )
+    return kept[back]
 
 
 def refuse_foreign_file(project: Project, path: Path) -> None:
@@ -77,5 +109,6 @@ def refuse_foreign_file(project: Project, path: Path) -> None:
 def make_current(project: Project, image: Image) -> Image:
     assert image.manifest
     current = current_path(project, image.manifest.name, image.kind)
+    note_current(current, image.path)
     image.link_as(current)
     return replace(image, path=current)

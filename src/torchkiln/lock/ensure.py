@@ -1,7 +1,7 @@
 """Carrying out a plan: the lock as it is, or a new one."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from math import inf
@@ -40,14 +40,33 @@ def ensure_locks(project: Project, plans: Sequence[LockPlan], *, frozen: bool = 
         return [(plan, require_fresh(project, plan)) for plan in plans]
     if any(plan.needs_starter for plan in plans):
         copy_starter(project)
+    return _side_by_side(project, [partial(_ensure_lock, project, plan) for plan in plans])
+
+
+def solve_locks(project: Project, plans: Sequence[LockPlan]) -> list[tuple[LockPlan, Lock]]:
+    """Return what `ensure_locks` would, and write nothing."""
+    return _side_by_side(project, [partial(_solve, project, plan) for plan in plans])
+
+
+def _side_by_side(project: Project, calls: list[Callable[[], tuple[LockPlan, Lock]]]) -> list[tuple[LockPlan, Lock]]:
     at_once = min(project.jobs, _MOST_SOLVERS, (usable_memory(os.environ) or inf) // _BYTES_PER_SOLVER)
-    calls = [partial(_ensure_lock, project, plan) for plan in plans]
     return in_parallel(calls, max(1, int(at_once)))
 
 
 def _ensure_lock(project: Project, plan: LockPlan) -> tuple[LockPlan, Lock]:
+    done, lock = _solve(project, plan)
+    if not plan.stale_reason:
+        return plan, amend_lock(project, plan, lock, spec=plan.choice)  # another file may hold the same spec
+    save_lock(project, done, lock)
+    if done.existing:
+        differences = changes(done.existing.versions, lock.versions)
+        project.reporter.note(f"{done.name} changes: {brief(differences, 40) or 'none'}")
+    return done, lock
+
+
+def _solve(project: Project, plan: LockPlan) -> tuple[LockPlan, Lock]:
     if plan.existing and not plan.stale_reason:
-        return plan, amend_lock(project, plan, plan.existing, spec=plan.choice)  # another file may hold the same spec
+        return plan, plan.existing
     from torchkiln.lock.attempts import solve_plan  # slow to import, and seldom needed
     from torchkiln.lock.builds.solver import solve_builds
 
@@ -58,10 +77,6 @@ def _ensure_lock(project: Project, plan: LockPlan) -> tuple[LockPlan, Lock]:
         if lock.sources:
             builds = solve_builds(project, lock, done.existing if done.keep_versions else None, work)
             lock = store.with_fields(lock, builds=builds)
-    _write(project, done, lock)
-    if done.existing:
-        differences = changes(done.existing.versions, lock.versions)
-        project.reporter.note(f"{done.name} changes: {brief(differences, 40) or 'none'}")
     return replace(done, stale_reason=plan.stale_reason), lock
 
 
@@ -69,11 +84,11 @@ def amend_lock(project: Project, plan: LockPlan, lock: Lock, **fields: object) -
     """Change what lock.json records beside the packages."""
     if any(getattr(lock.record, name) != value for name, value in fields.items()):
         lock = store.with_fields(lock, **fields)
-        _write(project, plan, lock)
+        save_lock(project, plan, lock)
     return lock
 
 
-def _write(project: Project, plan: LockPlan, lock: Lock) -> None:
+def save_lock(project: Project, plan: LockPlan, lock: Lock) -> None:
     with project.cache.lock_path(plan.folder):
         store.write_lock(plan.folder, lock)
 

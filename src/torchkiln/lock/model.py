@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass
 from datetime import date
+from difflib import get_close_matches
 from typing import ClassVar, Literal
 
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 from pydantic import Field
 
 from torchkiln.conda.lockfile import CondaPackage
-from torchkiln.flavors import Variant
+from torchkiln.errors import NotLocked
+from torchkiln.flavors import CONDA_NAMES, Variant
 from torchkiln.platforms import DEFAULT_PLATFORM, Platform
 from torchkiln.records import Model, Record
+from torchkiln.spec.rules import pypi_name
 
 RECORD_FILE = "lock.json"
 CONDA_FILE = "conda-lock.yml"
@@ -81,7 +85,10 @@ class SpecChoice(Model):
 
 
 class LockRecord(Record):
-    added_later: ClassVar = {"seals", "wider_inputs", "automatic", "as_of_is_preferred", "builds", "gpu_arch", "nvcc"}
+    added_later: ClassVar = {
+        *("seals", "wider_inputs", "automatic", "as_of_is_preferred"),
+        *("builds", "gpu_arch", "nvcc", "needs"),
+    }
 
     flavor: str
     variant: str
@@ -109,6 +116,8 @@ class LockRecord(Record):
     """This is `inputs` for what older locks were not made from, such as a uv.lock, and so are not held to."""
     builds: dict[str, SourceBuild] = Field(default_factory=dict)
     """Each package that comes as source has one, unless the lock is from before they were recorded."""
+    needs: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """Each pip package that depends on others has their names here."""
     gpu_arch: tuple[str, ...] = ()
     """--gpu-arch last chose these."""
     nvcc: bool = False
@@ -155,6 +164,20 @@ class Lock:
         return {package.name: package.version for package in self.conda} | {
             package.name: package.version for package in self.record.pip
         }
+
+    def find_package(self, name: str) -> str:
+        """Return the lock's name for a package, however the user spells it, and by its name for conda or for pip."""
+        known = {pypi_name(each): each for each in self.versions} | {
+            canonicalize_name(each): each for each in self.versions
+        }
+        known |= {pip: conda for pip, conda in CONDA_NAMES.items() if conda in known and pip not in known}
+        if found := known.get(canonicalize_name(name)) or known.get(
+            "torch" if name == "pytorch" else pypi_name(name.lower())
+        ):
+            return found
+        nearest = get_close_matches(canonicalize_name(name), known, 1)
+        hint = f"did you mean {nearest[0]}?" if nearest else f"`torchkiln add {name}` adds it"
+        raise NotLocked(f"{self.label} has no package {name}", hint)
 
     def describe(self) -> str:
         record = self.record

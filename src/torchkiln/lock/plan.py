@@ -1,5 +1,6 @@
 """Deciding, with no network, whether a lock is up to date and what a new one would be made from."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from pathlib import Path
 from torchkiln.assets import STARTER
 from torchkiln.errors import InputError, NewerFormat
 from torchkiln.files import fingerprint
-from torchkiln.flavors import Flavor, find_flavor
+from torchkiln.flavors import CONDA_NAMES, CORE, Flavor, find_flavor
 from torchkiln.lock import store
 from torchkiln.lock.model import Lock, SpecChoice
 from torchkiln.lock.validation import check_named_packages
@@ -38,6 +39,8 @@ class LockPlan:
     existing: Lock | None
     keep_versions: bool = True
     """If this is set, a new lock stays as near as it can to the existing one."""
+    upgraded: frozenset[str] = frozenset()
+    """These packages move all the same."""
     stale_reason: str | None = None
     needs_starter: bool = False
     automatic: "Automatic | None" = None
@@ -84,9 +87,8 @@ def plan_lock(project: Project, request: LockRequest) -> LockPlan:
         extras=chosen(request.extra, same.spec.extras if same and recorded == path else ()),
         groups=chosen(request.group, same.spec.groups if same and recorded == path else ()),
     )
-    spec = load_spec(
-        path.parent.parent if needs_starter else project.root, path, choice.extras, choice.groups, project.platform
-    )
+    root = path.parent.parent if needs_starter else project.root
+    spec = load_spec(root, path, choice.extras, choice.groups, project.platform, project.settings.conda)
     kept = None if request.upgrade else same
     as_of = parse_day(request.as_of) if request.as_of else kept.as_of if kept else None
     is_preferred = bool(kept and kept.as_of_is_preferred and not request.as_of)
@@ -103,6 +105,7 @@ def plan_lock(project: Project, request: LockRequest) -> LockPlan:
         inputs=fingerprint([spec.digest, flavor.name, str(None if is_preferred else as_of), project.settings.glibc]),
         existing=existing,
         keep_versions=bool(kept and kept.as_of == as_of),
+        upgraded=_upgraded(request, existing),
         needs_starter=needs_starter,
     )
     plan = replace(plan, stale_reason="--upgrade was given" if request.upgrade else _stale_reason(project, plan, spec))
@@ -113,16 +116,27 @@ def plan_lock(project: Project, request: LockRequest) -> LockPlan:
 def spec_path(project: Project, request: LockRequest, recorded: Path | None) -> Path | None:
     if not request.spec:
         return find_spec(project, recorded)
-    path = project.root / request.spec
+    path = Path(os.path.normpath(project.cwd / request.spec))
     # Another tool's lock is followed through its manifest, which says what is for development only.
     manifests = (path.with_name(name) for name in MANIFESTS.get(path.name, ()) if path.name != "conda-lock.yml")
     return next(filter(Path.is_file, manifests), path) if path.is_file() else path
+
+
+def _upgraded(request: LockRequest, existing: Lock | None) -> frozenset[str]:
+    """Return the names as the lock has them. torch moves only with its companions, which are built for one release."""
+    if not existing:
+        return frozenset()
+    names = {existing.find_package(name) for name in chosen(request.upgrade_package, ())}
+    family = {*CORE, *CONDA_NAMES.values()}
+    return frozenset(names | family if names & family else names)
 
 
 def _stale_reason(project: Project, plan: LockPlan, spec: Spec) -> str | None:
     if not plan.existing:
         return "there is none yet"
     old = plan.existing.record
+    if plan.upgraded:
+        return "--upgrade-package was given"
     if plan.source not in (old.source, "auto"):
         return f"its torch is from {old.source}, not {plan.source}"
     if (old.flavor, old.as_of, old.glibc) != (plan.flavor.name, plan.as_of, project.settings.glibc):
@@ -130,7 +144,7 @@ def _stale_reason(project: Project, plan: LockPlan, spec: Spec) -> str | None:
     if old.nvcc != project.settings.nvcc and plan.flavor.vendor == "nvidia":
         return "the setting nvcc has changed"
     if old.inputs != plan.inputs:
-        return f"{plan.choice.path} has changed"
+        return f"{plan.choice.path}{' or the setting conda' * bool(project.settings.conda)} has changed"
     if old.wider_inputs not in (None, spec.wider_digest):
         return f"{spec.locked_in or plan.choice.path} or a file beside it has changed"
     return None

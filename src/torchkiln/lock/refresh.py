@@ -11,7 +11,7 @@ from packaging.version import Version
 from torchkiln.conda.install import limit_threads
 from torchkiln.conda.lockfile import parse_conda_lock
 from torchkiln.errors import KilnError, Unavailable, Unsatisfiable
-from torchkiln.flavors import CONDA_NAMES, CORE
+from torchkiln.flavors import COMPANIONS, CONDA_NAMES, CORE
 from torchkiln.lock import store
 from torchkiln.lock.channels import Channels
 from torchkiln.lock.model import CONDA_FILE, Lock, LockRecord, PipPackage
@@ -59,6 +59,7 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec, work: Path, *, thorou
     for line in summarize(spec.notes):
         reporter.note(line)
     previous = plan.existing if plan.keep_versions else None
+    spec = replace(spec, locked=[each for each in spec.locked if each.name not in plan.upgraded])
     channels = Channels(project, spec.of_kind("channel"), work)
     try:
         selection = select_source(
@@ -69,11 +70,13 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec, work: Path, *, thorou
     choices = _in_order(selection.choices, plan, previous)
     with relaying(project, others.for_relay) as relay:
         cutoff = Cutoff(plan.as_of, plan.as_of_is_preferred)
-        pip = PipSolver(project, work.resolve(), others, relay, cutoff, previous.record.pip if previous else (), spec)
+        cutoff.free(plan.upgraded)
+        kept = tuple(each for each in previous.record.pip if each.name not in plan.upgraded) if previous else ()
+        pip = PipSolver(project, work.resolve(), others, relay, cutoff, kept, spec, plan.upgraded)
         try:
-            solution = Solver(project, spec, selection.source, channels, pip, previous).solve(
-                choices, thorough=thorough
-            )
+            solver = Solver(project, spec, selection.source, channels, pip, previous)
+            solution = solver.solve(choices, thorough=thorough)
+            needs = pip.dependencies(solution.pip)
         except Unsatisfiable as error:
             blame_unknown_names(others, spec, error)
             glibc.blame_glibc(project, others, spec, {choice.python for choice in choices}, error)
@@ -101,6 +104,7 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec, work: Path, *, thorou
         automatic=plan.automatic.number if plan.automatic else previous.record.automatic if previous else 0,
         wider_inputs=spec.wider_digest,
         nvcc=project.settings.nvcc,
+        needs=needs,
         gpu_arch=plan.existing.record.gpu_arch if plan.existing and plan.existing.record.flavor == flavor.name else (),
     )
     lock = store.seal(store.render_lock(record, solution.conda_text, project.label(plan.folder)))
@@ -114,6 +118,9 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec, work: Path, *, thorou
     _compare_with_other_lock(project, spec, lock)
     for line in cutoff.describe(pip.upload_days(solution.pip)):
         reporter.note(line)
+    for name in sorted(plan.upgraded & lock.versions.keys()) if previous else ():
+        if previous and previous.versions.get(name) == lock.versions[name] and name not in COMPANIONS:
+            reporter.note(f"{name} stays at {lock.versions[name]}, the newest that the spec and the others allow")
     for problem in selection.silent:
         reporter.warn(f"{problem}; took torch {record.torch['torch']} from {TITLES[selection.source]} instead")
     return lock
@@ -121,6 +128,8 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec, work: Path, *, thorou
 
 def _in_order(choices: list[CandidateSet], plan: LockPlan, previous: Lock | None) -> list[CandidateSet]:
     """Put the old lock's torch and Python first. Under `auto`, the others go by the lock's day."""
+    if previous and "torch" in plan.upgraded:
+        return sorted(choices, key=lambda choice: choice.python != previous.python_series)
     if plan.automatic or plan.as_of_is_preferred:
         choices = as_of_day(choices, plan.as_of or date.today())
     if not previous:

@@ -22,6 +22,10 @@ def has_lock(folder: Path) -> bool:
     return (folder / RECORD_FILE).exists() or (folder / _READY).exists()
 
 
+def lock_names(envs_dir: Path) -> list[str]:
+    return sorted(folder.name for folder in envs_dir.glob("*/") if has_lock(folder))
+
+
 def read_lock(folder: Path, label: str) -> Lock:
     texts = {}
     for name in FILES:

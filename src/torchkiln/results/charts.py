@@ -14,12 +14,13 @@ from matplotlib.figure import Figure
 _STYLE = {
     "svg.fonttype": "none",  # text stays text, and is escaped
     "text.parse_math": False,
-    "font.size": 9,
+    "font.size": 9.5,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "svg.hashsalt": "torchkiln",
 }
-_WIDTH = 4.4
+_WIDTH = 3.6
+_LONGEST_LABEL = 44
 _MOST_MARKED = 40
 
 
@@ -34,15 +35,18 @@ class Point:
 
 
 def bars(points: Sequence[Point], unit: str) -> str:
+    """Each name stands above its bar, where it has the chart's whole width."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        axes = _axes(height=0.6 + 0.3 * len(points), left=1.1)
+        axes = _axes(height=0.6 + 0.42 * len(points), left=0.12)
         places = range(len(points))
-        axes.barh(places, [p.value for p in points], 0.65, xerr=_errors(points), color=[p.colour for p in points])
+        axes.barh(places, [p.value for p in points], 0.4, xerr=_errors(points), color=[p.colour for p in points])
         for place, point in zip(places, points, strict=True):
+            axes.text(0, place - 0.24, f" {_short(point.label)}", va="bottom")
             axes.text(point.high, place, f"  {point.value:.3g}", va="center")
-        axes.set_yticks(places, [_short(point.label) for point in points])
-        axes.invert_yaxis()
-        axes.set_xlim(0, 1.2 * max(point.high for point in points))
+        axes.set_yticks([])
+        axes.set_ylim(len(points) - 0.6, -0.7)
+        axes.set_xlim(0, 1.25 * max(point.high for point in points))
+        axes.locator_params(axis="x", nbins=4)
         axes.set_xlabel(unit)
         return _svg(axes)
 
@@ -58,7 +62,7 @@ def lines(series: Sequence[Sequence[Point]], unit: str) -> str:
                 low, high = [p.low for p in points], [p.high for p in points]
                 axes.fill_between(days, low, high, color=points[0].colour, alpha=0.2, linewidth=0)
                 axes.plot(days, values, color=points[0].colour, linewidth=1)
-        locator = dates.AutoDateLocator(minticks=2, maxticks=6)  # type: ignore[no-untyped-call]
+        locator = dates.AutoDateLocator(minticks=2, maxticks=5)  # type: ignore[no-untyped-call]
         axes.xaxis.set_major_locator(locator)
         axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
@@ -78,7 +82,8 @@ def _errors(points: Sequence[Point]) -> list[list[float]]:
 
 def _short(label: str) -> str:
     label = re.sub(r"[^ -~]", "?", label)  # the font that measures it lacks most other characters
-    return label if len(label) <= 16 else f"{label[:13]}..."
+    half = _LONGEST_LABEL // 2  # names of one family mostly differ at their ends
+    return label if len(label) <= _LONGEST_LABEL else f"{label[: half - 3]}...{label[-half:]}"
 
 
 def _svg(axes: Axes) -> str:

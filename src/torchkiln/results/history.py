@@ -6,7 +6,10 @@ from itertools import pairwise
 
 from torchkiln.image.store import reference
 from torchkiln.lock.model import changes
+from torchkiln.results.compare import Row, compare_results
 from torchkiln.results.model import Result
+
+_MOST_JUDGED = 30
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,19 @@ class PackageChange:
     old: Result
     new: Result
     changes: list[str]
+
+
+@dataclass(frozen=True)
+class Slowdown:
+    series: Series
+    old: Result
+    new: Result
+    rows: list[Row]
+    """These workloads are surely slower in the newer build, the worst first."""
+
+    @property
+    def changes(self) -> list[str]:
+        return _torch_first(changes(self.old.packages, self.new.packages))
 
 
 def name_of(result: Result) -> str:
@@ -61,6 +77,21 @@ def package_changes(results: Sequence[Result]) -> list[PackageChange]:
         PackageChange(name, old, new, changed)
         for name, history in builds.items()
         for old, new in pairwise(history.values())
-        if (changed := changes(old.packages, new.packages))
+        if (changed := _torch_first(changes(old.packages, new.packages)))
     ]
     return sorted(found, key=lambda change: change.new.created, reverse=True)
+
+
+def slowdowns(all_series: Sequence[Series]) -> list[Slowdown]:
+    """Judge each build against the one before it on the same hardware, as `compare` does. The newest come first."""
+    found = []
+    for series in all_series:
+        for old, new in pairwise(series.builds[-_MOST_JUDGED:]):
+            slower = [row for row in compare_results(old, new, "", "").rows if row.verdict == "slower"]
+            if slower:
+                found.append(Slowdown(series, old, new, sorted(slower, key=lambda row: -(row.ratio or 0))))
+    return sorted(found, key=lambda each: each.new.created, reverse=True)
+
+
+def _torch_first(changed: list[str]) -> list[str]:
+    return sorted(changed, key=lambda change: "torch" not in change)

@@ -57,11 +57,14 @@ class BenchTarget:
         raise ToolFailed(f"{self.program[0]} gave no result (exit code {done.code})", "", done.tail)
 
 
-def benchmark_in_turns(project: Project, specs: Sequence[ContainerSpec], options: Sequence[str]) -> list[Result]:
+def benchmark_in_turns(
+    project: Project, specs: Sequence[ContainerSpec], options: Sequence[str], *, our_bench: bool
+) -> list[Result]:
     """Start all at once and let them sample one at a time, so that the machine's drift hits them alike."""
     with ExitStack() as stack:
         turns = stack.enter_context(TemporaryDirectory(prefix="torchkiln-"))
-        targets = [stack.enter_context(in_image(project, spec.with_mount(Mount(turns)))) for spec in specs]
+        specs = [spec.with_mount(Mount(turns)) for spec in specs]
+        targets = [stack.enter_context(in_image(project, spec, our_bench=our_bench)) for spec in specs]
         arguments = ["--output=", *options, f"--take-turns={turns}"]
         with project.reporter.stage("Timing in turns"):
             return process.in_parallel([partial(target._ask, Result, arguments) for target in targets])

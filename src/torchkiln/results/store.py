@@ -3,21 +3,21 @@
 import re
 from pathlib import Path
 
-from torchkiln.errors import InputError
-from torchkiln.files import write_atomic
-from torchkiln.image.store import current_path, open_image, reference
+from torchkiln.errors import InputError, suggest
+from torchkiln.files import RESULT_FILES, ignore_in_git, write_atomic
+from torchkiln.image.store import BUILD_NAME, build_names, current_path, open_image, reference
 from torchkiln.project import Project
 from torchkiln.records import read_record
 from torchkiln.results.model import Result
 
 # Tells torchkiln-bench, run by hand from the project's folder, that it may save here.
 _MARKER = ".torchkiln"
-_NAMED = re.compile(r"([\w.-]+)(?::(\w+))?(?:~(\d+))?")
 
 
 def mark_results_folder(project: Project) -> None:
     marker = project.settings.results_dir / _MARKER
     if not marker.exists():
+        ignore_in_git(marker.parent, RESULT_FILES)
         write_atomic(marker, "torchkiln-bench saves its results in a folder that has this file.\n")
 
 
@@ -25,12 +25,12 @@ def output_folder(project: Project, output: str) -> Path | None:
     """Return the folder that --output names, by default that of the results, or None if it names a file."""
     if not output:
         return project.settings.results_dir
-    path = project.root / output
+    path = project.cwd / output
     return path if output.endswith("/") or path.is_dir() else None
 
 
 def save_result(project: Project, result: Result, output: str = "") -> Path:
-    path = project.root / output
+    path = project.cwd / output
     if folder := output_folder(project, output):
         label = f"{result.build.name}-{result.build.id}" if result.build else "python-unlocked"
         name = f"{label}-{result.created:%Y%m%dT%H%M%S}{result.created.microsecond // 1000:03}-{result.host.name}"
@@ -47,9 +47,9 @@ def read_result(project: Project, path: Path) -> Result:
 
 def find_result(project: Project, argument: str) -> Result:
     """An argument is a path, a build's name, or NAME~N for the Nth build before it."""
-    named = _NAMED.fullmatch(argument)
-    if (project.root / argument).is_file():
-        return read_result(project, project.root / argument)
+    named = BUILD_NAME.fullmatch(argument)
+    if (project.cwd / argument).is_file():
+        return read_result(project, project.cwd / argument)
     if not named or argument.endswith(".json"):
         raise InputError(f"there is no result {argument!r}", "give a result's path, or a build's name such as cpu")
     name, kind, back = named[1], named[2] or "sif", int(named[3] or 0)
@@ -67,7 +67,9 @@ def find_result(project: Project, argument: str) -> Result:
         message = f"there is no {argument}: {len(builds)} build(s) of {shown} are known"
         raise InputError(message, f"{shown}~1 is the build before the newest, once there is one")
     if not builds or not (found := builds[back]):
-        hint = f"time it: torchkiln bench --image {shown}" if builds else "build it first, or give a result's path"
+        known = build_names(project)
+        other = suggest(shown, known) if known else "build it first, or give a result's path"
+        hint = f"time it: torchkiln bench --image {shown}" if builds else other
         raise InputError(f"{shown} has no result in {project.label(project.settings.results_dir)}", hint)
     return found
 

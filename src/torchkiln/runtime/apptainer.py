@@ -60,7 +60,9 @@ def launcher(project: Project, spec: ContainerSpec, offline: bool) -> Iterator[A
             variables = dict.fromkeys({"APPTAINER_TMPDIR", "SINGULARITY_TMPDIR"} - os.environ.keys(), work) | variables
         options = [*exec_options(spec, mode.options), *(mount.option for mount in spec.present_mounts)]
         options += [f"--pwd={spec.workdir}"] if spec.workdir else []
-        yield ArgvLauncher((mode.program, "--quiet", "exec", *options, spec.image.path), variables)
+        yield ArgvLauncher(
+            (mode.program, "--quiet", "exec", *options, spec.image.path, *spec.command_prefix), variables
+        )
 
 
 def site_runtimes(project: Project) -> list[Path]:

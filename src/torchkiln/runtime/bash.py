@@ -65,8 +65,9 @@ def render(template: Path, spec: ContainerSpec, runtime: NodeRuntime, **values: 
         "local_dir": _with_variables(filled_in(spec.site.local_dir), "/tmp"),
         "path_variables": PATH_VARIABLES,
         "system_folders": SYSTEM_FOLDERS,
+        "node_cache": True,
     }
-    return templates.get_template(template.name).render(values | shared, container=spec, runtime=runtime)
+    return templates.get_template(template.name).render(shared | values, container=spec, runtime=runtime)
 
 
 def shell_script(spec: ContainerSpec, runtime: NodeRuntime, command: Sequence[str]) -> str:
@@ -75,6 +76,11 @@ def shell_script(spec: ContainerSpec, runtime: NodeRuntime, command: Sequence[st
 
 def kernel_script(spec: ContainerSpec, runtime: NodeRuntime) -> str:
     return render(_TEMPLATES / "kernel.sh.j2", spec, runtime)
+
+
+def wrapper_script(spec: ContainerSpec, runtime: NodeRuntime, folder: Path) -> str:
+    """A wrapper hands its process to the program, so nothing would be left to remove a cache on the node."""
+    return render(_TEMPLATES / "wrapper.sh.j2", spec, runtime, wrappers=folder, node_cache=False)
 
 
 def quote(word: str) -> str:

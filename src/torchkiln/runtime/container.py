@@ -1,12 +1,15 @@
 """The one description of how an image is started. Every runtime and every script renders it."""
 
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torchkiln.flavors import Variant
+from torchkiln.image.manifest import PROJECT_VARIABLE
 from torchkiln.image.outputs.image import Image
 from torchkiln.project import Project
+from torchkiln.runtime.binds import asked_mounts
 from torchkiln.runtime.mounts import Mount, can_mount, link_targets, parse_bind, path_variables
 from torchkiln.sites import Site
 
@@ -25,6 +28,15 @@ class ContainerSpec:
     workdir: Path | None
     models: Path
     """If `download` has filled this cache by the time that the container starts, the container uses it."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    """The user has set these for the program. They win over all others."""
+
+    @property
+    def command_prefix(self) -> tuple[str, ...]:
+        """These words go before the command and set `env`, inside, where no runtime can expand or replace a value."""
+        assignments = [f"{name}={value}" for name, value in self.env.items()]
+        # sh is there because env would take a program such as ./lr=0.1/train for one more variable.
+        return ("env", *assignments, "/bin/sh", "-c", 'exec "$@"', "sh") if assignments else ()
 
     def with_mount(self, mount: Mount) -> "ContainerSpec":
         return replace(self, mounts=(*self.mounts, mount))
@@ -54,14 +66,20 @@ def container_spec(project: Project, site: Site, image: Image, *, gpu: str = "",
     # A shell that came through a link has that path in $PWD, and so do the user's own commands.
     if (typed := os.environ.get("PWD", "")).startswith("/") and os.path.realpath(typed) == str(root):
         folders.append(typed)
-    mounts = [*binds, *map(Mount, folders), *map(Mount, link_targets(root, settings.out_dir))]
+    folders += [*link_targets(root, settings.out_dir), *path_variables(settings.env).values()]
+    mounts = [*binds, *map(Mount, folders), *asked_mounts(project)]
+    if image.runtime == "host" and (moved := [m for m in mounts if m.target not in ("", m.source) and m not in binds]):
+        project.reporter.warn(f"a plain environment has no mounts, so {moved[0].source} is not at {moved[0].target}")
+    is_editable = image.manifest and image.manifest.project and not image.manifest.project.included
     return ContainerSpec(
         image=image,
         site=site,
         gpu=gpu or gpu_vendor(image),
-        mounts=tuple(mount for mount in dict.fromkeys(mounts) if mount.target or can_mount(mount.source)),
-        workdir=root if can_mount(str(root)) else None,
+        # Of two at one place, the later one counts.
+        mounts=tuple({m.target or m.source: m for m in mounts if m.target or can_mount(m.source)}.values()),
+        workdir=project.cwd if can_mount(str(root)) else None,
         models=settings.models_dir,
+        env={**({PROJECT_VARIABLE: str(root)} if is_editable else {}), **settings.env},
     )
 
 

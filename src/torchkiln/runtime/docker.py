@@ -105,7 +105,7 @@ class DockerLauncher:
                 if name == "device_requests":
                     value = f'"device={",".join(value["DeviceIDs"])}"' if "DeviceIDs" in value else "all"
                 flags.append(f"{_FLAGS[name]}={value}")
-        return ["docker", "run", "--rm", "-i", *flags, self.spec.image.tag, *command]
+        return ["docker", "run", "--rm", "-i", *flags, self.spec.image.tag, *self.spec.command_prefix, *command]
 
     def _go_without_gpu(self, said: str, error: Exception) -> None:
         """Only a host that has no such GPU may fall back on its CPU. Any other failure is raised with its cause."""
@@ -130,7 +130,7 @@ class DockerLauncher:
         terminal = interactive and sys.stdin.isatty() and sys.stdout.isatty()
         with daemon("running the image") as client:
             options: dict[str, Any] = create_options(self.spec) | {"stdin_open": interactive, "tty": terminal}
-            container = client.containers.create(self.spec.image.tag, list(command), **options)
+            container = client.containers.create(self.spec.image.tag, [*self.spec.command_prefix, *command], **options)
             try:
                 streams = {"stdin": int(interactive), "stdout": 1, "stderr": 1, "stream": 1}
                 connection: Any = container.attach_socket(params=streams)

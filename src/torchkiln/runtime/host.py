@@ -31,4 +31,4 @@ class ArgvLauncher:
 
 @contextmanager
 def launcher(project: Project, spec: ContainerSpec, offline: bool) -> Iterator[ArgvLauncher]:
-    yield ArgvLauncher((spec.image.path.resolve() / "bin/torchkiln-exec",), spec.variables)
+    yield ArgvLauncher((spec.image.path.resolve() / "bin/torchkiln-exec", *spec.command_prefix), spec.variables)

@@ -47,7 +47,7 @@ class Mount:
     def option(self) -> str:
         """This is Apptainer's option for it."""
         if self.is_plain:
-            written = str(self) if self.target or self.read_only else self.source
+            written = str(self) if self.target not in ("", self.source) or self.read_only else self.source
             return type(self.source)(f"--bind={written}")
         fields = [f"src={self.source}", f"dst={self.target or self.source}"]
         quoted = ",".join('"' + field.replace('"', '""') + '"' for field in fields)

@@ -53,11 +53,9 @@ def third_party_imports(project: Project, known: Collection[str] = ()) -> list[I
     settled = {*own, *known, *_STANDARD}
     found: dict[str, Import] = {}
     for path in sorted(files, key=lambda path: len(path.parts)):
-        label = project.label(path)
-        for module, line in (
-            _imports_in(path, settled) if path.suffix == ".py" and not _SIDE_CODE.fullmatch(label) else ()
-        ):
-            found.setdefault(module, Import(module, Origin(label, line)))
+        if path.suffix == ".py" and not _SIDE_CODE.fullmatch(project.relative(path)):
+            for module, line in _imports_in(path, settled):
+                found.setdefault(module, Import(module, Origin(project.label(path), line)))
     return sorted(found.values(), key=lambda each: each.module)
 
 

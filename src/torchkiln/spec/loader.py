@@ -10,7 +10,9 @@ from torchkiln.errors import InputError
 from torchkiln.files import fingerprint, sha256_file
 from torchkiln.net.urls import strip_credentials
 from torchkiln.platforms import DEFAULT_PLATFORM, Platform
+from torchkiln.settings import Entry
 from torchkiln.source_folders import source_digest
+from torchkiln.spec.conda_syntax import parse_conda
 from torchkiln.spec.model import Document, PipItem, Spec
 from torchkiln.spec.neighbours import follow_locked_torch, read_neighbours
 from torchkiln.spec.readers import (
@@ -55,16 +57,20 @@ def load_spec(
     extras: Sequence[str] = (),
     groups: Sequence[str] = (),
     platform: Platform = DEFAULT_PLATFORM,
+    conda: Sequence[Entry] = (),
 ) -> Spec:
+    """`conda` has the packages of the setting of that name, which count as the spec's own."""
     context = ReadContext(root, Document(platform), extras, groups)
     document = context.document
     with context.open(path) as source:
         _read(context, source)
+        document.conda += [parse_conda(entry.text, entry.origin) for entry in conda]
         digest = _digest(root, document)
         read_neighbours(context, source)
     spec = rewrite(document)
     follow_locked_torch(spec)
     spec.label, spec.digest, spec.files = source.label, digest, tuple(context.opened)
+    spec.lines = (*document.conda, *document.pip)
     beside = (
         [[each.name, each.version, each.url] for each in document.locked],
         [pin.ranges for pin in document.preferred],

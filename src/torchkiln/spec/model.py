@@ -132,6 +132,8 @@ class Document:
     locked: list[LockedVersion] = field(default_factory=list)
     locked_in: str = ""
     """This file, another tool's lock, gave the `locked` versions."""
+    editable: list[Path] = field(default_factory=list)
+    """The packages in these folders are imported from where they are. Only their dependencies are locked."""
     only_in_wider_digest: list[PipItem] = field(default_factory=list)
     """The first release did not read these items of `pip`, so its locks are not held to them."""
     exported: bool = False
@@ -148,6 +150,8 @@ class Spec(Document):
     wider_digest: str = ""
     """This also covers what the first release did not read, such as a uv.lock beside the spec."""
     files: tuple[Path, ...] = ()
+    lines: tuple[CondaItem | PipItem, ...] = ()
+    """These are the packages as the user wrote them, before any rule."""
     torch: list[Pin] = field(default_factory=list)
     cuda_tools: list[CondaItem] = field(default_factory=list)
     """These are CUDA's compiler and headers, which no wheel of torch brings."""

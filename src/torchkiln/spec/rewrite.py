@@ -13,6 +13,7 @@ from torchkiln.errors import InputError
 from torchkiln.flavors import CORE, EXTENSIONS
 from torchkiln.net.mirrors import DEFAULT_CONDA_ALIAS, default_pip_index
 from torchkiln.net.urls import redact
+from torchkiln.settings import FILE_NAME
 from torchkiln.spec.conda_syntax import pip_ranges
 from torchkiln.spec.model import (
     Action,
@@ -52,6 +53,7 @@ def rewrite(document: Document) -> Spec:
         python=list(document.python),
         notes=list(document.notes),
         preferred=list(document.preferred),
+        editable=document.editable,
         locked=document.locked,
         locked_in=document.locked_in,
         exported=document.exported or with_build >= 3 or internals >= 5,
@@ -149,7 +151,7 @@ def _conda(spec: Spec, item: CondaItem) -> None:
         drop(_OWNS_TORCH if item.name in ("cpuonly", "pytorch-mutex", "libtorch") else _OWNS_CUDA)
     elif matches("conda.foreign", item.name):
         drop(_FOREIGN)
-    elif spec.exported and item.version and matches("conda.plumbing", item.name):
+    elif spec.exported and item.version and item.origin.file != FILE_NAME and matches("conda.plumbing", item.name):
         drop(_EXPORT)
     else:
         channel = _channel(spec, Address("channel", item.channel, item.origin)) if item.channel else ""

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from torchkiln.cluster.compatibility import find_placement, image_problems, torch_problems
 from torchkiln.cluster.resources import parse_resources
 from torchkiln.cluster.script import JobPlan, Work
 from torchkiln.errors import InputError, UsageError
 from torchkiln.image.outputs.image import Image
+from torchkiln.image.store import build_names, default_image
 from torchkiln.project import Project
 from torchkiln.request import BenchRequest, DoctorRequest, as_flags, checked
 from torchkiln.results.measure import benchmark_in_turns, in_image, under_python
@@ -20,13 +22,16 @@ from torchkiln.sites import find_site
 from torchkiln.workflows.images import image_to_run
 from torchkiln.workflows.jobs import plan_job
 
+R = TypeVar("R", bound=DoctorRequest)
+
 _SECONDS_PER_IMAGE = 600
+_FUNCTION = r"[\w./-]+:[\w.]+"
 _GPU_OPTIONS = {"--device": "auto|cpu|(cuda|rocm)(:[0-9]+)?", "--gpu-ids": "[0-9]+(, ?[0-9]+)*"}
 
 
 def diagnose(project: Project, request: DoctorRequest, site: str, *, compiling: bool = False) -> Diagnosis:
     """Run the doctor. With a `site`, add what stands against this torch on its nodes, which this host cannot show."""
-    _require_one_target(request)
+    request = _with_one_target(project, request)
     place, image = find_placement(project, site), image_to_run(project, request.image) if request.image else None
     spec = image and container_spec(project, place.site, image)
     if spec and spec.gpu == "cpu" and host_vendor() == "nvidia" and spec.image.runtime == "apptainer":
@@ -45,8 +50,8 @@ def diagnose(project: Project, request: DoctorRequest, site: str, *, compiling: 
 
 
 def find_images(project: Project, request: BenchRequest) -> list[Image]:
-    _require_one_target(request)
-    names = [request.image] if (project.root / request.image).is_file() else request.image.split(",")
+    request = _with_one_target(project, request)
+    names = [request.image] if (project.cwd / request.image).is_file() else request.image.split(",")
     images = [image_to_run(project, name.strip()) for name in names if name]
     if len(images) > 1 and not output_folder(project, request.output):
         raise UsageError("several images give several results", "name a folder: --output FOLDER/")
@@ -55,39 +60,53 @@ def find_images(project: Project, request: BenchRequest) -> list[Image]:
 
 def benchmark(project: Project, request: BenchRequest, images: Sequence[Image]) -> list[Result]:
     specs = [container_spec(project, find_site(project), image) for image in images]
+    our_bench = any(_lacks_steps(request, image) for image in images)
     if len(specs) > 1:
-        return benchmark_in_turns(project, specs, _options(request))
-    with in_image(project, specs[0]) if specs else under_python(project, request.python) as target:
+        return benchmark_in_turns(project, specs, _options(request), our_bench=our_bench)
+    with in_image(project, specs[0], our_bench=our_bench) if specs else under_python(project, request.python) as target:
         return [target.benchmark(_options(request))]
 
 
 def plan_benchmark_job(project: Project, request: BenchRequest, images: Sequence[Image], *, dry_run: bool) -> JobPlan:
     if not (images and all(image.manifest for image in images)):
         raise UsageError("a job can time only images that torchkiln built", "give --image with a build's name")
+    for image in (image for image in images if _lacks_steps(request, image)):
+        raise InputError(
+            f"{project.label(image.path)} is from before --step", "build it again, or time it under `shell`"
+        )
     output, resources = request.output, parse_resources(request.allocation)
     resources = replace(resources, seconds=resources.seconds or _SECONDS_PER_IMAGE * len(images))
     work = Work("bench", (*_options(request), f"--output={output or f'{project.settings.results_dir}/'}"))
     plan = plan_job(project, request.allocation, images, resources, work)
     _check_options(_options(request), plan.allocation.gpus)
-    folder = output_folder(project, output) or (project.root / output).parent
+    folder = output_folder(project, output) or (project.cwd / output).parent
     if not (dry_run or output):
         mark_results_folder(project)
     elif not dry_run:
         folder.mkdir(parents=True, exist_ok=True)
-    outside = output and not folder.is_relative_to(project.root)
+    outside = output and not folder.resolve().is_relative_to(project.root)
     return replace(
-        plan, name="bench", container=plan.container.with_mount(Mount(str(folder))) if outside else plan.container
+        plan,
+        name="bench",
+        container=plan.container.with_mount(Mount(str(folder.resolve()))) if outside else plan.container,
     )
 
 
 def _options(request: BenchRequest) -> list[str]:
     names = ("device", "gpu_ids", "threads", "processes", "ranks", "timeout")
-    return as_flags(**{name: getattr(request, name) for name in names}) + (["--quick"] if request.quick else [])
+    flags = as_flags(**{name: getattr(request, name) for name in names}) + (["--quick"] if request.quick else [])
+    advice = "write it as module:function, as in train:step"
+    return [*flags, *(f"--step={checked('--step', each, _FUNCTION, advice)}" for each in request.step)]
+
+
+def _lacks_steps(request: BenchRequest, image: Image) -> bool:
+    """The benchmark in an older image does not know --step."""
+    return bool(request.step and image.manifest and "project" in image.manifest.absent_fields)
 
 
 def _check_options(options: Sequence[str], gpus: int) -> None:
     """Refuse now what torchkiln-bench would refuse only after the wait in the queue."""
-    for flag, _, value in (option.partition("=") for option in options):
+    for flag, _, value in (option.partition("=") for option in options if not option.startswith("--step")):
         checked(flag, value.lower(), _GPU_OPTIONS.get(flag, "([1-9][0-9]*)?"), "see `torchkiln bench --help`")
         last = max(map(int, re.findall("[0-9]+", value)), default=-1)
         if flag in _GPU_OPTIONS and last >= gpus:
@@ -95,6 +114,9 @@ def _check_options(options: Sequence[str], gpus: int) -> None:
             raise InputError(f"{flag} names GPU {last}, and the job holds {gpus}", hint)
 
 
-def _require_one_target(request: DoctorRequest) -> None:
-    if bool(request.image.strip(",")) == bool(request.python):
-        raise UsageError("give either --image or --python", "as in: --image cpu, or --python python3")
+def _with_one_target(project: Project, request: R) -> R:
+    image = request.image.strip(",") or ("" if request.python else default_image(project))
+    if bool(image) == bool(request.python):
+        name = next(iter(build_names(project)), "cpu")
+        raise UsageError("give either --image or --python", f"as in: --image {name}, or --python python3")
+    return replace(request, image=image)

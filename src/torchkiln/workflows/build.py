@@ -11,13 +11,16 @@ from torchkiln.assets import STARTER
 from torchkiln.cluster import compatibility
 from torchkiln.cluster.allocation import ResourceRequest, allocate, as_arguments
 from torchkiln.errors import KilnError, UsageError
-from torchkiln.files import ignore_in_git
+from torchkiln.files import BUILD_FILES, ignore_in_git
 from torchkiln.image import store
-from torchkiln.image.base.choice import BUILTIN, choose_base, remember_base
+from torchkiln.image.base.choice import BUILTIN, as_from_the_root, choose_base, remember_base
 from torchkiln.image.base.custom import Base, find_base
 from torchkiln.image.compile import host
+from torchkiln.image.manifest import ProjectRecord
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.plan import BuildPlan
+from torchkiln.image.project.copy import included_project
+from torchkiln.image.project.install import installed_files, packages_to_install
 from torchkiln.lock.ensure import amend_lock, ensure_locks, require_fresh
 from torchkiln.lock.model import Lock
 from torchkiln.lock.plan import LockPlan
@@ -26,12 +29,16 @@ from torchkiln.project import Project
 from torchkiln.request import BuildRequest, one_of, parse_assignments
 from torchkiln.results.check import Check, check_image
 from torchkiln.results.store import mark_results_folder
+from torchkiln.runtime.binds import asked_mounts, without_missing_binds
 from torchkiln.runtime.container import container_spec
 from torchkiln.settings import COMPRESSIONS
 from torchkiln.sites import Site
 from torchkiln.spec.imports import Import, third_party_imports
+from torchkiln.spec.model import Spec
+from torchkiln.spec.own_package import UNKNOWN_VERSION
 from torchkiln.workflows.gpu_targets import asked_targets, choose_targets
 from torchkiln.workflows.lock import plan_locks
+from torchkiln.workflows.wrap import update_wrappers
 
 _BUILD_JOB = ResourceRequest(seconds=1800)
 
@@ -64,6 +71,7 @@ class BuildWorkflow:
         self.build_args = parse_assignments("--build-arg", request.build_arg)
         self.bases = {plan.name: self._base_of(plan) for plan in self.lock_plans}
         self.place = compatibility.find_placement(project, request.lock.site, request.lock.gpu_type)
+        list(asked_mounts(without_missing_binds(project)))  # which refuses a wrong --bind
         self.as_a_job = _as_a_job(self.place.site, command)
         for_gpus = [plan for plan in self.lock_plans if plan.flavor.vendor != "cpu"]
         for plan in for_gpus or self.lock_plans:
@@ -93,7 +101,7 @@ class BuildWorkflow:
         elif self.bases[plan.name] or self.output.runtime == "docker":  # only a registry or the daemon could say more
             steps.append(f"build {path}")
         else:
-            stored = self._plan(plan.name, self._with_gpu_arch(plan.existing), None).path
+            stored = self._plan(plan, self._with_gpu_arch(plan.existing), None).path
             steps.append(f"{'reuse' if self.output.open(stored).is_whole else 'build'} {label(stored)} as {path}")
         return {"name": plan.name, "path": path, "steps": steps}
 
@@ -114,12 +122,12 @@ class BuildWorkflow:
                 if not self.frozen:
                     lock = amend_lock(project, lock_plan, lock, bases=lock.record.bases | base.digests)
             with project.cache.shared_lock():  # until it is current, `clean` would take the new build for an old one
-                result = self._build(self._plan(lock_plan.name, lock, base), start)
+                result = self._build(self._plan(lock_plan, lock, base), start)
             yield result
             start = time.monotonic()
 
     def _base_of(self, plan: LockPlan) -> str:
-        project, given = self.project, self.request.base
+        project, given = self.project, as_from_the_root(self.project, self.request.base) or self.project.settings.base
         current = store.current_path(project, plan.name, self.output.kind)
         base = choose_base(project, current, given, self.build_args)
         if plan.spec:
@@ -139,10 +147,10 @@ class BuildWorkflow:
         targets = asked_targets(self.request.gpu_arch, lock.variant)
         return lock if targets == lock.record.gpu_arch else with_fields(lock, gpu_arch=targets)
 
-    def _plan(self, name: str, lock: Lock, base: Base | None) -> BuildPlan:
+    def _plan(self, lock_plan: LockPlan, lock: Lock, base: Base | None) -> BuildPlan:
         settings = self.project.settings
         plan = BuildPlan(
-            name=name,
+            name=lock_plan.name,
             lock=lock,
             output=self.output,
             out_dir=settings.out_dir,
@@ -150,10 +158,23 @@ class BuildWorkflow:
             compiler=settings.compiler,
             base=base,
         )
+        plan = self._with_project(plan, lock_plan.spec)
         plan = self._with_source_builds(plan) if lock.sources else plan
         if self.request.gpu_arch and not plan.gpu_arch and lock.variant.vendor != "cpu":
             self.project.reporter.note("--gpu-arch changes nothing, since no package has GPU code to compile")
         return plan
+
+    def _with_project(self, plan: BuildPlan, spec: Spec | None) -> BuildPlan:
+        packages = packages_to_install(self.project, spec, plan.lock)
+        if self.request.include_project:
+            record, code = included_project(self.project, packages)
+        elif packages:
+            record, code = ProjectRecord(packages=packages), {}
+        else:
+            return plan
+        for package in (package for package in packages if package.version == UNKNOWN_VERSION):
+            self.project.reporter.note(f"{package.file} computes its version and is not run, so {package.name} gets 0")
+        return replace(plan, project=record, shipped=plan.shipped | installed_files(record, plan.lock) | code)
 
     def _with_source_builds(self, plan: BuildPlan) -> BuildPlan:
         from torchkiln.lock.builds.solver import builds_of  # slow to import
@@ -182,15 +203,18 @@ class BuildWorkflow:
             from torchkiln.image.assemble import build_image  # slow to import
 
             project.reporter.note(f"building {plan.name}: {plan.lock.describe()}")
-            ignore_in_git(plan.out_dir)
+            ignore_in_git(plan.out_dir, BUILD_FILES)
             build_image(project, plan, offline=offline)
         image, check = plan.output.open(plan.path), Check()
         if not self.request.no_check:
-            check = check_image(project, container_spec(project, self.place.site, image), offline=offline)
+            container = container_spec(without_missing_binds(project), self.place.site, image)
+            check = check_image(project, container, offline=offline)
         if not check.image_is_broken:
             image = store.make_current(project, image)
-            remember_base(image.path, self.bases[plan.name], self.build_args)
+            is_the_setting = self.bases[plan.name] == project.settings.base  # which is to end when the setting does
+            remember_base(image.path, "" if is_the_setting else self.bases[plan.name], self.build_args)
             mark_results_folder(project)
+            update_wrappers(project, image)
         # In torchkiln's own clone, the code at hand is not meant for the starter.
         modules = image.manifest.modules if image.manifest and project.settings.envs_dir != STARTER else ()
         missing = third_party_imports(project, modules) if modules else []

@@ -36,7 +36,7 @@ def plan_submission(project: Project, request: JobRequest, command: Sequence[str
         "--job-name", request.job_name, r"(\w[\w.+-]*)?", "use letters, digits, dots, dashes and underscores"
     )
     kind = "each" if request.each else "distributed" if request.distributed else "command"
-    work = Work(kind, tuple(command or read_commands(project.root / request.each, request.each)), request.monitor)
+    work = Work(kind, tuple(command or read_commands(project.cwd / request.each, request.each)), request.monitor)
     plan = plan_job(project, request.allocation, [image_to_run(project, request.image)], resources, work)
     return replace(plan, name=name or plan.name)
 
@@ -63,7 +63,7 @@ def plan_job(
         reporter.warn(
             f"the model {name} is incomplete, so it cannot be loaded offline; finish it: torchkiln download {name}"
         )
-    if re.search(r"[\x00-\x1f\\]", f"{project.root}{logs}"):
+    if re.search(r"[\x00-\x1f\\]", f"{project.cwd}{logs}"):
         raise InputError("Slurm cannot take a folder whose path has a line break or a backslash", "rename the folder")
     return JobPlan(
         name=re.sub(r"[^\w.-]", "_", images[0].manifest.name if images[0].manifest else images[0].path.stem),
@@ -73,7 +73,7 @@ def plan_job(
         images=tuple(resolve_store_path(project, image) for image in images),
         work=work,
         doctor=doctor,
-        folder=project.root,
+        folder=project.cwd,
         logs=logs,
     )
 

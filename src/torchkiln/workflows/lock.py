@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torchkiln.assets import STARTER
 from torchkiln.cluster.compatibility import find_placement
-from torchkiln.errors import UsageError
+from torchkiln.errors import NotLocked, UsageError
 from torchkiln.lock import store
 from torchkiln.lock.plan import LockPlan, plan_lock
 from torchkiln.project import Project
@@ -22,12 +22,31 @@ def plan_locks(project: Project, request: LockRequest, *, frozen: bool = False) 
         raise UsageError("--name takes one flavor at a time", "run the command once for each")
     if request.site:
         find_placement(project, request.site)  # which refuses an unknown one
+    if (
+        request.upgrade_package
+        and not (names or request.name)
+        and (locked := store.lock_names(project.settings.envs_dir))
+    ):
+        return _plans_with_the_package(project, request, locked)
     has_named_lock = request.name and store.has_lock(project.settings.envs_dir / request.name)
     plans = [
         _plan(project, replace(request, flavor=name), frozen) for name in names or ["" if has_named_lock else "auto"]
     ]
     if any(plan.needs_starter for plan in plans):
         _name_what_the_starter_lacks(project)
+    return plans
+
+
+def _plans_with_the_package(project: Project, request: LockRequest, locked: list[str]) -> list[LockPlan]:
+    """With no flavor, --upgrade-package is meant for every lock that has the package."""
+    plans, refusals = [], []
+    for name in locked:
+        try:
+            plans.append(plan_lock(project, replace(request, name=name)))
+        except NotLocked as error:
+            refusals.append(error)
+    if not plans:
+        raise refusals[0]
     return plans
 
 

@@ -2,16 +2,22 @@
 
 from rich import filesize
 
-from torchkiln.cli.command import command
+from torchkiln.cli.command import Trait, command
 from torchkiln.cli.terminal import show, show_json, show_result
 from torchkiln.errors import DeviceError, UsageError
 from torchkiln.project import Project
 from torchkiln.request import BenchRequest, DoctorRequest, as_flags
 
 
-@command(compile="Also compile and run a small function with torch.compile, which can take a minute.")
+@command(
+    traits=Trait.STARTS_A_CONTAINER,
+    compile="Also compile and run a small function with torch.compile, which can take a minute.",
+)
 def doctor(project: Project, request: DoctorRequest, site: str = "", json: bool = False, compile: bool = False) -> int:
-    """Say whether torch can use its device, and if not, why."""
+    """Say whether torch can use its device, and if not, why.
+
+    torchkiln doctor --image cu121
+    """
     from torchkiln.cli.views.listings import finding_text
     from torchkiln.workflows.bench import diagnose
 
@@ -21,6 +27,7 @@ def doctor(project: Project, request: DoctorRequest, site: str = "", json: bool 
 
 
 @command(
+    traits=Trait.STARTS_A_CONTAINER,
     image="A SIF's path or a build's name; several, with commas, take turns.",
     site="Submit the benchmark as a job on this site, instead of running it here.",
 )
@@ -32,7 +39,11 @@ def bench(
     json: bool = False,
     dry_run: bool = False,
 ) -> int:
-    """Check and time a matmul, a backward pass and a training step, and keep the result."""
+    """Check and time a matmul, a backward pass and a training step, and keep the result.
+
+    torchkiln bench --image cu118,cu121
+    torchkiln bench --step train:step
+    """
     from torchkiln.cli.views.jobs import submit_job
     from torchkiln.cli.views.listings import show_timings
     from torchkiln.results.store import save_result
@@ -46,7 +57,8 @@ def bench(
         raise UsageError("those options are for a job", "add --site, as in --site generic")
     if dry_run:
         place = request.output or project.label(project.settings.results_dir)
-        show(f"would time {request.image or request.python} and save to {place}")
+        timed = request.image or request.python or project.label(images[0].path)
+        show(f"would time {timed} and save to {place}")
         return 0
     results = benchmark(project, request, images)
     for result in results:
@@ -63,6 +75,7 @@ def bench(
 
 @command(
     "target",
+    traits=Trait.STARTS_A_CONTAINER,
     target="module:function. It takes a batch size or a token budget, and does one step.",
     device="auto, cpu, cuda or cuda:N.",
     start="The first size to try (1).",
@@ -81,7 +94,10 @@ def fit(
     memory: str = "",
     json: bool = False,
 ) -> None:
-    """Find the largest batch that a step of yours runs without running out of memory, on this device."""
+    """Find the largest batch that a step of yours runs without running out of memory, on this device.
+
+    torchkiln fit train:step --image cu121
+    """
     from torchkiln.results.measure import in_image
     from torchkiln.workflows.images import find_container
 

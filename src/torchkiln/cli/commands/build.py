@@ -2,16 +2,20 @@
 
 import sys
 
-from torchkiln.cli.command import command
+from torchkiln.cli.command import Trait, command
 from torchkiln.cli.terminal import program_name, show_json, show_result
 from torchkiln.errors import DeviceError
 from torchkiln.project import Project
 from torchkiln.request import BuildRequest
 
 
-@command()
+@command(traits=Trait.STARTS_A_CONTAINER | Trait.MAY_START_A_PROJECT)
 def build(project: Project, request: BuildRequest, json: bool = False, dry_run: bool = False) -> None:
-    """Lock if needed, build out/F.sif, then check and time it."""
+    """Lock if needed, build out/F.sif, then check and time it.
+
+    torchkiln build
+    torchkiln build --flavor cu121 --gpu-arch a100
+    """
     from torchkiln.cli.views.summary import build_facts, show_summary
     from torchkiln.workflows.build import BuildWorkflow
 

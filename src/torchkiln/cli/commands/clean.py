@@ -11,7 +11,10 @@ from torchkiln.project import Project
 def clean(
     project: Project, builds: bool = False, caches: bool = False, json: bool = False, dry_run: bool = False
 ) -> None:
-    """Free what caches and old builds take. Current builds, those that jobs name, and results stay."""
+    """Free what caches and old builds take. Current builds, those that jobs name, and results stay.
+
+    torchkiln clean --dry-run
+    """
     from torchkiln.workflows.clean import clean
 
     found = list(clean(project, builds=builds or not caches, caches=caches or not builds, dry_run=dry_run))

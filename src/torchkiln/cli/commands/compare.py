@@ -20,7 +20,10 @@ from torchkiln.request import one_of
     format="table, markdown, csv or json.",
 )
 def compare(project: Project, a: str, b: str, fail_slower: str = "", format: str = "table", json: bool = False) -> None:
-    """Say for each workload whether B is faster or slower than A, and what differs between them."""
+    """Say for each workload whether B is faster or slower than A, and what differs between them.
+
+    torchkiln compare cu121~1 cu121 --fail-slower 10
+    """
     from torchkiln.cli.views import comparison
     from torchkiln.results.compare import compare_results
     from torchkiln.results.store import all_results, find_result
@@ -48,7 +51,10 @@ def compare(project: Project, a: str, b: str, fail_slower: str = "", format: str
 
 @command(output="Where to write it, instead of results/report.html.")
 def report(project: Project, output: str = "", json: bool = False, dry_run: bool = False) -> None:
-    """Write one HTML page of all results: throughput, history, package changes and findings."""
+    """Write one HTML page of all results, which opens with what changed and what got slower.
+
+    torchkiln report --output report.html
+    """
     from torchkiln.files import write_atomic
     from torchkiln.results.report import render_report, report_path
     from torchkiln.results.store import all_results

@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
-from torchkiln.cli.command import command
+from torchkiln.cli.command import Trait, command
 from torchkiln.cli.terminal import show_json, show_result
 from torchkiln.errors import InputError, UsageError
 from torchkiln.project import Project
@@ -37,13 +37,16 @@ def convert(
     json: bool = False,
     dry_run: bool = False,
 ) -> None:
-    """Turn a Dockerfile into an Apptainer definition that behaves the same."""
+    """Turn a Dockerfile into an Apptainer definition that behaves the same.
+
+    torchkiln convert Dockerfile --output image.def
+    """
     from torchkiln.dockerfile import convert as engines
     from torchkiln.files import write_atomic
 
-    path = project.root / dockerfile
+    path = project.cwd / dockerfile
     path = path / "Dockerfile" if path.is_dir() else path
-    if output and (project.root / output).resolve() == path.resolve():
+    if output and (project.cwd / output).resolve() == path.resolve():
         raise InputError(f"--output would overwrite {dockerfile}", "name another file, such as image.def")
     if one_of("--engine", engine, engines.ENGINES) == "spython":
         if build_arg or target:
@@ -57,7 +60,7 @@ def convert(
             engines.unresolved if offline else partial(engines.look_up, project),
             build_args=parse_assignments("--build-arg", build_arg),
             target=target,
-            context=project.root / context if context else None,
+            context=project.cwd / context if context else None,
         )
         definition, warnings = converted.definition, list(converted.warnings)
         if converted.sources:
@@ -68,7 +71,7 @@ def convert(
         project.reporter.warn(warning)
     if output:
         if not dry_run:
-            write_atomic(project.root / output, definition)
+            write_atomic(project.cwd / output, definition)
         project.reporter.note(f"{'would write' if dry_run else 'wrote'} {output}")
     if json:
         show_json({"definition": definition, "warnings": warnings, "path": output or None})
@@ -77,6 +80,7 @@ def convert(
 
 
 @command(
+    traits=Trait.MAY_START_A_PROJECT,
     output="The folder to write (default: out/export/F).",
     base="The registry image that the recipe starts from: one like Debian or Ubuntu.",
     build_arg="NAME=VALUE for the definition, such as a mirror's address; may be repeated.",
@@ -92,8 +96,11 @@ def export(
     json: bool = False,
     dry_run: bool = False,
 ) -> None:
-    """Write a folder from which Docker or Apptainer alone can rebuild the environment."""
-    from torchkiln.files import ignore_in_git
+    """Write a folder from which Docker or Apptainer alone can rebuild the environment.
+
+    torchkiln export --flavor cu121
+    """
+    from torchkiln.files import BUILD_FILES, ignore_in_git
     from torchkiln.image.outputs.export import export_recipes
     from torchkiln.lock.ensure import ensure_locks, require_fresh
     from torchkiln.workflows.lock import plan_locks
@@ -103,7 +110,7 @@ def export(
         raise UsageError("--output takes one flavor at a time", "run the command once for each")
 
     def folder_of(name: str) -> Path:
-        return project.root / output if output else project.settings.out_dir / "export" / name
+        return project.cwd / output if output else project.settings.out_dir / "export" / name
 
     reports = []
     for plan in plans:
@@ -111,7 +118,7 @@ def export(
             require_fresh(project, plan)
         if not dry_run:
             if not output:
-                ignore_in_git(project.settings.out_dir)
+                ignore_in_git(project.settings.out_dir, BUILD_FILES)
             [(plan, lock)] = ensure_locks(project, [plan], frozen=locked)
             export_recipes(
                 project, plan.name, lock, folder_of(plan.name), base, parse_assignments("--build-arg", build_arg)

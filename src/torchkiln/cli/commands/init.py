@@ -2,16 +2,22 @@
 
 from collections.abc import Sequence
 
-from torchkiln.cli.command import command
+from torchkiln.cli.command import Trait, command
 from torchkiln.cli.terminal import show, show_json, show_result
 from torchkiln.errors import UsageError
 from torchkiln.project import Project
 from torchkiln.request import checked
 
 
-@command(site="A shipped site to select, or the name for the profile that is drafted from sinfo.")
+@command(
+    traits=Trait.MAY_START_A_PROJECT,
+    site="A shipped site to select, or the name for the profile that is drafted from sinfo.",
+)
 def init(project: Project, site: str = "", json: bool = False, dry_run: bool = False) -> None:
-    """Write a starter spec, and a torchkiln.toml with this cluster's profile. Nothing is overwritten."""
+    """Write a starter spec, and a torchkiln.toml with this cluster's profile. Nothing is overwritten.
+
+    torchkiln init --site explorer
+    """
     from torchkiln.cluster import slurm
     from torchkiln.cluster.sinfo import as_toml, draft_profile
     from torchkiln.files import write_atomic
@@ -58,7 +64,10 @@ def download(
     json: bool = False,
     dry_run: bool = False,
 ) -> None:
-    """Fetch models on a node with a network. Jobs then load them from the same cache, offline."""
+    """Fetch models on a node with a network. Jobs then load them from the same cache, offline.
+
+    torchkiln download --model distilbert/distilgpt2
+    """
     from torchkiln.cluster.huggingface import download_model
 
     if not model:

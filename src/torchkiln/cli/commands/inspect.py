@@ -17,7 +17,10 @@ _MOST_SHOWN = 50
 def inspect(
     project: Project, image: str, packages: bool = False, sbom: bool = False, json: bool = False, gpu_code: bool = False
 ) -> None:
-    """Show what an image holds, without running it."""
+    """Show what an image holds, without running it.
+
+    torchkiln inspect cu121 --packages
+    """
     from torchkiln.cli.views import listings
     from torchkiln.image.sbom import SBOM_FILE
     from torchkiln.image.store import find_image
@@ -49,7 +52,10 @@ def inspect(
     trust="Let someone else's image choose the Python that runs here, and read your variables.",
 )
 def verify(project: Project, image: str, offline: bool = False, json: bool = False, trust: bool = False) -> None:
-    """Check an image against the locks inside it: byte for byte where that can be done, or else file by file."""
+    """Check an image against the locks inside it: byte for byte where that can be done, or else file by file.
+
+    torchkiln verify cu121
+    """
     from torchkiln.image.store import find_image, resolve_store_path
     from torchkiln.image.verify.verdict import verify
 

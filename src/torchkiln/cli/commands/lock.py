@@ -1,6 +1,6 @@
 """The commands `flavors` and `lock`."""
 
-from torchkiln.cli.command import command
+from torchkiln.cli.command import Trait, command
 from torchkiln.cli.terminal import show_json, show_result
 from torchkiln.project import Project
 from torchkiln.request import LockRequest
@@ -8,7 +8,10 @@ from torchkiln.request import LockRequest
 
 @command(all="Include the old CUDA flavors and each ROCm variant.")
 def flavors(project: Project, all: bool = False, site: str = "", gpu_type: str = "", json: bool = False) -> None:
-    """List the flavors, with their torch releases, drivers and GPUs."""
+    """List the flavors, with their torch releases, drivers and GPUs.
+
+    torchkiln flavors --site lumi
+    """
     from torchkiln.cli.views import listings
     from torchkiln.cluster.compatibility import best_flavors, find_placement, flavor_incompatibility
     from torchkiln.flavors import FLAVORS, MAIN_FLAVORS
@@ -26,11 +29,15 @@ def flavors(project: Project, all: bool = False, site: str = "", gpu_type: str =
         listings.show_flavors(rows, place.site.title, best)
 
 
-@command(check="Change nothing, and exit with 5 if a lock is stale.")
+@command(traits=Trait.MAY_START_A_PROJECT, check="Change nothing, and exit with 5 if a lock is stale.")
 def lock(
     project: Project, request: LockRequest, check: bool = False, json: bool = False, dry_run: bool = False
 ) -> None:
-    """Write envs/F/: a conda lock, hashed pip requirements and lock.json."""
+    """Write envs/F/: a conda lock, hashed pip requirements and lock.json.
+
+    torchkiln lock --flavor cu121
+    torchkiln lock --upgrade-package transformers
+    """
     from torchkiln.lock.ensure import ensure_locks
     from torchkiln.workflows.lock import plan_locks
 

@@ -1,28 +1,30 @@
-"""The commands `run`, `shell` and `kernel`, which start the user's own programs in an image."""
+"""The commands `run`, `shell`, `kernel` and `wrap`, which start the user's own programs in an image."""
 
 import shlex
 import sys
 from contextlib import nullcontext
 
 from torchkiln import process
-from torchkiln.cli.command import command, passthrough_args
+from torchkiln.cli.command import Trait, command, passthrough_args
 from torchkiln.cli.terminal import show, show_result
 from torchkiln.errors import UsageError
 from torchkiln.project import Project
-from torchkiln.request import (
-    AllocationRequest,
-)
+from torchkiln.request import AllocationRequest
 
 
-@command()
+@command(traits=Trait.STARTS_A_CONTAINER)
 def run(project: Project, image: str = "", monitor: bool = False, dry_run: bool = False) -> int:
-    """Run a command in an image, with its GPU flag: run --image X -- CMD..."""
+    """Run a command in an image, with its GPU flag.
+
+    torchkiln run -- python train.py
+    torchkiln run --image cu121 --bind /data --env SEED=1 -- pytest
+    """
     from torchkiln.cluster.monitor import monitoring
     from torchkiln.runtime.launch import launcher
     from torchkiln.workflows.images import find_container
 
     argv = passthrough_args()
-    if image and not argv:
+    if not argv:
         raise UsageError("there is no command to run", "put it after two dashes: run --image cpu -- python train.py")
     with launcher(project, find_container(project, image)) as found:
         if dry_run:
@@ -32,9 +34,13 @@ def run(project: Project, image: str = "", monitor: bool = False, dry_run: bool 
             return found.run_attached(argv)
 
 
-@command()
+@command(traits=Trait.STARTS_A_CONTAINER)
 def shell(project: Project, image: str = "", *, request: AllocationRequest, dry_run: bool = False) -> int:
-    """Ask Slurm for a GPU and open a shell in the image there. Words after -- are run instead."""
+    """Ask Slurm for a GPU and open a shell in the image there. Words after -- are run instead.
+
+    torchkiln shell --image cu121 --gpus 1 --time 1h
+    torchkiln shell -- nvidia-smi
+    """
     from torchkiln.workflows.jobs import plan_shell
 
     argv = plan_shell(project, image, request, passthrough_args(), terminal=sys.stdin.isatty(), dry_run=dry_run)
@@ -44,11 +50,14 @@ def shell(project: Project, image: str = "", *, request: AllocationRequest, dry_
     return process.run_attached(argv)
 
 
-@command(name="The kernel's name. The default is the folder's and the image's.")
+@command(traits=Trait.STARTS_A_CONTAINER, name="The kernel's name. The default is the folder's and the image's.")
 def kernel(
     project: Project, image: str = "", name: str = "", site: str = "", json: bool = False, dry_run: bool = False
 ) -> None:
-    """Register an image as a Jupyter kernel, for JupyterHub or a portal."""
+    """Register an image as a Jupyter kernel, for JupyterHub or a portal.
+
+    torchkiln kernel --image cu121
+    """
     from torchkiln.cluster.kernel import kernel_folder, register_kernel
     from torchkiln.workflows.images import find_container
 
@@ -59,3 +68,29 @@ def kernel(
         register_kernel(project, container, folder)
     said = f"{'would register' if dry_run else 'registered'} the kernel {folder.name} in {folder}"
     show_result(json, {"name": folder.name, "path": str(folder)}, said)
+
+
+@command(traits=Trait.STARTS_A_CONTAINER, output="The folder to write; the wrappers go into its bin/.")
+def wrap(
+    project: Project, image: str = "", output: str = "", site: str = "", json: bool = False, dry_run: bool = False
+) -> None:
+    """Write the image's programs as small wrappers, for an editor or any tool that expects a virtual environment.
+
+    torchkiln wrap --image cu121 --output .kiln
+    """
+    from torchkiln.workflows.images import find_container
+    from torchkiln.workflows.wrap import programs_of, refuse_foreign_files, write_wrappers
+
+    if not output:
+        raise UsageError("where are the wrappers to go?", "name a folder, as in --output .kiln")
+    container, folder = find_container(project, image, site), (project.cwd / output).resolve()
+    programs = programs_of(project, container.image)
+    refuse_foreign_files(project, folder, programs)
+    if not dry_run:
+        write_wrappers(project, container, folder)
+    python = project.label(folder / "bin/python")
+    facts = {"path": project.label(folder), "python": python, "image": project.label(container.image.path)}
+    said = (
+        f"{'would write' if dry_run else 'wrote'} {python} and {len(programs) - 1} other wrappers of {facts['image']}"
+    )
+    show_result(json, facts | {"programs": programs}, said)

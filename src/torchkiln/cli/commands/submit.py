@@ -1,14 +1,12 @@
 """The commands `submit` and `jobs`."""
 
-from torchkiln.cli.command import command, passthrough_args
+from torchkiln.cli.command import Trait, command, passthrough_args
 from torchkiln.errors import InputError
 from torchkiln.project import Project
-from torchkiln.request import (
-    JobRequest,
-)
+from torchkiln.request import JobRequest
 
 
-@command()
+@command(traits=Trait.STARTS_A_CONTAINER)
 def submit(
     project: Project,
     request: JobRequest,
@@ -17,7 +15,11 @@ def submit(
     json: bool = False,
     dry_run: bool = False,
 ) -> int:
-    """Run a command in an image as a Slurm job: submit --image X -- CMD..."""
+    """Run a command in an image as a Slurm job.
+
+    torchkiln submit --gpus 1 --time 2h -- python train.py
+    torchkiln submit --image cu121 --gpus 4 --each sweep.txt
+    """
     from torchkiln.cli.views.jobs import submit_job
     from torchkiln.workflows.jobs import plan_submission
 
@@ -27,7 +29,11 @@ def submit(
 
 @command(cancel="Cancel this job of ours.")
 def jobs(project: Project, cancel: str = "", json: bool = False, dry_run: bool = False) -> None:
-    """List the jobs submitted from this folder, with their state, reason and log."""
+    """List the jobs submitted from this project, with their state, reason and log.
+
+    torchkiln jobs
+    torchkiln jobs --cancel 4711
+    """
     from torchkiln.cli.views.jobs import show_jobs
     from torchkiln.cluster import slurm
     from torchkiln.cluster.jobs import all_jobs

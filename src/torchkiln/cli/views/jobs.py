@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from torchkiln.cli.terminal import show, show_json, show_table
 from torchkiln.cluster import jobs, slurm
 from torchkiln.cluster.cost import cost_of
 from torchkiln.cluster.script import JobPlan
-from torchkiln.files import ignore_in_git
+from torchkiln.files import LOG_FILES, ignore_in_git
 from torchkiln.project import Project
 
 
@@ -15,7 +16,7 @@ def submit_job(project: Project, plan: JobPlan, *, script_only: bool, wait: bool
     cost = cost_of(plan.allocation)
     facts: dict[str, object] = {"cost": cost and {"amount": cost.amount, "unit": cost.unit}}
     if not dry_run:  # Slurm opens the log before the script starts, and fails in silence if it cannot
-        ignore_in_git(plan.logs)
+        ignore_in_git(plan.logs, LOG_FILES)
     if script_only or dry_run:
         if json:
             show_json(facts | {"text": plan.script})
@@ -23,8 +24,8 @@ def submit_job(project: Project, plan: JobPlan, *, script_only: bool, wait: bool
             sys.stdout.buffer.write(plan.script.encode())
         return 0
     job, code = jobs.submit(project, plan), 0
-    project.reporter.note(f"submitted job {job.id}; its log is {job.log}")
-    facts |= job.model_dump(mode="json")
+    facts |= _job_facts(project, job)
+    project.reporter.note(f"submitted job {job.id}; its log is {facts['log']}")
     if wait:
         try:
             end = jobs.follow(
@@ -51,11 +52,20 @@ def show_jobs(project: Project, ours: Sequence[jobs.Job], *, json: bool) -> None
     for job in ours:
         now = jobs.status(project, job, queues[job.cluster])
         code = now.exit_code if now.over and now.state != "UNKNOWN" else None
-        facts.append(job.model_dump(mode="json") | {"state": now.state, "reason": now.reason, "exit_code": code})
-        rows.append((job.id, job.name, now.state, now.reason or (f"exit code {code}" if code else ""), job.log))
+        facts.append(_job_facts(project, job) | {"state": now.state, "reason": now.reason, "exit_code": code})
+        rows.append(
+            (job.id, job.name, now.state, now.reason or (f"exit code {code}" if code else ""), str(facts[-1]["log"]))
+        )
     if json:
         show_json({"jobs": facts})
     elif rows:
         show_table(("job", "name", "state", "reason", "log"), rows)
     else:
         show("no job has been submitted from here")
+
+
+def _job_facts(project: Project, job: jobs.Job) -> dict[str, Any]:
+    """Return the record with its paths as they would be typed here."""
+    paths = {"log": project.label(project.root / job.log), "script": project.label(project.root / job.script)}
+    images = [project.label(project.root / image) for image in job.images]
+    return job.model_dump(mode="json") | paths | {"images": images}

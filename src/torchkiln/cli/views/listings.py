@@ -72,6 +72,7 @@ def show_manifest(label: str, size: int, manifest: Manifest, *, packages: bool) 
             ("python", manifest.python),
             ("base", manifest.base or ("none" if manifest.kind == "env" else "built in")),
             ("compiler", "g++" if manifest.compiler else "none of its own"),
+            *([("project", str(manifest.project))] if manifest.project else []),
             ("packages", str(len(manifest.packages)) + ("" if packages else "; --packages lists them")),
         ]
     )

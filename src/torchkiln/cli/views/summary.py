@@ -19,7 +19,9 @@ def build_facts(project: Project, build: BuildResult) -> dict[str, Any]:
     check, image = build.check, build.image
     assert image.manifest
     return {
-        **image.manifest.model_dump(mode="json", include={"name", "id", "kind", "flavor", "variant", "torch"}),
+        **image.manifest.model_dump(
+            mode="json", include={"name", "id", "kind", "flavor", "variant", "torch", "project"}
+        ),
         "path": project.label(image.path),
         "tag": image.tag or None,
         "kept": project.label(build.plan.path),
@@ -52,6 +54,7 @@ def show_summary(project: Project, build: BuildResult) -> None:
         status += " on the CPU only"
     fields = {
         "torch": f"{manifest.torch} from {manifest.source}, Python {manifest.python}",
+        **({"project": str(manifest.project)} if manifest.project else {}),
         "check": "\n".join([status, *map(listings.finding_text, check.findings)]),
     }
     if missing := build.missing_imports:

@@ -1,5 +1,7 @@
 """Remembering --base, so that building again does not drop it."""
 
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -16,6 +18,13 @@ class BaseChoice(Record):
     base: str
     build_args: tuple[str, ...]
     """Only the names are kept, since a value may be a token."""
+
+
+def as_from_the_root(project: Project, given: str) -> str:
+    """Return a --base that was typed in a subfolder as it would be typed at the top."""
+    kind, written = re.findall(r"(?s)^((?:docker|oci)-archive:(?://)?)?(.*)", given)[0]
+    is_a_path = written.startswith(".") or (written and os.path.exists(project.cwd / written))  # noqa: PTH110
+    return f"{kind}{project.subfolder / written}" if is_a_path and project.subfolder.parts else given
 
 
 def choose_base(project: Project, image: Path, given: str, build_args: Mapping[str, str]) -> str:

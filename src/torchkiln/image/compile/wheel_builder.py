@@ -13,7 +13,7 @@ from tempfile import mkdtemp
 
 from torchkiln.assets import CONTAINERS
 from torchkiln.errors import ToolFailed
-from torchkiln.files import ignore_in_git, remove_tree
+from torchkiln.files import LOG_FILES, ignore_in_git, remove_tree
 from torchkiln.gpu_architectures import number_of
 from torchkiln.image.compile.compilers import compiler_variables, install_compilers
 from torchkiln.image.compile.diagnosis import first_error, has_compiler_error
@@ -51,7 +51,7 @@ class WheelBuilder:
 
     def run(self) -> Path:
         """Return the wheel. A setup.py that makes no kernels because it sees no GPU is run again, and shown one."""
-        ignore_in_git(self.log.parent)
+        ignore_in_git(self.log.parent, LOG_FILES)
         self.log.write_text("")
         try:
             wheel = self._attempt(pretend=False)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from packaging.utils import canonicalize_name
 
 from torchkiln.errors import InputError
+from torchkiln.image.assembly import BASE_LAYER, OWN_LAYER
 from torchkiln.image.formats.squashfs.tree import Tree
 from torchkiln.image.manifest import ENVIRONMENT, TorchBuild
 from torchkiln.lock.model import Lock
@@ -54,6 +55,12 @@ def top_modules(tree: Tree, lock: Lock) -> tuple[str, ...]:
 def gpu_code(tree: Tree) -> dict[str, tuple[str, ...]]:
     layers = zip(tree.names, tree.layers, strict=True)
     return dict(sorted((name.removeprefix("pip:"), tuple(layer.gpu_code)) for name, layer in layers if layer.gpu_code))
+
+
+def package_sizes(tree: Tree) -> dict[str, int]:
+    layers = zip(tree.names, tree.layers, strict=True)
+    sizes = {name.removeprefix("pip:"): sum(entry.size for entry in layer.entries) for name, layer in layers}
+    return {name: size for name, size in sorted(sizes.items()) if name not in (BASE_LAYER, OWN_LAYER)}
 
 
 def module_clashes(tree: Tree, lock: Lock) -> Iterator[str]:

@@ -120,7 +120,7 @@ class LayerMaker:
 
 def _compile_bytecode(staging: Staging, series: str) -> None:
     """A read-only image cannot cache bytecode, and without it `import torch` takes twice as long."""
-    for part in (f"lib/python{series}", SHARE):
+    for part in (f"lib/python{series}", SHARE, "project"):
         folder = staging.environment / part
         if series != "3.6" and stays_inside(folder, staging.root) and next(folder.rglob("*.py"), None):
             argv: process.Argv = [staging.python, "-Ss", bytecode.__file__, staging.root, PREFIX / part]

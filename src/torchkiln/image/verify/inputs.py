@@ -74,6 +74,7 @@ class RecordedInputs:
             base=Base(manifest.base, "") if manifest.base else None,
             build_variables=manifest.build_variables,
             gpu_arch=manifest.gpu_arch,
+            project=manifest.project,
             version=manifest.torchkiln,
             shipped=shipped,
         )

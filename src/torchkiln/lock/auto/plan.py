@@ -36,9 +36,8 @@ def plan_automatic_lock(project: Project, request: LockRequest, gpus: Gpus, *, f
         chosen(request.extra, last.spec.extras if last else ()),
         chosen(request.group, last.spec.groups if last else ()),
     )
-    spec = load_spec(
-        project.root if path else STARTER_SPEC.parent, path or STARTER_SPEC, extras, groups, project.platform
-    )
+    root = project.root if path else STARTER_SPEC.parent
+    spec = load_spec(root, path or STARTER_SPEC, extras, groups, project.platform, project.settings.conda)
     starter = not path or is_starter(path)
     spec = spec if starter else with_install_hints(project, spec)
     day = None if starter or frozen else _preferred_day(project, request, spec, own)

@@ -42,6 +42,11 @@ class Cutoff:
         for name, latest in _WITH_TORCH.items():
             self._move(name, [min(released, latest, date.today())])
 
+    def free(self, names: Iterable[str]) -> None:
+        """Let these packages come from today, unless the day is one that the user gave."""
+        for name in names:
+            self._move(name, [date.today()])
+
     def move_on(self, explanation: str) -> bool:
         """Let the packages that uv missed come from a later day. Return whether any did."""
         # uv names no date for a release whose wheel for this platform came after its other files.

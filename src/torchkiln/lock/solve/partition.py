@@ -18,6 +18,7 @@ from torchkiln.lock.solve.cuda_tools import cuda_tools_for
 from torchkiln.lock.solve.provided import Provided
 from torchkiln.lock.torch.candidates import CandidateSet, wanted
 from torchkiln.net.urls import strip_credentials
+from torchkiln.settings import FILE_NAME
 from torchkiln.spec.conda_syntax import conda_range, is_within, pip_ranges
 from torchkiln.spec.model import Action, CondaItem, Note, PipItem, Spec, applies
 from torchkiln.spec.pip_syntax import parse_requirement
@@ -280,7 +281,7 @@ class PackagePartition:
                 continue
             elif self._is_python(item):
                 self._move(item, _NOT_ON_CONDA)
-            elif self._spec.exported:
+            elif self._spec.exported and item.origin.file != FILE_NAME:
                 self.conda.remove(item)
                 self._note("dropped", str(item), "a part of the export that the channels lack", item.origin)
             else:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import date
@@ -33,6 +34,7 @@ from torchkiln.spec.model import PipItem, Spec, applies
 from torchkiln.spec.pip_syntax import wheel_identity
 from torchkiln.spec.rules import pypi_name
 from torchkiln.target import Target
+from torchkiln.text import read_text
 from torchkiln.uv import BUILD_CONSTRAINT, run_uv
 
 _MOST_RUNS = 80
@@ -62,9 +64,11 @@ class PipSolver:
     cutoff: Cutoff
     previous: tuple[PipPackage, ...]
     spec: Spec
+    upgraded: frozenset[str] = frozenset()
     files: dict[str, Link] = field(default_factory=dict)
     """These are the files that have been chosen, by their names."""
     _direct: dict[PipItem, DirectRequirement] = field(default_factory=dict)
+    _solved: dict[tuple[PipPackage, ...], tuple[PipProblem, Sequence[PipItem]]] = field(default_factory=dict)
     _unbuildable: list[Stub] = field(default_factory=list)
 
     def solve(self, problem: PipProblem) -> tuple[PipPackage, ...]:
@@ -105,10 +109,27 @@ class PipSolver:
                 on_conda = {stub.name for stub in problem.stubs}
                 solved = tuple(self._package(problem, items, e) for e in entries if e["name"] not in on_conda)
                 if not self._wait_for_wheels(solved, problem.target):
+                    self._solved[solved] = problem, items
                     return solved
             elif not (timed_out or self._read_without_building(done.stderr) or self.cutoff.move_on(done.stderr)):
                 break
         raise _failure(done, items)
+
+    def dependencies(self, solved: Sequence[PipPackage]) -> dict[str, tuple[str, ...]]:
+        """Return what each package of a solution needs. uv says that only in its other output format."""
+        found = next((given for key, given in reversed(self._solved.items()) if set(key) >= set(solved)), None)
+        if not (solved and found):
+            return {}
+        folder = Path(mkdtemp(dir=self.work))
+        (folder / "annotated.txt").write_text("".join(f"{p.name}=={p.version}\n" for p in solved if not p.url))
+        self._compile(*found, folder, "annotated.txt", "--annotation-style=line").require("listing the dependencies")
+        names, needs = {package.name for package in solved}, defaultdict(list)
+        for name, parents in re.findall(
+            r"(?m)^([\w.-]+)[= ].*# via (.*)", read_text(folder / "annotated.txt", "uv's list")
+        ):
+            for parent in names & set(parents.split(", ")):
+                needs[parent].append(name)
+        return {parent: tuple(children) for parent, children in sorted(needs.items())}
 
     def _wait_for_wheels(self, solved: Sequence[PipPackage], target: Target) -> bool:
         """A compiled package that is older than the Python moves on to its first wheel. Return whether any did."""
@@ -133,7 +154,9 @@ class PipSolver:
         packages = [{"name": name, "version": versions[name]} for name in valid if name[0].isalnum()]
         return tomli_w.dumps({"lock-version": "1.0", "created-by": "torchkiln", "packages": packages})
 
-    def _compile(self, problem: PipProblem, items: Sequence[PipItem], folder: Path) -> ProcessResult:
+    def _compile(
+        self, problem: PipProblem, items: Sequence[PipItem], folder: Path, output: str = "pylock.toml", *options: str
+    ) -> ProcessResult:
         direct = [self._direct[item] for item in items if item.url]
         pages = self.others.routed_pages | problem.pages
         for stub in (*problem.stubs, *(each.stub for each in direct if each.stub)):
@@ -142,6 +165,8 @@ class PipSolver:
             write_page(folder / "index" / name / "index.html", map(self._for_uv, links))
         (folder / "index").mkdir(exist_ok=True)
         write_page(folder / "links.html", map(self._for_uv, self.others.loose_files(without=pages)))
+        # uv decides the first lines first, so what is to move is not held back by a package that could move too.
+        items = sorted(items, key=lambda item: item.name not in self.upgraded)
         requirements = [self._direct[item].requirement if item.url else str(item) for item in items]
         inputs = {
             "requirements.in": requirements,
@@ -153,7 +178,7 @@ class PipSolver:
         (folder / "pylock.toml").write_text(self._preferences(problem), encoding="utf-8")
         arguments = [
             *("pip", "compile", "requirements.in", "--constraints", "limits.in", "--build-constraints", "build.in"),
-            *("--find-links", "links.html", "--no-sources", "--output-file", "pylock.toml", "--quiet"),
+            *("--find-links", "links.html", "--no-sources", "--output-file", output, "--quiet", *options),
             *("--python", sys.executable, "--python-version", problem.python),
             *("--python-platform", problem.target.uv_platform),
             *self.cutoff.uv_options(),

@@ -57,7 +57,7 @@ class Solver:
 
     def __post_init__(self) -> None:
         self._family_links = cache(lambda variant: family_links(self.project, variant))
-        if self.previous:
+        if self.previous and not self.pip.upgraded & {package.name for package in self.previous.conda}:
             self._conda[self.previous.record.conda_inputs] = self.previous.texts[CONDA_FILE]
 
     def solve(self, choices: Sequence[CandidateSet], *, thorough: bool = True) -> Solution:
@@ -189,6 +189,11 @@ class Solver:
         old = {package.name: package.filename for package in self.previous.conda} if self.previous else {}
         for each in (each for each in self.spec.locked if each.conda_build):
             old[each.name] = f"{each.name}-{each.version}-{each.conda_build.strip('*')}"
+        # conda's matplotlib is an empty package that pins matplotlib-base, and pytorch pins libtorch.
+        moving = [each for each in (self.previous.conda if self.previous else ()) if each.name in self.pip.upgraded]
+        versions = self.previous.versions if self.previous else {}
+        parts = [name for each in moving for name in each.depends if versions.get(name) == each.version]
+        old = {name: file for name, file in old.items() if name not in (*self.pip.upgraded, *parts)}
         if old:
             return self.channels.nearest(specs, virtual, old)
         # Python and the libraries that we add are better for being new.

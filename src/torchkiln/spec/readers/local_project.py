@@ -19,11 +19,7 @@ from torchkiln.text import Origin, line_of, read_text
 
 ReadRequirements = Callable[[ReadContext, Source], None]
 
-_EDITABLE = (
-    "an image is read-only, so only its dependencies are installed; "
-    "run from its folder, or pass --env PYTHONPATH=FOLDER to apptainer"
-)
-_COMPILED = "; build its compiled parts there, in the image: python setup.py build_ext --inplace"
+_COMPILED = "build them in its folder, with the image: torchkiln run -- python setup.py build_ext --inplace"
 
 
 def path_of(address: str, folder: Path) -> Path:
@@ -54,8 +50,9 @@ def add(context: ReadContext, item: PipItem, folder: Path, read_requirements: Re
         document.pip.append(_from_a_freeze(context, item))
     elif holds_the_spec or (path.is_dir() and item.editable and not compiles(path)):
         _add_dependencies(context, item, path, read_requirements)
-        why = _EDITABLE + _COMPILED * compiles(path)
-        document.notes.append(Note("dropped", f"the install of {item.url}", why, item.origin))
+        document.editable.append(path)
+        if compiles(path):
+            document.notes.append(Note("left out", f"the compiled parts of {item.url}", _COMPILED, item.origin))
     else:
         document.pip.append(replace(item, url=stored_path(context, path)))
 

@@ -1,0 +1,40 @@
+"""The values that Tab offers after an option. Invoke itself offers the commands and the options."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from torchkiln.errors import KilnError
+from torchkiln.flavors import FLAVORS
+from torchkiln.image.store import OUTPUTS, build_names
+from torchkiln.project import Project
+from torchkiln.project_root import find_root
+from torchkiln.reporter import Reporter
+from torchkiln.settings import COMPRESSIONS, SOURCES, load_settings
+from torchkiln.sites import load_sites
+
+_TAKE_IMAGES = ("inspect", "verify", "diff", "compare")
+
+
+def values_after(words: Sequence[str]) -> list[str] | None:
+    """`words` are those after the program's name. The last may be half typed, and the shell then narrows the choice."""
+    if not words or words[-1] == "--" or "--" in words[:-1]:
+        return [] if words else None
+    flag = words[-1] if words[-1].startswith("-") else "".join(words[-2:-1])
+    with suppress(KilnError):
+        root = find_root(Path.cwd(), may_start_a_project=False)
+        project = Project(root, load_settings(root, os.environ), Reporter())
+        choices = {
+            "--image": build_names(project),
+            "--flavor": ["auto", *FLAVORS],
+            "--site": load_sites(project) if flag == "--site" else (),
+            "--source": SOURCES,
+            "--compress": COMPRESSIONS,
+            "--format": OUTPUTS if words[0] == "build" else ("table", "markdown", "csv", "json"),
+        }
+        if flag in choices:
+            return list(choices[flag])
+        if words[0] in _TAKE_IMAGES and not words[-1].startswith("-"):
+            return build_names(project)
+    return None

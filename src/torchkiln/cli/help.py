@@ -1,0 +1,66 @@
+"""The texts of --help."""
+
+import inspect
+import shutil
+import textwrap
+from collections.abc import Iterable, Iterator
+
+from invoke import Argument
+
+from torchkiln.cli import GROUPS
+from torchkiln.cli.command import Command
+
+_WIDEST = 110
+_PLACEHOLDERS = {"env": "NAME=VALUE", "build-arg": "NAME=VALUE", "step": "MODULE:FUNCTION", "as-of": "DATE"}
+
+
+def overview(program: str) -> str:
+    lines = [f"Usage: {program} COMMAND [options]", "", "Locked, checked and timed PyTorch images, built without root."]
+    for title, commands in GROUPS.items():
+        lines += ["", f"{title}:", *_columns(((each.name, _summary(each)) for each in commands), 9)]
+    return "\n".join(
+        [
+            *lines,
+            *("", "Example:", f"  cd my-project && {program} build && {program} run -- python train.py", ""),
+            f"`{program} COMMAND --help` has a command's options and examples, and `{program} --version` the version.",
+            f"For Tab completion in bash or zsh: source <({program} --print-completion-script bash)",
+        ]
+    )
+
+
+def command_help(program: str, command: Command, arguments: Iterable[Argument]) -> str:
+    text = inspect.getdoc(command) or ""
+    examples = [line.strip().replace("torchkiln", program, 1) for line in text.splitlines()[1:] if line.strip()]
+    bare, rows = [], []
+    for argument in arguments:
+        name = str(argument.name).replace("_", "-")
+        if argument.name in (*command.positional, command.listed):
+            bare.append((name.upper() + "..." * (argument.name == command.listed), argument.help or ""))
+        else:
+            value = f" {_PLACEHOLDERS.get(name, name.rpartition('-')[2].upper())}" if argument.takes_value else ""
+            rows.append((f"--{name}{value}", argument.help or ""))
+    usage = [program, command.name, *(name for name, _ in bare), "[options]"]
+    usage += ["[-- COMMAND...]"] if any(" -- " in example for example in examples) else []
+    lines = [f"Usage: {' '.join(usage)}", "", *textwrap.wrap(text.partition("\n")[0], _width())]
+    lines += (
+        ["", "Example:" if len(examples) == 1 else "Examples:", *(f"  {each}" for each in examples)] if examples else []
+    )
+    if bare or rows:
+        lines += ["", "Options:", *_columns([*bare, *rows], max(len(name) for name, _ in [*bare, *rows]))]
+    return "\n".join(lines)
+
+
+def _summary(command: Command) -> str:
+    return (command.__doc__ or "").partition("\n")[0].partition(". ")[0].rstrip(".")
+
+
+def _columns(rows: Iterable[tuple[str, str]], width: int) -> Iterator[str]:
+    for name, text in rows:
+        first = f"  {name:<{width}}  "
+        yield textwrap.fill(
+            text, _width(), initial_indent=first, subsequent_indent=" " * len(first), break_on_hyphens=False
+        )
+
+
+def _width() -> int:
+    return max(60, min(_WIDEST, shutil.get_terminal_size((_WIDEST, 0)).columns))

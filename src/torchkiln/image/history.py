@@ -1,0 +1,40 @@
+"""The order in which the builds of one name have been current, which is what NAME~1 goes by."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from torchkiln.errors import InputError
+from torchkiln.files import write_atomic
+from torchkiln.records import Record, read_record
+
+
+class _History(Record):
+    builds: tuple[str, ...]
+    """These are file names under builds/, the newest first."""
+
+
+def note_current(short_name: Path, stored: Path) -> None:
+    names = tuple(dict.fromkeys(path.name for path in (stored, *kept_builds(short_name))))
+    write_atomic(_file(short_name), _History(builds=names).to_json())
+
+
+def kept_builds(short_name: Path) -> list[Path]:
+    """Return the builds that are still kept, the current one first. Those with no record go by their age."""
+    recorded: tuple[str, ...] = ()
+    with suppress(InputError):
+        recorded = read_record(_History, _file(short_name), "", "").builds
+    kept = (short_name.parent / "builds").glob(f"{short_name.stem}-{'[0-9a-f]' * 12}{short_name.suffix}")
+
+    def rank(path: Path) -> tuple[bool, int, float]:
+        is_current = short_name.exists() and short_name.samefile(path)
+        return (
+            not is_current,
+            recorded.index(path.name) if path.name in recorded else len(recorded),
+            -path.stat().st_mtime,
+        )
+
+    return sorted(kept, key=rank)
+
+
+def _file(short_name: Path) -> Path:
+    return short_name.with_name(f".{short_name.name}.history.json")

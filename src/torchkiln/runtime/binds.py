@@ -1,0 +1,52 @@
+"""The folders that the user asks for by the setting `binds` and by --bind."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torchkiln.errors import InputError
+from torchkiln.project import Project
+from torchkiln.runtime.mounts import Deferred, Mount, filled_in
+from torchkiln.settings import BIND_FLAG, Entry
+
+
+def asked_mounts(project: Project) -> Iterator[Mount]:
+    """Refuse one that is missing, since the program would find that out only later, or write somewhere else."""
+    for entry in project.settings.binds:
+        mount = _parse(project, entry)
+        if not (isinstance(mount.source, Deferred) or os.path.exists(mount.source)):  # noqa: PTH110
+            hint = "correct the path; a folder that only some machines have goes in the binds of a site's profile"
+            raise InputError(f"{mount.source} does not exist, so it cannot be bound ({entry.origin})", hint)
+        yield mount
+
+
+def without_missing_binds(project: Project) -> Project:
+    """An image is often built on another machine than the one that has the data."""
+
+    def is_kept(entry: Entry) -> bool:
+        return entry.origin.file == BIND_FLAG or os.path.exists(_parse(project, entry).source)  # noqa: PTH110
+
+    return replace(project, settings=replace(project.settings, binds=tuple(filter(is_kept, project.settings.binds))))
+
+
+def _parse(project: Project, entry: Entry) -> Mount:
+    """Read SOURCE[:TARGET[:ro]]. A path that exists as it is written is never taken apart or filled in."""
+    start = project.cwd if entry.origin.file == BIND_FLAG else project.root
+
+    def exists(text: str) -> bool:
+        return bool(text) and os.path.exists(start / text)  # noqa: PTH110 (Path.exists raises on a long name)
+
+    parts = [entry.text] if exists(entry.text) else entry.text.split(":")
+    mode = parts.pop() if len(parts) > 1 and parts[-1] in ("ro", "rw") else ""
+    written, target = parts[0], ":".join(parts[1:])
+    if not written or len(parts) > 2 or not (target or "/").startswith("/") or not entry.text.isprintable():
+        hint = "write /data, /far/away:/far or /data:/data:ro; the path inside starts with a slash"
+        raise InputError(f"{entry.text!r} is not a bind ({entry.origin})", hint)
+    source = written if exists(written) else filled_in(os.path.expanduser(written))  # noqa: PTH111
+    if not isinstance(source, Deferred):
+        source = os.path.normpath(start / source)
+    elif not any(name in source for name in ("SLURM", "TMP")):  # no job will set it either
+        raise InputError(
+            f"{written} has a variable that is not set ({entry.origin})", "export it, or write the path out"
+        )
+    return Mount(source, target or source, read_only=mode == "ro")

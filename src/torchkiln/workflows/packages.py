@@ -1,0 +1,117 @@
+"""Adding and removing packages: the spec and its locks change together, or not at all."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torchkiln.errors import InputError
+from torchkiln.files import write_atomic
+from torchkiln.lock import store
+from torchkiln.lock.ensure import save_lock, solve_locks
+from torchkiln.lock.model import changes
+from torchkiln.lock.plan import LockPlan, spec_path
+from torchkiln.project import Project
+from torchkiln.reporter import Reporter
+from torchkiln.request import LockRequest
+from torchkiln.settings import FILE_NAME, conda_setting
+from torchkiln.spec.editing.editor import SpecEditor
+from torchkiln.spec.loader import load_spec
+from torchkiln.text import as_if_written, read_text
+from torchkiln.workflows.lock import plan_locks
+
+
+@dataclass(frozen=True)
+class PackageEdit:
+    edits: list[str]
+    files: list[Path]
+    locks: dict[str, list[str]]
+    """This has what changed in each lock, by its name."""
+
+
+def add_packages(project: Project, entries: Sequence[str], spec: str, *, conda: bool, dry_run: bool) -> PackageEdit:
+    def edit(editor: SpecEditor) -> None:
+        for entry in entries:
+            is_a_path = entry.startswith(".") and not conda  # which the spec's reader will look for beside the spec
+            path = os.path.relpath(project.cwd / entry, editor.paths[0].parent) if is_a_path else ""
+            editor.add((path if path.startswith(".") else f"./{path}") if is_a_path else entry, conda=conda)
+
+    return _change(project, spec, edit, dry_run=dry_run)
+
+
+def remove_packages(project: Project, names: Sequence[str], spec: str, *, conda: bool, dry_run: bool) -> PackageEdit:
+    def edit(editor: SpecEditor) -> None:
+        for name in dict.fromkeys(names):
+            editor.remove(name, conda=conda)
+
+    return _change(project, spec, edit, dry_run=dry_run)
+
+
+def _change(project: Project, given: str, edit: Callable[[SpecEditor], None], *, dry_run: bool) -> PackageEdit:
+    folders = {name: project.settings.envs_dir / name for name in store.lock_names(project.settings.envs_dir)}
+    specs = {
+        name: project.root / store.read_lock(each, project.label(each)).record.spec.path
+        for name, each in folders.items()
+    }
+    path = _choose_spec(project, given, [each for each in specs.values() if each.is_file()])
+    editor = SpecEditor(project, _files_with_packages(project, path))
+    edit(editor)
+    edited = [file for file in (*editor.files, editor.settings) if file.is_changed]
+    if editor.files[0].is_changed and not editor.files[0].text.strip():
+        raise InputError(f"that would leave {project.label(path)} empty", "add torch first, which every image has")
+    project = replace(project, settings=replace(project.settings, conda=conda_setting(editor.settings.text)))
+    with as_if_written({file.path: file.content for file in edited}):
+        own = [name for name, spec in specs.items() if spec == path]
+        plans = _plans(project, own) or plan_locks(project, LockRequest(spec=project.label(path)))
+        # Another spec may take in an edited file, and the setting holds for all.
+        others = (
+            _plans(project, [name for name, spec in specs.items() if spec != path and spec.is_file()]) if own else []
+        )
+        touched = {file.path for file in edited}
+        plans += [p for p in others if editor.settings.is_changed or (p.spec and touched & set(p.spec.files))]
+    solved = solve_locks(project, plans)
+    if not dry_run:
+        for file in edited:
+            if (file.path.read_bytes() if file.path.exists() else b"") != file.original:
+                raise InputError(f"{project.label(file.path)} was changed meanwhile", "run the command again")
+        for file in edited:
+            write_atomic(file.path, file.content)
+        for plan, lock in solved:
+            if plan.stale_reason:
+                save_lock(project, plan, lock)
+    locks = {
+        plan.name: changes(plan.existing.versions if plan.existing else {}, lock.versions) for plan, lock in solved
+    }
+    return PackageEdit(editor.changes, [file.path for file in edited], locks)
+
+
+def _plans(project: Project, names: Sequence[str]) -> list[LockPlan]:
+    """Each lock keeps its own flavor, whatever the setting is."""
+    quiet = replace(project, settings=replace(project.settings, flavor=""), reporter=Reporter())
+    return [plan for name in names for plan in plan_locks(quiet, LockRequest(name=name))]
+
+
+def _choose_spec(project: Project, given: str, locked: Sequence[Path]) -> Path:
+    request = LockRequest(spec=given)
+    candidates = {spec_path(project, request, recorded) for recorded in set(locked)} or {
+        spec_path(project, request, None)
+    }
+    paths = sorted(path for path in candidates if path)
+    if len(paths) > 1:
+        names = [project.label(path) for path in paths]
+        raise InputError(f"the locks here are of several specs: {', '.join(names)}", f"choose one: --spec {names[0]}")
+    pyproject = project.root / "pyproject.toml"
+    if not paths and pyproject.is_file() and "[project]" in read_text(pyproject, pyproject.name):
+        return pyproject
+    if not paths:
+        raise InputError("there is no spec to edit", "`torchkiln init` writes one, or make an empty requirements.txt")
+    return paths[0]
+
+
+def _files_with_packages(project: Project, path: Path) -> list[Path]:
+    """Return the spec, and the files from which it takes packages. One that only limits versions is not among them."""
+    if not read_text(path, project.label(path)).strip():
+        return [path]
+    spec = load_spec(project.root, path, platform=project.platform)
+    named = (Path(os.path.normpath(project.root / line.origin.file)) for line in spec.lines)
+    return list(dict.fromkeys([path, *(each for each in named if each.name != FILE_NAME)]))

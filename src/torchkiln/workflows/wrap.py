@@ -1,0 +1,96 @@
+"""Wrappers through which other tools use an image as they would a virtual environment."""
+
+import shlex
+from contextlib import suppress
+from pathlib import Path
+
+from torchkiln.cluster import slurm
+from torchkiln.errors import InputError, KilnError
+from torchkiln.files import ignore_in_git, write_atomic
+from torchkiln.image.outputs.image import Image
+from torchkiln.image.store import current_path
+from torchkiln.project import Project
+from torchkiln.records import Record, read_record
+from torchkiln.runtime import bash
+from torchkiln.runtime.container import ContainerSpec
+from torchkiln.runtime.mounts import Mount
+
+_LAUNCHER = "torchkiln-launch"
+_HEADING = "#!/bin/sh\n# A wrapper that torchkiln wrote.\n"
+_NOT_PROGRAMS = ("activate", "torchkiln-exec")
+_ACTIVATE = """# A wrapper that torchkiln wrote. Source it from bash or zsh to put this folder first on PATH.
+export PATH={}:"$PATH"
+hash -r
+"""
+
+
+class _Wrapped(Record):
+    folders: tuple[str, ...]
+    """These hold the wrappers of one image, and get those of new programs when it is built again."""
+
+
+def programs_of(project: Project, image: Image) -> list[str]:
+    if image.tag or not image.manifest:
+        raise InputError(f"{project.label(image.path)} cannot be wrapped", "build a SIF or a plain environment")
+    if "programs" in image.manifest.absent_fields:
+        raise InputError(f"{project.label(image.path)} is from before `wrap`", image.manifest.rebuild_command)
+    return [name for name in image.manifest.programs if name not in _NOT_PROGRAMS]
+
+
+def refuse_foreign_files(project: Project, folder: Path, programs: list[str]) -> None:
+    for path in (folder / "bin" / name for name in (*programs, "activate")):
+        if (path.is_symlink() or path.exists()) and not _is_a_wrapper(path):
+            message = f"{project.label(path)} is in the way, and torchkiln did not write it"
+            raise InputError(message, "choose another --output, such as a new folder")
+
+
+def write_wrappers(project: Project, spec: ContainerSpec, folder: Path) -> None:
+    spec, image = spec.with_mount(Mount(str(folder))), spec.image
+    runtime = bash.node_runtime(project, spec, on_cluster=slurm.available())
+    if not folder.exists():
+        ignore_in_git(folder, ())
+    write_atomic(folder / _LAUNCHER, bash.wrapper_script(spec, runtime, folder / "bin"))
+    write_atomic(folder / "bin/activate", _ACTIVATE.format(shlex.quote(str(folder / "bin"))))
+    _write_programs(folder, programs_of(project, image))
+    if image.manifest and image.path == current_path(project, image.manifest.name, image.kind):
+        folders = dict.fromkeys([*map(str, _folders(image)), str(folder)])
+        write_atomic(_record(image), _Wrapped(folders=tuple(folders)).to_json())
+
+
+def update_wrappers(project: Project, image: Image) -> None:
+    """After a build, give its new programs their wrappers, and remove those of the programs that are gone."""
+    for folder in _folders(image):
+        try:
+            refuse_foreign_files(project, folder, programs := programs_of(project, image))
+            _write_programs(folder, programs)
+        except (KilnError, OSError) as error:
+            project.reporter.warn(f"the wrappers in {project.label(folder)} were not updated: {error}")
+
+
+def _write_programs(folder: Path, programs: list[str]) -> None:
+    for name in programs:
+        text = f'{_HEADING}exec /bin/bash {shlex.join([str(folder / _LAUNCHER), name])} "$0" "$@"\n'
+        if not ((path := folder / "bin" / name).exists() and path.read_bytes() == text.encode()):
+            write_atomic(path, text)
+        path.chmod(0o755)
+    for path in (folder / "bin").iterdir():
+        if path.name not in (*programs, "activate") and _is_a_wrapper(path):
+            path.unlink()
+
+
+def _is_a_wrapper(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return not path.is_symlink() and b"A wrapper that torchkiln wrote" in file.read(len(_HEADING))
+    return False
+
+
+def _folders(image: Image) -> list[Path]:
+    """Return those that still hold this image's wrappers."""
+    with suppress(InputError):
+        launchers = (Path(each, _LAUNCHER) for each in read_record(_Wrapped, _record(image), "", "").folders)
+        return [each.parent for each in launchers if each.exists() and bash.quote(str(image.path)) in each.read_text()]
+    return []
+
+
+def _record(image: Image) -> Path:
+    return image.path.with_name(f".{image.path.name}.wrappers.json")
