@@ -20,7 +20,7 @@ _STYLE = {
     "svg.hashsalt": "torchkiln",
 }
 _WIDTH = 3.6
-_LONGEST_LABEL = 44
+_LONGEST_LABEL = 42
 _MOST_MARKED = 40
 
 
@@ -37,11 +37,11 @@ class Point:
 def bars(points: Sequence[Point], unit: str) -> str:
     """Each name stands above its bar, where it has the chart's whole width."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        axes = _axes(height=0.6 + 0.42 * len(points), left=0.12)
+        axes = _axes(height=0.6 + 0.42 * len(points), left=0.25)
         places = range(len(points))
         axes.barh(places, [p.value for p in points], 0.4, xerr=_errors(points), color=[p.colour for p in points])
         for place, point in zip(places, points, strict=True):
-            axes.text(0, place - 0.24, f" {_short(point.label)}", va="bottom")
+            axes.annotate(_short(point.label), (0, place - 0.2), (3, 1), textcoords="offset points", va="bottom")
             axes.text(point.high, place, f"  {point.value:.3g}", va="center")
         axes.set_yticks([])
         axes.set_ylim(len(points) - 0.6, -0.7)
@@ -72,7 +72,7 @@ def lines(series: Sequence[Sequence[Point]], unit: str) -> str:
 
 def _axes(height: float, left: float) -> Axes:
     """The margins are fixed, because an automatic layout draws each chart twice."""
-    box = (left / _WIDTH, 0.5 / height, 0.97 - left / _WIDTH, 1 - 0.55 / height)
+    box = (left / _WIDTH, 0.5 / height, 0.94 - left / _WIDTH, 1 - 0.55 / height)
     return Figure(figsize=(_WIDTH, height)).add_axes(box)
 
 
