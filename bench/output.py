@@ -35,7 +35,8 @@ def _line(each: dict[str, Any]) -> str:
     verdict = f"  {'correct' if each['correct'] else 'WRONG'}" if rate else ""
     peak = f", {each['share_of_peak']:.0%} of peak" if each["share_of_peak"] else ""
     timing = f"{each['median_s'] * 1e3:10.2f} ms{rate}"
-    return f"  {each['workload']:<15}{size:>11} {each['precision']:<4}{timing}{verdict}{peak}"
+    title = each["workload"].ljust(26 - len(size)) + size
+    return f"  {title} {each['precision']:<4}{timing}{verdict}{peak}"
 
 
 def findings_text(findings: Sequence[Finding]) -> str:

@@ -52,13 +52,17 @@ def capture(
     cwd: Path | None = None,
     on_line: Callable[[str], None] | None = None,
     merge_stderr: bool = False,
+    time_limit: float | None = None,
 ) -> ProcessResult:
-    """Run a tool and keep its output. If we are interrupted, it ends with all of its children."""
+    """Run a tool and keep its output. At the time limit, or if we are interrupted, it ends with all of its children."""
     pipe, errors = subprocess.PIPE, subprocess.STDOUT if merge_stderr else subprocess.PIPE
     child = _start(argv, env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=pipe, stderr=errors, start_new_session=True)
     with child, ThreadPoolExecutor(1) as pool:
         _running.add(child)
+        timer = threading.Timer(time_limit or 0, _kill, [child])
         try:
+            if time_limit:
+                timer.start()
             stop_if_asked()
             stderr = pool.submit(_drain, child.stderr, None)
             stdout = _drain(child.stdout, on_line)
@@ -67,6 +71,7 @@ def capture(
             _kill(child)
             raise
         finally:
+            timer.cancel()
             _running.discard(child)
 
 

@@ -173,14 +173,17 @@ def test_a_shell_on_a_node(me):
 
 def test_a_notebook_cell_runs_in_the_kernel(me, tmp_path, monkeypatch):
     monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path))
-    manager, client = start_new_kernel(kernel_name=me.json("kernel", "--image", "cpu")["name"], cwd=str(me.folder))
+    name = me.json("kernel", "--image", "cpu", "--env", "TAGS=a, $(b)")["name"]
+    manager, client = start_new_kernel(kernel_name=name, cwd=str(me.folder))
     try:
         cell = {"answer": "(__import__('sys').prefix, __import__('torch').ones(3).sum().item())"}
+        cell["tags"] = "__import__('os').environ['TAGS']"
         reply = client.execute("", user_expressions=cell, reply=True, timeout=120)
     finally:
         client.stop_channels()
         manager.shutdown_kernel()
-    assert reply["content"]["user_expressions"]["answer"]["data"]["text/plain"] == "('/opt/env', 3.0)"
+    shown = {name: value["data"]["text/plain"] for name, value in reply["content"]["user_expressions"].items()}
+    assert shown == {"answer": "('/opt/env', 3.0)", "tags": "'a, $(b)'"}
 
 
 def test_monitoring_says_that_the_gpu_was_never_used(me):

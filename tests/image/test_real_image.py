@@ -139,6 +139,33 @@ def test_bench_by_hand_then_compare_and_report(real):
     assert "device-works" in (real.folder / "results/report.html").read_text()
 
 
+STEPS = """
+import time
+
+def nap(device):
+    assert device == "cpu"
+    time.sleep(0.02)
+
+def broken():
+    raise ValueError("no data")
+"""
+
+
+def test_the_users_own_step_is_a_workload(real):
+    real.write("steps.py", STEPS)
+    asked = ("bench", "--quick", "--output", "step.json", "--step")
+    [row] = [each for each in real.json(*asked, "steps:nap")["measurements"] if each["workload"] == "steps:nap"]
+    assert min(row["samples_s"]) >= 0.02
+    compared = real.json("compare", "step.json", "step.json")["rows"]
+    assert [each["ratio"] for each in compared if each["workload"] == "steps:nap"] == [1]
+
+
+@pytest.mark.thorough
+def test_a_step_that_fails_is_named_with_its_line(real):
+    real.write("steps.py", STEPS)
+    assert "no data (steps.py:9)" in real("bench", "--quick", "--step", "steps:broken", code=4).stderr
+
+
 def test_every_workload_is_right_in_every_precision(real):
     code = (
         "import torch; from bench import precisions as p, workloads as w\n"

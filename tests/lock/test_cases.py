@@ -151,7 +151,7 @@ def test_pip_editable_self(case):
     lock, said = case.lock("cpu")
     assert "einops" in pip_side(lock)
     assert "reefnet" not in lock.versions
-    assert "PYTHONPATH" in said
+    assert "PYTHONPATH" not in said
 
 
 def test_pip_nested_include(case):

@@ -8,8 +8,9 @@ import pytest
 def save(user):
     """Writes a made-up result; these tests are about the arithmetic, the naming and the page."""
 
-    def write(name, build, day, seconds, *, processes=(1.0,), size=64, precision="fp32", turn=None, **changes):
-        samples = [seconds * process * jitter for process in processes for jitter in (0.999, 1, 1.001)]
+    def write(name, build, day, seconds, *, processes=(1.0,), jitters=(0.999, 1, 1.001), turn=None, row=(), **changes):
+        size, precision = changes.pop("size", 64), changes.pop("precision", "fp32")
+        samples = [seconds * process * jitter for process in processes for jitter in jitters]
         measurement = {"workload": "matmul", "precision": precision, "size": size, "device": "cpu"}
         measurement |= {"median_s": statistics.median(samples), "tflops": 1 / seconds, "samples_s": samples}
         measurement |= {"samples_per_process": [3] * len(processes), "relative_error": 0, "correct": True}
@@ -25,7 +26,7 @@ def save(user):
             "devices": [{"id": "cpu", "type": "cpu", "name": "Xeon"}],
             "no_gpu": None,
             "threads": 2,
-            "measurements": [measurement],
+            "measurements": [measurement | dict(row)],
             "packages": {"numpy": build},
         }
         user.write(f"results/{name}-{build}-{day}.json", json.dumps(result | changes))

@@ -132,3 +132,16 @@ def test_earlier_runs_say_how_far_a_machine_varies(user, save):
     said = user("compare", "cpu", "other", "--fail-slower", "10").stdout
     assert "inconclusive" in said
     assert "bench --image out/builds/cpu-a.sif,out/builds/other-b.sif` lets them take turns" in said
+
+
+def test_one_busy_process_does_not_prove_a_slowdown(user, save):
+    save("cpu", "a", 1, 1.0)
+    save("cpu", "b", 2, 1.8, jitters=(1, 1.7, 2))
+    assert user.json("compare", "cpu~1", "cpu")["rows"][0]["verdict"] == "inconclusive"
+
+
+def test_the_users_step_is_judged_as_finely_as_a_matmul(user, save):
+    step = {"workload": "train:step", "precision": "", "size": 0, "tflops": None}
+    save("cpu", "a", 1, 1.0, processes=STEADY, row=step)
+    save("cpu", "b", 2, 1.25, processes=STEADY, row=step)
+    assert "train:step" in user("compare", "cpu~1", "cpu", "--fail-slower", "10", code=7).stderr

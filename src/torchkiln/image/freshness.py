@@ -44,7 +44,9 @@ def _reason(project: Project, manifest: Manifest) -> str:
         return error.message
     if planned.stale_reason:
         return planned.stale_reason
+    # A new dependency changes the metadata of the project's own package too, so the lock is the first to be named.
+    if manifest.packages != lock.versions or manifest.spec not in (None, lock.record.inputs):
+        return f"{lock.label} has changed since it was built"
     if own != (manifest.project.packages if manifest.project else ()):
         return "the name, the version, the scripts or the layout of the project's own package has changed"
-    changed = manifest.packages != lock.versions or manifest.spec not in (None, lock.record.inputs)
-    return f"{lock.label} has changed since it was built" if changed else ""
+    return ""

@@ -49,11 +49,12 @@ class Estimate:
 
 def estimate(measurement: Measurement) -> Estimate:
     bests = sorted(map(min, measurement.by_process))
-    doubt = _UNCONFIRMED
+    # With no other process to confirm it, the best sample of a busy run may be as disturbed as the typical one is.
+    doubt = max(_UNCONFIRMED, log(measurement.median_s / bests[0]))
     if len(bests) >= _WITNESSES:
         gap = log(bests[_WITNESSES - 1] / bests[0])
         doubt = min(gap, _CREDIBLE_GAP + (gap - _CREDIBLE_GAP) * _BEYOND)
-    return Estimate(bests[0], doubt, _DRIFT if measurement.rate else _IMPORT_DRIFT)
+    return Estimate(bests[0], doubt, _IMPORT_DRIFT if measurement.workload == "import" else _DRIFT)
 
 
 def was_disturbed(measurement: Measurement) -> bool:
@@ -99,7 +100,7 @@ def ratio(
     old, new = estimate(a), estimate(b)
     value, drift = new.seconds / old.seconds, max(hypot(old.drift, new.drift), spread)
     doubts, ends = [old.doubt, new.doubt], [value]
-    if machine and not a.rate:  # an import uses one core and the disk, so it may have shared the machine's luck or not
+    if machine and not a.rate:  # an import or a user's step may wait for the disk, and not share the machine's luck
         ends.append(value / machine)
     elif machine:
         ends, drift = [value / machine], drift + _DOUBT_OF_A_CORRECTION * abs(log(machine))

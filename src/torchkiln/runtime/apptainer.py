@@ -21,6 +21,8 @@ GPU_FLAGS = {"nvidia": ["--nv"], "amd": ["--rocm"], "cpu": []}
 
 # Root without every capability, as in many CI containers, needs one of the last two.
 _MODES: tuple[tuple[str, ...], ...] = ((), ("--userns",), ("--no-privs",))
+# Apptainer's starter can hang, very rarely, before it mounts the image. The next mode is then tried.
+_PROBE_SECONDS = 90
 _NO_MOUNT = re.compile(r"fuse|squashfs|loop device", re.IGNORECASE)
 
 
@@ -79,7 +81,7 @@ def working_mode(project: Project, image: Image, *, offline: bool = False) -> Mo
             mode = Mode(program, (*options, "--underlay") if re.search("[,:]", str(program)) else options)
             argv: process.Argv = [program, "--quiet", "exec", *mode.options, image.path, "/bin/sh", "-c", ":"]
             with waiting_for(f"{program.name} to start {project.label(image.path)}"):
-                probe = process.capture(argv, env=os.environ | mode.variables)
+                probe = process.capture(argv, env=os.environ | mode.variables, time_limit=_PROBE_SECONDS)
             if probe.code == 0:
                 return mode
         said = probe.tail
