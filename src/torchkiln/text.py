@@ -17,7 +17,7 @@ from torchkiln.errors import InputError
 MAX_BYTES = 4 << 20
 
 # No-break spaces, zero-width spaces and stray marks come with text pasted from a web page.
-_INVISIBLE = str.maketrans({"\u00a0": " ", "\udca0": " ", "\u200b": None, "\ufeff": None, "\x1a": None})
+PLAIN_SPACES = str.maketrans({"\u00a0": " ", "\udca0": " ", "\u200b": None, "\ufeff": None, "\x1a": None})
 _UNWRITTEN: ContextVar[Mapping[Path, bytes] | None] = ContextVar("unwritten", default=None)
 
 
@@ -64,7 +64,7 @@ def read_text(path: Path, label: str, *, verbatim: bool = False, markdown: bool 
         raise InputError(f"a Markdown fence was copied with the text ({Origin(label, 1)})", "remove the ``` lines")
     if verbatim and (line := line_of(text, "^(?![ \t]*#).*[\udc80-\udcff]")):
         raise InputError(f"a character is not in UTF-8 ({Origin(label, line)})", "save the file as UTF-8")
-    return re.sub("[\udc80-\udcff]", "\ufffd", text if verbatim else text.translate(_INVISIBLE))
+    return re.sub("[\udc80-\udcff]", "\ufffd", text if verbatim else text.translate(PLAIN_SPACES))
 
 
 def parse_toml(text: str, label: str) -> dict[str, Any]:

@@ -128,6 +128,7 @@ def test_conda_beside_a_spec_for_pip_goes_to_the_settings(edit, project):
         lambda text: codecs.BOM_UTF8 + text.encode(),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: text.replace("Ours", "Zoë's").encode("latin-1"),
+        lambda text: text.replace("Ours", "あ").encode("shift-jis"),
     ],
 )
 def test_a_file_is_saved_as_it_was(edit, save):
@@ -147,3 +148,8 @@ def test_a_file_is_saved_as_it_was(edit, save):
 def test_what_cannot_be_done_is_refused(edit, name, step, words):
     with pytest.raises(InputError, match=words):
         edit(name, FILES[name], step)
+
+
+def test_a_pasted_no_break_space_is_a_space(edit):
+    clean = edit("pyproject.toml", PYPROJECT, "+tqdm").files[0].text
+    assert edit("pyproject.toml", PYPROJECT.replace("name = ", "name\u00a0= "), "+tqdm").files[0].text == clean

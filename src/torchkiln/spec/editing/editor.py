@@ -29,7 +29,7 @@ from torchkiln.spec.readers import (
 )
 from torchkiln.spec.readers.context import Source
 from torchkiln.spec.rules import pypi_name
-from torchkiln.text import Origin, read_text
+from torchkiln.text import PLAIN_SPACES, Origin, read_text
 
 Lists = Callable[[str], Iterator[Listing]]
 
@@ -58,7 +58,9 @@ class EditedFile:
         self._encoding = json.detect_encoding(self.original)
         decoded = self.original.decode(self._encoding, "surrogateescape")
         self._line_end = next(iter(re.findall(r"\r*\n|\r", decoded)), "\n")
-        self.text = self._first_text = re.sub(r"\r+\n?", "\n", decoded)
+        text = re.sub(r"\r+\n?", "\n", decoded)
+        # Parsers refuse the odd spaces of pasted text. Comments, which may be in any encoding, keep theirs.
+        self.text = self._first_text = re.sub(r"(?m)^[^#\n]+", lambda code: code[0].translate(PLAIN_SPACES), text)
 
     @property
     def is_changed(self) -> bool:
