@@ -2,10 +2,10 @@
 
 import re
 import shutil
-import subprocess
 
 import pytest
 
+from tests.support.conda_tools import conda_create
 from tests.support.user import REPOSITORY, User
 from torchkiln.assets import STARTER
 
@@ -40,9 +40,9 @@ def cuda(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def library(cuda):
-    copy = "import importlib.util as u, shutil; shutil.copy(u.find_spec('doubler').origin, 'copy.so')"
+    copy = "import importlib.util as u, shutil; shutil.copy(u.find_spec('doubler').origin, 'built.bin')"
     cuda.python("cu121", copy)
-    return cuda.folder / "copy.so"
+    return cuda.folder / "built.bin"
 
 
 def test_its_cpu_path_runs_in_the_image(cuda):
@@ -50,9 +50,8 @@ def test_its_cpu_path_runs_in_the_image(cuda):
 
 
 def test_cuobjdump_finds_the_kernels_that_inspect_lists(cuda, library, toolchain, tmp_path):
-    create = [toolchain / "micromamba", "create", "-qy", "--root-prefix", tmp_path, "-p", tmp_path / "tools"]
-    subprocess.run([*create, "-c", "conda-forge", "cuda-cuobjdump=12"], check=True)
-    dumped = cuda.shell(tmp_path / "tools/bin/cuobjdump", "--list-elf", "--list-ptx", library).stdout
+    tools = conda_create(toolchain, tmp_path / "tools", "cuda-cuobjdump=12")
+    dumped = cuda.shell(tools / "cuobjdump", "--list-elf", "--list-ptx", library).stdout
     assert sorted(set(re.findall(r"sm_\d+\.\w+", dumped))) == ["sm_80.cubin", "sm_90.cubin"]
     listed = cuda("inspect", "cu121", "--gpu-code").stdout
     assert re.search(r"(?m)^doubler +built here +sm_80 sm_90$", listed)

@@ -94,7 +94,7 @@ def test_an_unfit_base_is_refused_before_any_download(user, toolchain, files, en
     for base in ("base.tar", "base.sif"):
         said = user("build", "--flavor", "cpu", "--base", base, code=2).stderr
         assert cause in said
-        assert "Installing" not in said
+        assert not re.search(r"Downloading:|of \d\d+ packages are packed", said)
 
 
 def test_a_docker_image_keeps_its_large_layers_when_a_package_is_added(user, client):

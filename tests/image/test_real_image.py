@@ -11,26 +11,17 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.conda_tools import conda_create
 from tests.support.user import REPOSITORY, User
-from torchkiln.net.mirrors import find_mirrors
 
 pytestmark = pytest.mark.slow
 
 ENVIRONMENT = "import json, os, site; print(json.dumps({**os.environ, 'user_site': site.ENABLE_USER_SITE}))"
 
 
-def conda_create(toolchain, prefix, package):
-    certificates = ["--ssl-verify", bundle] if (bundle := find_mirrors(os.environ).ca_bundle) else []
-    create = [toolchain / "micromamba", "create", "-y", "-r", prefix.with_name("mamba"), "-p", prefix, *certificates]
-    subprocess.run([*create, "--override-channels", "-c", "conda-forge", package], check=True)
-
-
 @pytest.fixture(scope="session")
 def singularity(toolchain, request):
-    prefix = request.config.cache.mkdir("singularityce") / "env"
-    if not (prefix / "bin/singularity").exists():
-        conda_create(toolchain, prefix, "singularityce")
-    return prefix / "bin/singularity"
+    return conda_create(toolchain, request.config.cache.mkdir("singularityce") / "env", "singularityce") / "singularity"
 
 
 def plainly(real, runtime, *arguments, **env):
@@ -98,9 +89,9 @@ def test_triton_can_link_with_the_driver_that_nv_binds(real, toolchain, tmp_path
     assert real("run", "--image", "cpu", "--", "sh", "-c", script, APPTAINER_BIND=binds).stdout == "linked\n"
 
 
-@pytest.mark.parametrize("name", ["apptainer", "singularity"])
-def test_the_host_does_not_leak_in(real, toolchain, singularity, name):
-    runtime = singularity if name == "singularity" else toolchain / name
+@pytest.mark.parametrize("name", ["apptainer", pytest.param("singularity", marks=pytest.mark.thorough)])
+def test_the_host_does_not_leak_in(real, toolchain, request, name):
+    runtime = request.getfixturevalue(name) if name == "singularity" else toolchain / name
     host = {"PYTHONPATH": "/x", "SSL_CERT_FILE": "/gone", "LC_ALL": "de_DE", "PIP_CERT": "/etc/hosts", "MINE": "1"}
     host["BASH_FUNC_module%%"] = "() {  eval $LMOD_CMD;\n LC_ALL=x\n}"  # as on any cluster with Lmod
     inside = json.loads(plainly(real, runtime, "out/cpu.sif", "python", "-c", ENVIRONMENT, **host))

@@ -62,7 +62,7 @@ def test_the_specs_own_mpi_is_enough(user):
 @pytest.mark.thorough
 def test_torchcodec_and_torchaudio_from_pypi(user):
     user.write("requirements.txt", "torch==2.7.1\ntorchcodec\n")
-    lock, _ = user.lock("auto", "--source", "pypi")
+    lock, _ = user.lock("auto", "--source", "pypi", "--as-of", "today")
     assert (pip_side(lock)["torchcodec"], conda_side(lock)["ffmpeg"][0]) == ("0.5", "7")
     user.write("requirements.txt", "torch==2.10.0\ntorchaudio\n")
     assert "left out torchcodec: this torchaudio needs it" in user.lock("auto", "--source", "pypi")[1]

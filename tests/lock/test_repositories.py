@@ -1,13 +1,13 @@
 """The projects in tests/cases/repo, each locked for real with the bare command. Their torch comes from PyPI."""
 
 import os
-import subprocess
 import sys
 from datetime import date
 from pathlib import Path
 
 import pytest
 
+from tests.support.conda_tools import certificates, conda_create
 from tests.support.user import REPOSITORY, User, conda_side, pip_side
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
@@ -23,15 +23,13 @@ def case(tmp_path, request, toolchain):
     if (user.folder / "make.sh").exists():
         folders = [Path(sys.executable).parent, toolchain]
         folders += [request.getfixturevalue("pixi")] if (user.folder / "pixi.toml").exists() else []
-        user.shell("bash", "make.sh", PATH=os.pathsep.join([*map(str, folders), os.environ["PATH"]]))
+        user.shell("bash", "make.sh", PATH=os.pathsep.join([*map(str, folders), os.environ["PATH"]]), **certificates())
     return user
 
 
 @pytest.fixture
 def pixi(tmp_path, toolchain):
-    create = [toolchain / "micromamba", "create", "-qy", "--root-prefix", tmp_path / "mamba", "-p", tmp_path / "pixi"]
-    subprocess.run([*create, "-c", "conda-forge", "pixi"], check=True)
-    return tmp_path / "pixi/bin"
+    return conda_create(toolchain, tmp_path / "pixi", "pixi")
 
 
 def locked(user, *options, flavor=None, python=None, has=(), lacks=()):
