@@ -106,6 +106,15 @@ def test_a_wrapper_is_its_own_sys_executable(mine, wrappers, tmp_path):
     assert activated.stdout == f"tuned {wrappers}/python\n"
 
 
+def test_the_wrappers_of_a_plain_environment_keep_the_hosts_path(mine, tmp_path):
+    mine("build", "--flavor", "cpu", "--format", "env", "--no-check")
+    mine("wrap", "--image", "cpu:env", "--output", tmp_path / "plain")
+    code = "import os, sys, finetune; print(sys.executable, *os.environ['PATH'].split(':')[-2:])"
+    done = mine.shell(tmp_path / "plain/bin/python", "-c", code, PATH=f"/usr/bin:{tmp_path}/plain/bin:/bin")
+    (mine.folder / "out/cpu.env").unlink()
+    assert done.stdout == f"{tmp_path}/plain/bin/python /usr/bin /bin\n"
+
+
 def test_a_signal_reaches_the_wrapped_program(wrappers):
     code = "import signal, sys, time; signal.signal(15, lambda *_: sys.exit(9)); print(flush=True); time.sleep(60)"
     with subprocess.Popen([wrappers / "python", "-c", code], stdout=subprocess.PIPE) as child:

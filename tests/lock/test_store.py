@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests.support.released import RELEASED
+from tests.support.user import REPOSITORY, User
 from torchkiln.assets import STARTER
 from torchkiln.errors import InputError
 from torchkiln.lock import store
@@ -98,3 +99,14 @@ def test_locked_writes_nothing_under_envs(user):
     user("export", "--flavor", "cpu", "--locked", "--spec", "other.yml")
     assert user.snapshot("envs") == before
     assert (user.folder / "out/.gitignore").read_text().endswith("\n*\n")
+
+
+def test_a_project_keeps_its_starter_and_hears_of_a_file_that_asks_for_torch(user):
+    user("lock", "--flavor", "cpu")
+    user.write("pyproject.toml", '[project]\nname = "a"\ndependencies = ["torch"]\n')
+    assert "give --spec pyproject.toml" in user("lock", "--flavor", "cpu", "--check").stderr
+
+
+def test_a_clone_of_this_repository_builds_the_starter():
+    said = User(REPOSITORY)("lock", "--flavor", "cpu,cu118,cu121", "--check").stderr
+    assert set(said.splitlines()) == {"spec: envs/environment.yml (passed over: pyproject.toml)"}

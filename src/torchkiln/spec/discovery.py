@@ -37,11 +37,11 @@ def find_spec(project: Project, recorded: Path | None) -> Path | None:
     found = list(dict.fromkeys(found))
     empty = [path for path in found if path.name in _USUAL and not read_text(path, project.label(path)).strip()]
     found = [path for path in found if path not in empty]
-    if all(map(is_starter, found)):  # an unedited starter gives way to a file of the user's own
-        found = _search(project) + empty + found
-    elif is_starter(found[0]):
-        found.sort(key=is_starter)
-    elif found[0].name in _USUAL:
+    if not found:
+        found = _search(project) + empty
+    elif is_starter(found[0]):  # it gives way to a file of a usual name, unless it has been edited
+        found = sorted(found + empty, key=is_starter)
+    if found and found[0].name in _USUAL:
         found += [path for name in _PACKAGE_FILES if (path := root / name).is_file() and lists_packages(project, path)]
         found += empty
     if not found:
@@ -49,11 +49,21 @@ def find_spec(project: Project, recorded: Path | None) -> Path | None:
     used = {found[0], *map(found[0].with_name, MANIFESTS)}  # a lock beside the spec is followed
     others = brief([project.label(path) for path in dict.fromkeys(found) if path not in used])
     project.reporter.note(f"spec: {project.label(found[0])}" + (f" (passed over: {others})" if others else ""))
-    if not recorded and found[1:] and found[0].name in _USUAL and not _asks_for_torch(project, found[0]):
+    if is_starter(found[0]):
+        _warn_of_a_better_spec(project)
+    elif not recorded and found[1:] and found[0].name in _USUAL and not _asks_for_torch(project, found[0]):
         for path in [path for path in found if path.name in _PACKAGE_FILES and _asks_for_torch(project, path)][:1]:
             message = f"{project.label(found[0])} does not ask for torch, and {path.name} does"
             project.reporter.warn(f"{message}; if that has the project's packages, give --spec {path.name}")
     return found[0]
+
+
+def _warn_of_a_better_spec(project: Project) -> None:
+    """A project that has the starter keeps it, since its locks would otherwise change unasked."""
+    paths = (each.path for each in dependency_files(project) if not (each.is_side_file or is_starter(each.path)))
+    if better := next((project.label(path) for path in paths if _asks_for_torch(project, path)), None):
+        remedy = f"if that has the project's packages, give --spec {shlex.quote(better)}"
+        project.reporter.warn(f"the spec is the starter, although {better} asks for torch; {remedy}")
 
 
 def _asks_for_torch(project: Project, path: Path) -> bool:
