@@ -63,8 +63,9 @@ def test_a_dockerfile_base_brings_apt_packages_into_either_format(user, debian, 
     steps = "RUN apt-get update && apt-get install -y hello && rm -rf /tmp/*\nCOPY . /app\nENV PYTHONPATH=/app\n"
     user.write("Dockerfile", f"FROM {debian[0]}\n{steps}")
     user.write("mine.py", "print('mine')")
+    user.write("torchkiln.toml", 'base = "Dockerfile"')
     for kind in ("sif", "docker"):
-        user("build", "--flavor", "cpu", "--base", "Dockerfile", "--format", kind, "--no-check")
+        user("build", "--flavor", "cpu", "--format", kind, "--no-check")
         script = "cd / && hello && python -c 'import mine, torch' && echo $SITE"
         done = user("run", "--image", f"cpu:{kind}", "--", "sh", "-c", script, PYTHONPATH="/x")
         assert done.stdout == "Hello, world!\nmine\nhere\n"

@@ -123,6 +123,12 @@ def test_the_machines_drift_is_not_blamed_on_a_build(user, save, seconds, machin
     assert ("ratios are corrected" in str(compared["cautions"])) == (abs(machine - 1) > 0.1)
 
 
+def test_a_correction_from_one_process_is_not_relied_on(user, save):
+    for name, seconds, best in (("cpu", 1.0, 1.0), ("other", 2.4, 1.5)):
+        save(name, name, 1, seconds, reference={"kernel": "6", "threads": 2, "best_s": [best]})
+    assert user.json("compare", "cpu", "other")["rows"][0]["verdict"] == "inconclusive"
+
+
 def test_earlier_runs_say_how_far_a_machine_varies(user, save):
     save("cpu", "a", 8, 1.0, processes=STEADY)
     save("other", "b", 9, 1.35, processes=STEADY)

@@ -103,9 +103,11 @@ def ratio(
     if machine and not a.rate:  # an import or a user's step may wait for the disk, and not share the machine's luck
         ends.append(value / machine)
     elif machine:
-        ends, drift = [value / machine], drift + _DOUBT_OF_A_CORRECTION * abs(log(machine))
+        # A correction that rests on one process may be wrong by as much as it corrects.
+        confirmed = min(len(a.by_process), len(b.by_process)) >= _WITNESSES
+        ends, drift = [value / machine], drift + (_DOUBT_OF_A_CORRECTION if confirmed else 1) * abs(log(machine))
         value = value if is_steady(machine) else ends[0]
-        if min(len(a.by_process), len(b.by_process)) >= _WITNESSES:
+        if confirmed:
             doubts = [min(doubt, _GAP_WITH_REFERENCE) for doubt in doubts]
     interval = min(value, min(ends) / exp(doubts[1] + drift)), max(value, max(ends) * exp(doubts[0] + drift))
     return value, interval if min(len(a.samples_s), len(b.samples_s)) > 1 else None
