@@ -20,6 +20,8 @@ PROGRAMS = {"torchkiln": ["torchkiln"], "invoke": ["invoke", "--search-root", RE
     [
         ("biuld", "error: there is no command 'biuld'\nhint: did you mean build?"),
         ("build --flavour=cpu", "error: build has no option --flavour\nhint: did you mean --flavor?"),
+        ("why --jsno six", "hint: did you mean --json?"),
+        ("inspect --jsno", "hint: did you mean --json?"),
         ("build cpu", "hint: did you mean --flavor cpu?"),
         ("run --image cpu python x.py", "goes after two dashes"),
         ("build --flavor", "error: --flavor needs a value"),

@@ -98,11 +98,11 @@ def wrappers(mine):
 
 
 def test_a_wrapper_is_its_own_sys_executable(mine, wrappers, tmp_path):
-    again = "import subprocess as s, sys; sys.exit(s.run([sys.executable, '-c', sys.argv[1]]).returncode)"
+    again = "import subprocess as s, sys; sys.exit(s.call([sys.executable, '-c', sys.argv[1]], env={}))"
     inner = "import sys, finetune; print(input(), sys.executable, sys.prefix); sys.exit(7)"
     done = User(tmp_path).shell(wrappers / "python", "-c", again, inner, stdin="piped", code=7, PYTHONPATH="/x")
     assert (done.stdout, done.stderr) == (f"piped {wrappers}/python /opt/env\n", "")
-    activated = mine.shell("bash", "-c", '. "$0/activate"; tune', wrappers, code=3)
+    activated = mine.shell("bash", "-c", '. "$0/activate"; tune; deactivate; tune', wrappers, code=127)
     assert activated.stdout == f"tuned {wrappers}/python\n"
 
 

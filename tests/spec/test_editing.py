@@ -153,3 +153,22 @@ def test_what_cannot_be_done_is_refused(edit, name, step, words):
 def test_a_pasted_no_break_space_is_a_space(edit):
     clean = edit("pyproject.toml", PYPROJECT, "+tqdm").files[0].text
     assert edit("pyproject.toml", PYPROJECT.replace("name = ", "name\u00a0= "), "+tqdm").files[0].text == clean
+
+
+@pytest.mark.parametrize(
+    ("old", "step", "new"),
+    [
+        ("a>=2 ; sys_platform=='linux'\n", "+a>=3", "a>=3 ; sys_platform=='linux'\n"),
+        ("a>=2; sys_platform=='win32'\n", "+a>=3", "a>=2; sys_platform=='win32'\na>=3\n"),
+        ("a; python_version<'3.9'\n", "+a", "a; python_version<'3.9'\na\n"),
+        ("a\n-e ./libs/my_helper[dev]\n", "-my-helper", "a\n"),
+    ],
+)
+def test_markers_and_folders(edit, old, step, new):
+    assert edit("requirements.txt", old, step).files[0].text == new
+
+
+def test_the_requirements_of_a_package_in_another_folder_are_not_edited(user):
+    user.write("requirements.txt", "torch\n-e ./helper\n")
+    user.write("helper/pyproject.toml", PYPROJECT)
+    assert "does not list six" in user("remove", "six", code=2).stderr

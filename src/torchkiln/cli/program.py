@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from itertools import pairwise
 
-from invoke import Config, Exit, ParseError, Program
+from invoke import Config, Exit, ParseError, ParserContext, Program
 from invoke.main import program as invoke_itself
 
 from torchkiln import __version__
@@ -29,6 +29,8 @@ class KilnProgram(Program):
         self.core.unparsed = list(self._with_lists_as_flags(self.core.unparsed))
         try:
             super().parse_tasks()
+            for context in filter(_option_as_argument, self.tasks):
+                raise ParseError(f"No idea what {_option_as_argument(context)!r} is!", context)
         except ParseError as error:
             raise self._usage_error(error) from error
 
@@ -69,7 +71,7 @@ class KilnProgram(Program):
         command = context.name if context and context.name else ""
         hint = f"see `{program_name()} {command + ' ' if command else ''}--help`"
         if unknown := re.fullmatch(r"(?s)No idea what '(.*)' is!", message):
-            message, hint = self._unknown(unknown[1], command, hint)
+            message, hint = self._unknown(_option_as_argument(context) or unknown[1], command, hint)
         elif missing := re.search(r"positional arguments: (.*)", message):
             message = f"{command} needs {' and '.join(re.findall(r'[A-Z]+', missing[1].upper()))}"
         elif flag := re.search(r"Flag <Argument: (\w+)", message.replace("-", "_")):
@@ -95,6 +97,12 @@ class KilnProgram(Program):
         elif flag := next((each for each in ("--flavor", "--image", "--model") if each in flags), ""):
             otherwise = f"did you mean {flag} {word}?"
         return f"{command} does not expect {word!r}", otherwise
+
+
+def _option_as_argument(context: ParserContext | None) -> str:
+    """Invoke takes an option that it does not know for a positional argument."""
+    values = [str(argument.value) for argument in context.positional_args] if context else []
+    return next((value for value in values if value.startswith("--")), "")
 
 
 def run_program() -> None:

@@ -16,7 +16,7 @@ from torchkiln.text import brief, read_text
 
 STARTER_SPEC = STARTER / "environment.yml"
 
-_PACKAGE_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
+PACKAGE_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _USUAL = ("environment.yml", "environment.yaml", "requirements.txt")
 
 
@@ -42,7 +42,7 @@ def find_spec(project: Project, recorded: Path | None) -> Path | None:
     elif is_starter(found[0]):  # it gives way to a file of a usual name, unless it has been edited
         found = sorted(found + empty, key=is_starter)
     if found and found[0].name in _USUAL:
-        found += [path for name in _PACKAGE_FILES if (path := root / name).is_file() and lists_packages(project, path)]
+        found += [path for name in PACKAGE_FILES if (path := root / name).is_file() and lists_packages(project, path)]
         found += empty
     if not found:
         return None
@@ -52,7 +52,7 @@ def find_spec(project: Project, recorded: Path | None) -> Path | None:
     if is_starter(found[0]):
         _warn_of_a_better_spec(project)
     elif not recorded and found[1:] and found[0].name in _USUAL and not _asks_for_torch(project, found[0]):
-        for path in [path for path in found if path.name in _PACKAGE_FILES and _asks_for_torch(project, path)][:1]:
+        for path in [path for path in found if path.name in PACKAGE_FILES and _asks_for_torch(project, path)][:1]:
             message = f"{project.label(found[0])} does not ask for torch, and {path.name} does"
             project.reporter.warn(f"{message}; if that has the project's packages, give --spec {path.name}")
     return found[0]

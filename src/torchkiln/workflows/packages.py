@@ -15,6 +15,7 @@ from torchkiln.project import Project
 from torchkiln.reporter import Reporter
 from torchkiln.request import LockRequest
 from torchkiln.settings import FILE_NAME, conda_setting
+from torchkiln.spec.discovery import PACKAGE_FILES
 from torchkiln.spec.editing.editor import SpecEditor
 from torchkiln.spec.loader import load_spec
 from torchkiln.text import as_if_written, read_text
@@ -114,4 +115,6 @@ def _files_with_packages(project: Project, path: Path) -> list[Path]:
         return [path]
     spec = load_spec(project.root, path, platform=project.platform)
     named = (Path(os.path.normpath(project.root / line.origin.file)) for line in spec.lines)
-    return list(dict.fromkeys([path, *(each for each in named if each.name != FILE_NAME)]))
+    # What a package in another folder requires is that package's own affair.
+    ours = (each for each in named if each.name not in PACKAGE_FILES or each.parent in (project.root, path.parent))
+    return list(dict.fromkeys([path, *(each for each in ours if each.name != FILE_NAME)]))

@@ -19,8 +19,13 @@ _LAUNCHER = "torchkiln-launch"
 _HEADING = "#!/bin/sh\n# A wrapper that torchkiln wrote.\n"
 _NOT_PROGRAMS = ("activate", "torchkiln-exec")
 _ACTIVATE = """# A wrapper that torchkiln wrote. Source it from bash or zsh to put this folder first on PATH.
+if typeset -f deactivate >/dev/null; then deactivate; fi
+_path_before_wrappers=$PATH
+deactivate() {{
+    PATH=$_path_before_wrappers
+    unset -f deactivate
+}}
 export PATH={}:"$PATH"
-hash -r
 """
 
 

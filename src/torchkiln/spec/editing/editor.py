@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
 from torchkiln.errors import InputError, suggest
@@ -84,8 +85,9 @@ class _Place:
 
     @property
     def names(self) -> list[str]:
-        """An address is known by its text, and conda's pytorch also as torch."""
-        name = _name(self.entry, self.listing)
+        """An address is known by its text, a folder also by its last part, and conda's pytorch also as torch."""
+        folder = Path(self.entry.partition("[")[0]).name if self.entry.startswith(".") else ""
+        name = canonicalize_name(folder) or _name(self.entry, self.listing)
         on_pypi = {conda: pip for pip, conda in CONDA_NAMES.items()}.get(name) or pypi_name(name)
         return [self.entry, name, *([on_pypi] if self.listing.is_conda else [])]
 
@@ -110,13 +112,14 @@ class SpecEditor:
             item = parse_requirement(entry, _TYPED)
             if not (item.url or item.extras or item.marker):
                 entry, conda = parse_conda(places[0].entry, _TYPED).name + conda_range(item.specifier), True
-        # A line for another platform or Python stays.
-        same = [p for p in places if p.listing.is_conda == conda and _marker(entry) in ("", _marker(p.entry))]
+        same = [place for place in places if place.listing.is_conda == conda and _stands_for(entry, place.entry)]
         if same and (not has_limits or same[0].entry == entry):
             self.project.reporter.note(f"{self.project.label(same[0].file.path)} has {same[0].entry} already")
             return
         if same:
             place = min(same, key=lambda place: _marker(place.entry) != _marker(entry))
+            if _marker(place.entry) != _marker(entry):
+                entry += f" ;{place.entry.partition(';')[2]}"
             place.file.text = place.listing.replace(place.index, entry)
             self._did(place.file, f"{place.entry} -> {entry}")
             return
@@ -177,6 +180,15 @@ def _name(entry: str, listing: Listing) -> str:
     with suppress(InputError):  # an option, such as -r
         return _parse(entry.replace("\xa0", " ").strip("\u200b\ufeff"), conda=listing.is_conda)[0]
     return ""
+
+
+def _stands_for(new: str, old: str) -> bool:
+    """A line for another platform stays as it is, and so does one for some Pythons only."""
+    if _marker(new) or not _marker(old):
+        return _marker(new) == _marker(old)
+    with suppress(ValueError):
+        return not re.search("python|extra", _marker(old)) and Marker(old.partition(";")[2].strip()).evaluate()
+    return False
 
 
 def _marker(entry: str) -> str:
