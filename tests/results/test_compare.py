@@ -129,6 +129,15 @@ def test_a_correction_from_one_process_is_not_relied_on(user, save):
     assert user.json("compare", "cpu", "other")["rows"][0]["verdict"] == "inconclusive"
 
 
+def test_a_lucky_sample_on_a_busy_machine_raises_no_alarm(user, save):
+    reference = {"kernel": "6", "threads": 2, "best_s": [1.0]}
+    save("cpu", "a", 1, 1.0, processes=(1, 1.4, 1.5, 1.6), reference=reference)
+    save("other", "b", 1, 1.0, processes=(1.45, 1.5, 1.5, 1.6), reference=reference)
+    said = user("compare", "cpu", "other", "--fail-slower", "10").stdout
+    assert "inconclusive" in said
+    assert "lets them take turns" in said
+
+
 def test_earlier_runs_say_how_far_a_machine_varies(user, save):
     save("cpu", "a", 8, 1.0, processes=STEADY)
     save("other", "b", 9, 1.35, processes=STEADY)

@@ -61,6 +61,12 @@ def was_disturbed(measurement: Measurement) -> bool:
     return measurement.median_s > _DISTURBED * min(measurement.samples_s)
 
 
+def _luck(measurement: Measurement) -> float:
+    """On a busy machine, a best sample that other processes do not come near says more of luck than of the build."""
+    bests = sorted(map(min, measurement.by_process))[:_WITNESSES]
+    return 2 * log(bests[-1] / bests[0]) if was_disturbed(measurement) else 0
+
+
 def side_by_side(a: Measurement, b: Measurement) -> list[float]:
     """Return the ratio of each of B's turns to the turn of A next to it, in order of size.
 
@@ -103,11 +109,12 @@ def ratio(
     if machine and not a.rate:  # an import or a user's step may wait for the disk, and not share the machine's luck
         ends.append(value / machine)
     elif machine:
-        # A correction that rests on one process may be wrong by as much as it corrects.
-        confirmed = min(len(a.by_process), len(b.by_process)) >= _WITNESSES
-        ends, drift = [value / machine], drift + (_DOUBT_OF_A_CORRECTION if confirmed else 1) * abs(log(machine))
-        value = value if is_steady(machine) else ends[0]
-        if confirmed:
+        ends = [value / machine]
+        drift += _DOUBT_OF_A_CORRECTION * abs(log(machine)) + max(_luck(a), _luck(b))
+        if not is_steady(machine):
+            # Threads that wait for each other can lose twice as much to a busy machine as the reference does.
+            value, ends = value / machine, [value / machine, value / machine**2]
+        if min(len(a.by_process), len(b.by_process)) >= _WITNESSES:
             doubts = [min(doubt, _GAP_WITH_REFERENCE) for doubt in doubts]
     interval = min(value, min(ends) / exp(doubts[1] + drift)), max(value, max(ends) * exp(doubts[0] + drift))
     return value, interval if min(len(a.samples_s), len(b.samples_s)) > 1 else None
