@@ -4,6 +4,7 @@ import os
 import random
 import secrets
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -26,9 +27,13 @@ def fresh_wheel(name, version="1.0", **options):
 
 
 def files_that_hold(text, since, *folders):
-    paths = (path for folder in folders for path in Path(folder).rglob("*") if path.is_file())
-    recent = (path for path in paths if path.stat().st_mtime >= since and path.suffix != ".layer")
-    return [path for path in recent if text.encode() in path.read_bytes()]
+    found = []
+    for parent, _, names in (each for folder in folders for each in os.walk(folder)):
+        for path in (Path(parent, name) for name in names if not name.endswith(".layer")):
+            with suppress(FileNotFoundError):  # other tests share the cache, and their scratch files come and go
+                if path.is_file() and path.stat().st_mtime >= since and text.encode() in path.read_bytes():
+                    found.append(path)
+    return found
 
 
 @pytest.mark.parametrize("refusal", [401, 403, "/login.html"])
