@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.dockerfile.cases import CASES, build_options, serve_files
-from tests.support.containers import AS_ROOT, PLAIN, busybox_layer, write_archive
+from tests.support.containers import AS_ROOT, PLAIN, busybox_layer, debian_layer, write_archive
 from tests.support.user import User
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
@@ -61,6 +61,33 @@ def test_with_one_mapped_id_root_runs_the_step_and_says_so(builder, tmp_path):
     assert (image / "out").read_text() == "0 /home/worker\n0 /root\n"
 
 
+def test_with_one_mapped_id_files_stay_roots_and_the_step_succeeds(builder, tmp_path):
+    image, log = build(builder, User(CASES / "run_chown_one_id", **builder.env), tmp_path, start=["unshare", "-r"])
+    assert "all files stay root's" in log
+    assert (image / "var/lib/daemon/state").read_text() == "configured\n"
+
+
+def test_apt_installs_with_one_mapped_id(builder, tmp_path, request):
+    (tmp_path / "debian.tar").write_bytes(debian_layer(request.config.cache.mkdir("debian")))
+    (tmp_path / "debian").mkdir()
+    user = User(tmp_path / "context", **builder.env)
+    user.write("Dockerfile", "FROM localhost/base:1\nRUN apt-get update && apt-get install -y openssh-client\n")
+    user.shell("tar", "--no-same-owner", "-xf", tmp_path / "debian.tar", "-C", tmp_path / "debian")
+    debian = SimpleNamespace(base=tmp_path / "debian")
+    image, _ = build(debian, user, tmp_path, start=["unshare", "-r"])
+    assert (image / "usr/bin/ssh-agent").is_file()
+    assert not (image / "var/lib/dpkg/updates/0000").exists()
+
+
+def test_roots_home_is_found_although_the_callers_is_mounted_over_it(builder, tmp_path):
+    user = User(CASES / "home_of_root", **builder.env)
+    assert "uses the home folder" in user("convert", "Dockerfile").stderr
+    image, _ = build(builder, user, tmp_path)
+    (tmp_path / "home").mkdir()
+    shown = user.shell("apptainer", "run", "--userns", f"--home={tmp_path}/home:/root", image).stdout
+    assert shown == json.loads((CASES / "home_of_root/case.json").read_text())["checks"][0]["stdout"]
+
+
 def test_a_definition_longer_than_a_section_may_be(builder, tmp_path):
     user = User(tmp_path / "context", **builder.env)
     user.write("Dockerfile", "FROM localhost/base:1\n" + f"RUN echo {'é' * 9000} >> /out\n" * 10)
@@ -72,4 +99,4 @@ def test_each_step_is_marked_with_its_line():
     definition = User(CASES / "mount_bind")("convert", "Dockerfile").stdout
     post = definition.rpartition("\n%post\n")[2].partition("\n%")[0]
     assert subprocess.run(["sh", "-n"], input=post, text=True).returncode == 0
-    assert "# Dockerfile:5: RUN --mount=type=bind,target=. cat req.txt > /out\n" in post
+    assert "\nrun Dockerfile:5 /bin/sh -c 'cat req.txt > /out'\n" in post

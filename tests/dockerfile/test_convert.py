@@ -1,6 +1,8 @@
 import os
 import re
 import subprocess
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -9,10 +11,11 @@ from hypothesis import strategies as st
 from tests.dockerfile.cases import CASES
 from torchkiln.dockerfile import quoting
 from torchkiln.dockerfile.context import Context, parse_rules
-from torchkiln.dockerfile.convert import convert_text, unresolved
+from torchkiln.dockerfile.convert import convert_file, convert_text, unresolved
 from torchkiln.dockerfile.syntax import parse_dockerfile
 from torchkiln.dockerfile.words import DeferredExpansion, Value, expand, literal
 from torchkiln.errors import InputError
+from torchkiln.files import write_atomic
 
 TRAPS = [
     "{{ x }}",
@@ -110,7 +113,7 @@ def test_expansion(word, value):
     [
         ("RUN --mount=type=ssh git clone x", "has no equivalent"),
         ("RUN --security=insecure true", "has no equivalent"),
-        ("COPY --parents a b", "has no equivalent"),
+        ("ADD --parents a b", "has no equivalent"),
         ("ADD https://h.example/r.git /r", "git repository"),
         ("FROM --platform=linux/arm64 b", "cannot be built here"),
         ("FROM b:${TAG}", "not an image's name"),
@@ -135,6 +138,46 @@ def test_a_backslash_quotes_a_here_document():
 def test_what_is_harmless_is_a_warning_with_its_line():
     warnings = convert("FROM a\nEXPOSE 1\nHEALTHCHECK CMD x\nUSER u\nCOPY gone /\n").warnings
     assert sorted(warning[-2] for warning in warnings) == list("2345")
+
+
+def test_a_plain_dockerfile_keeps_its_comments_and_gets_few_helpers():
+    definition = convert("# Tools\nFROM a\n\n# For {{ plots }}\nRUN pip install \\\n    matplotlib\n").definition
+    step = "run Dockerfile:5 /bin/sh -c 'pip install '\\\n'    matplotlib'\n"
+    assert "# Tools\n\n# For {\\{ plots }}\n" + step in definition
+    assert re.findall(r"(?m)^(\w+)\(\)", definition) == ["kiln_begin", "kiln_is_mounted", "kiln_step", "run"]
+
+
+@pytest.mark.parametrize(
+    ("line", "warned"),
+    [
+        *((line, True) for line in ("RUN pip install --user x", "RUN echo a >> ~/.bashrc", "ENV PATH=/root/bin:$PATH")),
+        *((line, True) for line in ("RUN bash Miniconda3.sh -b", "COPY a /home/me/a", "RUN sh x -p $HOME/conda")),
+        *((line, False) for line in ("RUN pip install x~=1 && rm -rf ~/.cache", "RUN bash conda.sh -b -p /opt/conda")),
+        ("RUN --mount=type=cache,target=/root/.cache/pip pip install x", False),
+    ],
+)
+def test_a_step_that_uses_the_home_folder_is_named(line, warned):
+    assert bool(re.search(r"home folder.*\(Dockerfile:2\)", str(convert(f"FROM a\n{line}\n").warnings))) == warned
+
+
+@pytest.mark.parametrize(
+    ("line", "files", "start", "context", "warning"),
+    [
+        ("COPY . /app", [], ".", ".", ""),
+        ("COPY . /app", [], "docker", "..", ""),
+        ("COPY . /app", ["docker/entry.sh"], ".", ".", "--context chooses"),
+        ("COPY *.txt /app/", ["a.txt"], ".", ".", ""),
+        ("COPY *.txt /app/", ["docker/a.txt"], ".", "docker", ""),
+        ("COPY *.txt /app/", [], ".", ".", "*.txt matches nothing"),
+    ],
+)
+def test_the_context_of_a_dockerfile_in_a_subfolder(project, line, files, start, context, warning):
+    for name, text in {**dict.fromkeys([*files, "train.py"], ""), "docker/Dockerfile": f"FROM scratch\n{line}"}.items():
+        write_atomic(project.root / name, text)
+    project = replace(project, subfolder=Path(start))
+    converted = convert_file(project, project.root / "docker/Dockerfile", unresolved, build_args={})
+    assert project.label(converted.context.folder) == context
+    assert warning in str(converted.warnings) if warning else not converted.warnings
 
 
 def test_the_command(user):

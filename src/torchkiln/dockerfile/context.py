@@ -4,10 +4,12 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
-from torchkiln.dockerfile.quoting import quote
+from torchkiln.dockerfile.quoting import has_wildcard, quote
 from torchkiln.files import fingerprint, sha256_file
 from torchkiln.text import read_text
 
@@ -29,6 +31,16 @@ class Context:
     def ignores(self, path: str) -> bool:
         return next((rule.ignores for rule in reversed(self.rules) if re.fullmatch(rule.regex, f"./{path}")), False)
 
+    def matches(self, source: str) -> list[Path]:
+        """Return what a source of COPY names, which may be a pattern."""
+        if not has_wildcard(source):
+            return [self.folder / source] if self.has(source) else []
+        # pathlib takes ** only as a whole part.
+        pattern = re.sub(r"(?<=[^/])\*{2,}|\*{2,}(?=[^/])", "*", source).replace("[^", "[!")
+        with suppress(OSError, ValueError):
+            return [path for path in self.folder.glob(pattern) if self.has(str(path.relative_to(self.folder)))]
+        return []
+
     def has(self, path: str) -> bool:
         exceptions = not all(rule.ignores for rule in self.rules)
         folder = os.path.isdir(self.folder / path)  # noqa: PTH112 (Path raises on a name that is too long)
@@ -38,16 +50,15 @@ class Context:
     def find_expression(self) -> str:
         """Return find's test for an ignored path, in which the last matching rule decides."""
         expression = "-false"
-        for number, rule in enumerate(self.rules):
-            if number and rule.ignores != self.rules[number - 1].ignores:
-                expression = f"\\( {expression} \\)"
-            expression += f" \\\n        {'-o' if rule.ignores else '!'} -regex {quote(rule.regex)}"
+        for ignores, run in groupby(self.rules, lambda rule: rule.ignores):
+            regex = quote("|".join(rule.regex for rule in run))
+            expression = f"\\( {expression} {'-o' if ignores else '!'} -regex {regex} \\)"
         # An ignored folder need not be walked, unless an exception may lie in it.
-        return f"\\( {expression} \\)" + (" -prune" if all(rule.ignores for rule in self.rules) else "")
+        return expression + (" -prune" if self.rules and all(rule.ignores for rule in self.rules) else "")
 
     def digest(self, sources: Iterable[str]) -> str:
         """Return a hash of the files that these COPY sources bring into a build."""
-        found = [path for source in sources for path in (self.folder.glob(source) if source != "." else [self.folder])]
+        found = [path for source in sources for path in self.matches(source)]
         files = {file for path in found for file in (path, *path.rglob("*")) if file.is_file()}
         named = {str(file.relative_to(self.folder)): file for file in files}
         return fingerprint({n: [sha256_file(f), f.stat().st_mode] for n, f in named.items() if not self.ignores(n)})
@@ -64,9 +75,12 @@ def parse_rules(lines: Iterable[str]) -> tuple[Rule, ...]:
     for line in lines:
         pattern = posixpath.normpath(line.strip().removeprefix("!").strip() or ".").lstrip("/")
         if not line.startswith("#") and pattern not in ("", "."):
-            regex = "".join(map(_translate, _TOKEN.findall(pattern)))
-            rules.append(Rule(rf"\./{regex}(/.*)?", not line.strip().startswith("!")))
+            rules.append(Rule(rf"\./{as_regex(pattern)}(/.*)?", not line.strip().startswith("!")))
     return tuple(rules)
+
+
+def as_regex(pattern: str) -> str:
+    return "".join(map(_translate, _TOKEN.findall(pattern)))
 
 
 def _translate(token: str) -> str:

@@ -1,7 +1,8 @@
 """Converting a Dockerfile, with our own engine or with spython's."""
 
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -32,12 +33,15 @@ def convert_text(
 ) -> Converted:
     translation = Translation(parse_dockerfile(text, label), context, build_args, resolve)
     translation.run(target, label)
+    if forks := translation.forks():
+        translation = Translation(translation.dockerfile, context, build_args, resolve, forks)
+        translation.run(target, label)
     stages = translation.needed.values()
     return Converted(
         definition=emit(stages, context, label),
         warnings=tuple(dict.fromkeys(warning for stage in stages for warning in stage.warnings)),
         context=context,
-        sources=tuple(source for stage in stages for source in stage.sources),
+        sources=tuple(dict.fromkeys(source for stage in stages for source in stage.sources)),
     )
 
 
@@ -51,14 +55,37 @@ def convert_file(
     context: Path | None = None,
     also_ignored: Sequence[Path] = (),
 ) -> Converted:
-    """Convert a file. The default context is its folder, or the current one if that has more of the files."""
+    """Convert a file. The default context is the folder, at or above it, that has most of what it copies."""
     label = project.label(dockerfile)
     text, resolve = read_text(dockerfile, label, verbatim=True), cache(resolve)
     outcomes = []
-    for folder in [context] if context else dict.fromkeys([dockerfile.parent, project.cwd]):
+    for folder in [context] if context else _possible_contexts(project, dockerfile):
         ours = [str(path.relative_to(folder)) for path in also_ignored if path.is_relative_to(folder)]
         outcomes.append(convert_text(text, label, read_context(folder, dockerfile, ours), resolve, build_args, target))
-    return min(outcomes, key=lambda outcome: len(outcome.warnings))
+    lacking = [_lacking(outcome) for outcome in outcomes]
+    best, *rivals = (outcome for outcome, count in zip(outcomes, lacking, strict=True) if count == min(lacking))
+    likely = (project.cwd, dockerfile.parent.resolve())
+    if best.sources and (rival := next((each for each in rivals if each.context.folder in likely), None)):
+        chosen, other = (project.label(each.context.folder) for each in (best, rival))
+        doubt = f"the context is taken to be {chosen}, but {other} fits {label} as well; --context chooses"
+        return replace(best, warnings=(doubt, *best.warnings))
+    return best
+
+
+def _possible_contexts(project: Project, dockerfile: Path) -> list[Path]:
+    """The likeliest comes first. People build docker/Dockerfile from the top of their repository."""
+    folder = dockerfile.parent.resolve()
+    above = [folder, *folder.parents]
+    top = next((each for each in above if (each / ".git").exists()), project.root if project.root in above else folder)
+    within = above[: above.index(top) + 1]
+    return list(dict.fromkeys([project.cwd, *within] if project.cwd in above else [*within, project.cwd]))
+
+
+def _lacking(outcome: Converted) -> int:
+    """Count the sources that a context lacks. Nobody copies a folder that holds only Docker's own files."""
+    context = outcome.context
+    is_bare = all(re.search(r"(?i)docker|compose|^readme", path.name) for path in context.folder.glob("*"))
+    return sum(is_bare if source == "." else not context.matches(source) for source in outcome.sources)
 
 
 def unresolved(reference: Reference) -> tuple[Reference, None]:

@@ -5,10 +5,13 @@ Apptainer brings every file in before %post starts. So each is parked first, and
 
 import posixpath
 import re
+import tarfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
 
-from torchkiln.dockerfile.context import Context
+from torchkiln.dockerfile.context import Context, as_regex, parse_rules
 from torchkiln.dockerfile.quoting import glob_words, has_wildcard, join, quote
 from torchkiln.dockerfile.stage import Stage
 from torchkiln.dockerfile.syntax import Instruction, split_words
@@ -17,7 +20,11 @@ from torchkiln.net.urls import file_name
 
 PARKING = "/.kiln"
 
-_FLAGS = {"COPY": ("from", "chown", "chmod", "link"), "ADD": ("chown", "chmod", "link", "checksum", "unpack")}
+_FLAGS = {
+    "COPY": ("from", "chown", "chmod", "link", "exclude", "parents"),
+    "ADD": ("chown", "chmod", "link", "exclude", "checksum", "unpack"),
+}
+_ARCHIVE = re.compile(r"\.(tar(\.\w+)?|t[gbx]z2?|tzst)$")
 
 
 @dataclass(frozen=True)
@@ -30,26 +37,69 @@ class Files:
 
     def park(self, stage: Stage, instruction: Instruction, source: str, origin: str) -> list[str]:
         """Bring a source in from the context or from `origin`, and return the shell words for it."""
-        path = posixpath.normpath(f"/{source}").lstrip("/") or "."
+        path = _inside(source)
         if origin:
-            return self._from_stage(stage, instruction, path, self.stage_named(instruction, origin))
-        if not has_wildcard(path) and not self.context.has(path):
-            stage.warn(instruction, f"{path} is not in the context, or .dockerignore hides it")
-        words = [f"/{word}" for word in glob_words(path)] if path != "." else [""]
-        stage.sources.append(path)
-        stage.mark(stage.setup, instruction, ["kiln_park " + " ".join(f".{word}" for word in words)])
-        return [f'"$kiln"/context{word}' for word in words]
+            place = self._import(stage, instruction, path, origin)
+            names = glob_words("*") if has_wildcard(path) else [quote(posixpath.basename(path))]
+            return [f"{place}/{each}" for each in names] if path != "." else [place]
+        self._check(stage, instruction, path)
+        stage.parked += [f".{word}" for word in _words(path)]
+        return [f'"$kiln"/context{word}' for word in _words(path)]
 
-    def _from_stage(self, stage: Stage, instruction: Instruction, path: str, name: str) -> list[str]:
-        if re.search(r'(?i)["\\\n$`]|\{\{|bootstrap:', path):
+    def select(self, stage: Stage, instruction: Instruction, source: str, origin: str, place: str) -> list[str]:
+        """Do as `park` does for a step with --parents or --exclude, whose files are gathered in `place`."""
+        path, parents = _inside(source), dict(instruction.flags).get("parents", "false") != "false"
+        fixed = "/".join(takewhile(lambda part: not has_wildcard(part), path.split("/"))) or "."
+        if origin:
+            root = self._import(stage, instruction, fixed, origin, within=posixpath.dirname(fixed))
+        else:
+            root = '"$kiln"/context'
+            self._check(stage, instruction, path)
+            stage.parked += [f".{word}" for word in _words(fixed if "**" in path else path)]
+        # A source written as a/./b keeps only the parents after the dot.
+        pivot = _inside(source.partition("/./")[0]) if parents and "/./" in source else "."
+        excluded = [stage.text(instruction, value) for name, value in instruction.flags if name == "exclude"]
+        tests = ["-regex", quote(rf"\./{as_regex(path)}(/.*)?")] if path != "." else []
+        if excluded:
+            # The patterns start in the folder that is copied. A source that is a file is judged by its name.
+            inside, beside = (_excluding(start, excluded) for start in (pivot if parents else path, f"{path}/.."))
+            is_a_file = "-false" if parents else f"-regex {quote(f'[.]/{as_regex(path)}')} ! -type d"
+            tests.append(f"! {inside} ! \\( {is_a_file} {beside} \\)")
+        stage.setup.append(" ".join(["kiln_select", root, place, *tests]))
+        return [f"{place}{word}" for word in _words(pivot if parents else path)]
+
+    def may_be_an_archive(self, source: str) -> bool:
+        found = self.context.matches(_inside(source))
+        return not found or any(_ARCHIVE.search(p.name) or (p.is_file() and tarfile.is_tarfile(p)) for p in found)
+
+    def _check(self, stage: Stage, instruction: Instruction, path: str) -> None:
+        stage.sources.append(path)
+        if not self.context.matches(path):
+            problem = "matches nothing in the context" if has_wildcard(path) else "is not in the context"
+            stage.warn(instruction, f"{path} {problem}, or .dockerignore hides it; --context names another folder")
+
+    def _import(self, stage: Stage, instruction: Instruction, path: str, origin: str, within: str = "") -> str:
+        if re.search(r'(?i)["\\\n$`]|\{\{|bootstrap:', path) or re.search(r"\s", within):
             raise instruction.refuse(f"Apptainer cannot copy {path!r} from another stage", "rename it there")
-        place = f"from/{len(stage.imports)}"
-        stage.imports.append((name, "/" if path == "." else f"/{path}", f"{PARKING}/{place}/"))
+        name, place = self.stage_named(instruction, origin), f"from/{len(stage.imports)}"
+        stage.imports.append((name, "/" if path == "." else f"/{path}", posixpath.join(PARKING, place, within, "")))
         if path == ".":
-            stage.mark(stage.setup, instruction, [f'kiln_strip "$kiln"/{place}'])
-            return [f'"$kiln"/{place}']
-        names = glob_words("*") if has_wildcard(path) else [quote(posixpath.basename(path))]
-        return [f'"$kiln"/{place}/{each}' for each in names]
+            stage.setup.append(f'kiln_strip "$kiln"/{place}')
+        return f'"$kiln"/{place}'
+
+
+def _inside(source: str) -> str:
+    return posixpath.normpath(f"/{source}").lstrip("/") or "."
+
+
+def _words(path: str) -> list[str]:
+    return [f"/{word}" for word in glob_words(path)] if path != "." else [""]
+
+
+def _excluding(folder: str, patterns: list[str]) -> str:
+    """Return find's test for what the patterns leave out of a folder."""
+    lines = [f"{'!' * each.startswith('!')}{folder}/{each.removeprefix('!')}" for each in patterns]
+    return Context(Path(), parse_rules(lines)).find_expression().removesuffix(" -prune")
 
 
 def copy(stage: Stage, instruction: Instruction, files: Files) -> None:
@@ -63,7 +113,7 @@ def copy(stage: Stage, instruction: Instruction, files: Files) -> None:
     origin = stage.text(instruction, flags.get("from", ""))
     before: list[str] = []
     words: list[str] = []
-    unpack = instruction.keyword == "ADD" and flags.get("unpack") != "false"
+    archives: list[str] = []
     for source in sources:
         place = f'"$kiln"/line-{instruction.origin.line}-{len(words)}'
         if heredoc := heredocs.get(source):
@@ -74,19 +124,24 @@ def copy(stage: Stage, instruction: Instruction, files: Files) -> None:
             words.append(f"{place}/{quote(file_name(path) or 'download')}")
             _download(stage, instruction, path, words[-1], stage.text(instruction, flags.get("checksum", "")))
             if flags.get("unpack") in ("", "true"):
-                stage.setup.append(f"kiln_unpack {words[-1]}")
+                archives.append(words[-1])
         else:
-            parked = files.park(stage, instruction, path, origin)
-            if unpack:
-                stage.setup.append(f"kiln_unpack {' '.join(parked)}")
+            if {"parents", "exclude"} & flags.keys():
+                parked = files.select(stage, instruction, path, origin, place)
+            else:
+                parked = files.park(stage, instruction, path, origin)
+            if instruction.keyword == "ADD" and flags.get("unpack") != "false" and files.may_be_an_archive(path):
+                archives += parked
             words += parked
+    stage.setup += [f"kiln_unpack {' '.join(archives)}"] if archives else []
     written = stage.value(instruction, target)
     into_folder = len(sources) > 1 or re.search(r"(/|(^|/)\.\.?)'?$", written.shell())
     options = [f"--{n}={stage.value(instruction, flags[n]).shell()}" for n in ("chown", "chmod") if n in flags]
     destination = absolute(stage, instruction, written).shell()
     destination += "/" if into_folder and destination != "/" else ""
-    command = " ".join(["kiln_copy", *options, *(["--unpack"] if unpack else []), *words, destination])
-    stage.mark(stage.post if stage.has_shell else stage.setup, instruction, [*before, command])
+    options += ["--unpack"] if archives else []
+    command = ["copy", quote(str(instruction.origin)), *options, *words, destination]
+    (stage.post if stage.has_shell else stage.setup).extend([*before, " ".join(command)])
 
 
 def _download(stage: Stage, instruction: Instruction, url: str, place: str, checksum: str) -> None:
@@ -96,4 +151,5 @@ def _download(stage: Stage, instruction: Instruction, url: str, place: str, chec
         raise instruction.refuse("ADD of a git repository has no equivalent", "use RUN git clone")
     if checksum and not re.fullmatch("sha256:[0-9a-f]{64}", checksum):
         raise instruction.refuse(f"{checksum!r} is not a checksum", "write sha256: and 64 hex digits")
-    stage.mark(stage.setup, instruction, [f"kiln_download {place} {join([url, checksum.removeprefix('sha256:')])}"])
+    digest = checksum.removeprefix("sha256:")
+    stage.setup.append(f"kiln_download {quote(str(instruction.origin))} {place} {join([url, digest])}")

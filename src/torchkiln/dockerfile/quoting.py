@@ -32,7 +32,7 @@ def quote_pieces(pieces: Iterable[str]) -> str:
 
 
 def comment(text: str) -> str:
-    return "# " + _LIVE.sub("\\\\", " ".join(text.split()))
+    return ("#" if text[:1] in ("", "#") else "# ") + _LIVE.sub("\\\\", " ".join(text.split()))
 
 
 def has_wildcard(path: str) -> bool:

@@ -27,7 +27,7 @@ def run(stage: Stage, instruction: Instruction, files: Files) -> None:
         elif (name, value) != ("security", "sandbox"):
             raise instruction.refuse(f"RUN --{name} has no equivalent", "write the step without it")
     unexported = [f"{quote(n)}={v.shell()}" for n, v in (stage.args | stage.env).items() if not exportable(n)]
-    start = " ".join(["kiln_run", "env", *unexported]) if unexported else "kiln_run"
+    start = " ".join(["run", quote(str(instruction.origin)), *(["env", *unexported] if unexported else [])])
     lone = instruction.heredocs[0] if [each.opener for each in instruction.heredocs] == [instruction.text] else None
     if (words := instruction.as_list) is not None:
         lines = [f"{start} {join(words)}"]
@@ -39,7 +39,7 @@ def run(stage: Stage, instruction: Instruction, files: Files) -> None:
         lines = [
             f"{start} {join(stage.shell)} {quote_pieces([lone.content] if lone else [*instruction.pieces, *bodies])}"
         ]
-    stage.step(instruction, *(["(", *before, *lines, "kiln_unmount", ")"] if before else lines))
+    stage.post.append("\n".join([f"({'; '.join(before)}", *lines, "kiln_unmount)"] if before else lines))
 
 
 def _mount(stage: Stage, instruction: Instruction, files: Files, written: str, number: int) -> list[str]:
@@ -81,7 +81,7 @@ def _secret(
     parked = f'"$kiln"/secrets/{variable}'
     stage.warn(instruction, f"to give the secret {name!r}, build with {variable}=FILE in the environment")
     given = f'"${{{variable}:{"?is required" if required else "-"}}}"'
-    stage.mark(stage.setup, instruction, [f"kiln_park_secret {given} {parked}"])
+    stage.setup.append(f"kiln_park_secret {given} {parked}")
     uses = [f"kiln_mount_secret {parked} {literal(path).shell()} {quote(owner)}"] if path else []
     if env:
         uses.append(f"{env}=$(cat {parked}); export {env}")
@@ -92,7 +92,6 @@ def set_shell(stage: Stage, instruction: Instruction) -> None:
     if not instruction.as_list:
         raise instruction.refuse("SHELL takes a JSON list", 'write SHELL ["/bin/bash", "-c"]')
     stage.shell = tuple(instruction.as_list)
-    stage.step(instruction)
 
 
 def set_command(stage: Stage, instruction: Instruction) -> None:

@@ -1,7 +1,6 @@
 """One stage while it is being translated: what Docker would know, and the definition's sections so far."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +20,10 @@ class Stage:
     """This is that image's configuration, or None if it could not be looked up."""
     escape: str
     name: str = ""
+    lineage: tuple[int, ...] = ()
+    """These are the numbers of the Dockerfile's stages whose steps it has."""
+    parent: str = ""
+    """It starts from the files of this stage, which is built once for several others."""
 
     args: dict[str, Value] = field(default_factory=dict)
     valueless: set[str] = field(default_factory=set)
@@ -31,6 +34,7 @@ class Stage:
     workdir_set_by: Instruction | None = None
     user: Instruction | None = None
     """This is the USER instruction that is in force, unless it names root."""
+    home_used_by: Instruction | None = None
     shell: tuple[str, ...] = ("/bin/sh", "-c")
     entrypoint: list[str] | None = None
     """This and `cmd` are None for as long as they are the base image's."""
@@ -43,8 +47,12 @@ class Stage:
     imports: list[tuple[str, str, str]] = field(default_factory=list)
     """These give the stage, path and parking place of each thing that is taken from another stage."""
     sources: list[str] = field(default_factory=list)
+    parked: list[str] = field(default_factory=list)
+    """These are the sources as shell patterns."""
     setup: list[str] = field(default_factory=list)
     post: list[str] = field(default_factory=list)
+    settings: list[str] = field(default_factory=list)
+    """These lines of `post` change only its shell, so a stage that starts from this one's files repeats them."""
     environment: list[str] = field(default_factory=list)
     labels: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -91,13 +99,19 @@ class Stage:
             raise instruction.refuse(problem, "convert where its registry answers, or write the value out")
         return value.text
 
-    def mark(self, section: list[str], instruction: Instruction, lines: Iterable[str]) -> None:
-        shown = str(instruction)
-        shown = f"{shown[:90]}..." if len(shown) > 90 else shown
-        section.append("\n".join([comment(f"{instruction.origin}: {shown}"), *lines]))
+    def keep_comments(self, instruction: Instruction) -> None:
+        self.post += [comment(line.removeprefix("#")) if line else "\n" for line in instruction.comments]
 
-    def step(self, instruction: Instruction, *lines: str) -> None:
-        self.mark(self.post, instruction, lines)
+    def set(self, instruction: Instruction, *lines: str) -> None:
+        """Add lines that change the shell for the steps that follow."""
+        if lines:
+            self.post.append("\n".join([f"{lines[0]} {comment(str(instruction.origin))}", *lines[1:]]))
+            self.settings += lines
+
+    def start_from_files(self) -> None:
+        """Make this copy of a stage start from that stage's files, instead of repeating its steps."""
+        self.parent, self.lineage, self.post = self.name, (), list(self.settings)
+        self.imports, self.parked, self.setup = [], [], []
 
     def warn(self, instruction: Instruction, message: str) -> None:
         self.warnings.append(f"{message} ({instruction.origin})")

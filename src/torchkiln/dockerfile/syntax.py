@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchkiln.errors import InputError, suggest
 from torchkiln.text import Origin
@@ -36,6 +36,8 @@ class Instruction:
     """These are the arguments, cut where the lines were continued."""
     origin: Origin
     heredocs: tuple[Heredoc, ...] = ()
+    comments: tuple[str, ...] = ()
+    """These are the comments and the empty lines before it, and the comments among its own lines."""
 
     @property
     def text(self) -> str:
@@ -90,16 +92,19 @@ def _instructions(lines: Iterator[tuple[int, str]], escape: str, label: str) -> 
     mark = re.escape(escape)
     continued = re.compile(rf"(?<!{mark}){mark}[ \t]*$")
     pieces: list[str] = []
+    comments: list[str] = []
     start = 0
     for number, line in lines:
         if line.strip()[:1] in ("", "#"):
+            if (line.strip() or not pieces) and not _DIRECTIVE.fullmatch(line):
+                comments.append(line.strip())
             continue
         start = start if pieces else number
         piece, goes_on = continued.subn("", line)
         pieces.append(piece)
         if not goes_on:
-            yield _instruction(pieces, Origin(label, start), lines, escape)
-            pieces = []
+            yield replace(_instruction(pieces, Origin(label, start), lines, escape), comments=tuple(comments))
+            pieces, comments = [], []
     if "".join(pieces).strip():
         yield _instruction(pieces, Origin(label, start), lines, escape)
 

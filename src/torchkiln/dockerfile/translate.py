@@ -4,9 +4,10 @@ import copy
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import combinations, takewhile
 from typing import Any
 
-from torchkiln.dockerfile import copy_step, run_step, variables
+from torchkiln.dockerfile import copy_step, home, run_step, variables
 from torchkiln.dockerfile.context import Context
 from torchkiln.dockerfile.quoting import quote
 from torchkiln.dockerfile.stage import Stage
@@ -40,6 +41,8 @@ class Translation:
     context: Context
     build_args: Mapping[str, str]
     resolve: Resolve
+    shared: frozenset[int] = frozenset()
+    """Several stages start from each of these, so they are built by themselves, once."""
     needed: dict[str, Stage] = field(default_factory=dict)
     """These are the stages of the definition, each after those that it copies from."""
 
@@ -58,6 +61,9 @@ class Translation:
                 variables.declare_args(self._outer, instruction, self.build_args, {})
             else:
                 raise instruction.refuse(f"{instruction.keyword} comes before FROM", "only ARG may")
+        opening = takewhile(lambda each: each.keyword != "FROM", self.dockerfile.instructions)
+        firsts = [*opening, *(block[0] for block in self._blocks[:1])]
+        self._opening_comments = tuple(line for instruction in firsts for line in instruction.comments)
         if len(self._blocks) > _MOST_STAGES:
             raise self._blocks[-1][0].refuse(f"over the limit of {_MOST_STAGES} stages", "split the file")
         self._names = [self._header(block[0])[1] for block in self._blocks]
@@ -74,9 +80,10 @@ class Translation:
         self.needed[stage.name] = stage
         if stage.user:
             stage.warn(stage.user, "USER holds only while building: Apptainer runs an image as whoever starts it")
+        home.warn_of_limits(stage)
         hidden = re.match(r"/(root|tmp|var/tmp)(?=/|$)", (stage.workdir and stage.workdir.text) or "")
         if hidden and stage.workdir_set_by:
-            stage.warn(stage.workdir_set_by, f"{hidden[0]} is hidden or unreadable when Apptainer runs; use /opt")
+            stage.warn(stage.workdir_set_by, f"{hidden[0]} can be hidden by the host's when Apptainer runs; use /opt")
         for trigger in stage.triggers:
             stage.warn(trigger, "ONBUILD is left out: an image built on this one will not run it")
         declared = " ".join(each.text for each in self.dockerfile.instructions if each.keyword in ("ARG", "ONBUILD"))
@@ -84,6 +91,16 @@ class Translation:
             if not _PROXIES.fullmatch(name):
                 stage.warnings.append(f"no ARG takes --build-arg {name}")
         return stage
+
+    def forks(self) -> frozenset[int]:
+        """Return the stages whose steps would run several times, and at which the stages that have them part."""
+        lineages = [stage.lineage for stage in self.needed.values()]
+        return frozenset(
+            common[-1]
+            for one, other in combinations(lineages, 2)
+            if (common := [number for number in one if number in other])
+            and any(each.keyword in ("RUN", "ADD") for number in common for each in self._blocks[number])
+        )
 
     def _header(self, instruction: Instruction) -> tuple[str, str]:
         found = re.fullmatch(r"(\S+)(?:\s+as\s+([a-z][\w.-]*))?", instruction.text, re.IGNORECASE)
@@ -99,8 +116,11 @@ class Translation:
             self._open.append(number)
             stage = self._begin(number, start)
             triggers, stage.triggers = stage.triggers, []
+            stage.keep_comments(start if number else replace(start, comments=self._opening_comments))
             for instruction in (*triggers, *body):
+                stage.keep_comments(instruction)
                 self._apply(stage, instruction)
+                home.note_use(stage, instruction)
             self._done[self._open.pop()] = stage
         return self._done[number]
 
@@ -113,12 +133,16 @@ class Translation:
                 raise start.refuse(f"FROM --{flag}={platform} cannot be built here", f"only linux/{_ARCH} can")
         image = self._outer.text(start, self._header(start)[0])
         if image and image.lower() in self._names[:number]:
-            # A stage cannot start from another, so it repeats that one's steps.
-            stage = copy.deepcopy(self._stage(self._names.index(image.lower())))
+            # Apptainer has no stage that starts from another, so it gets that one's steps or its files.
+            parent = self._stage(parent_number := self._names.index(image.lower()))
+            stage = copy.deepcopy(parent)
+            if parent_number in self.shared:
+                self.needed.setdefault(parent.name, parent)
+                stage.start_from_files()
         else:
             stage = self._from_image(start, image)
         stage.name = self._names[number] or f"stage-{number}"
-        stage.cmd_is_own = False
+        stage.cmd_is_own, stage.lineage = False, (*stage.lineage, number)
         return stage
 
     def _from_image(self, instruction: Instruction, image: str) -> Stage:
@@ -131,7 +155,8 @@ class Translation:
                 error.message, f"{error.hint}; an ARG in it needs a default or --build-arg"
             ) from error
         stage = Stage(str(reference), config, self.dockerfile.escape)
-        stage.post += [f"export {n}={quote(text)}" for n, text in self.build_args.items() if _PROXIES.fullmatch(n)]
+        proxies = {name: text for name, text in self.build_args.items() if _PROXIES.fullmatch(name)}
+        stage.set(instruction, *(f"export {name}={quote(text)}" for name, text in proxies.items()))
         if config is not None:
             self._inherit(stage, instruction, config)
         return stage
@@ -143,12 +168,11 @@ class Translation:
         lines = [f"export HOME={quote(stage.base_env['HOME'])}"] if "HOME" in stage.base_env else []
         if folder := config.get("WorkingDir"):
             stage.workdir = literal(folder)
-            lines.append(f"kiln_workdir {quote(folder)}")
+            lines.append(f"workdir {quote(folder)}")
         if (user := config.get("User")) and user not in ("root", "0"):
             stage.user = instruction
             lines.append(f"kiln_user={quote(user)}")
-        if lines:
-            stage.step(instruction, *lines)
+        stage.set(instruction, *lines)
         stage.triggers = [trigger for text in config.get("OnBuild") or () for trigger in _reparse(instruction, text)]
 
     def _source_stage(self, instruction: Instruction, name: str) -> str:
@@ -190,7 +214,7 @@ class Translation:
                 stage.triggers += _reparse(instruction, f"{instruction.text}\n{bodies}")
             case "VOLUME":
                 folders = instruction.as_list or split_words(instruction.text, stage.escape)
-                stage.step(instruction, *(f"kiln_folder {stage.value(instruction, f).shell()}" for f in folders))
+                stage.post += [f"kiln_folder {stage.value(instruction, folder).shell()}" for folder in folders]
                 stage.warn(instruction, "a VOLUME is only an empty, read-only folder; bind one over it with --bind")
             case "FROM":
                 raise instruction.refuse("ONBUILD cannot hold FROM", "remove the line")

@@ -35,9 +35,8 @@ def declare_args(stage: Stage, instruction: Instruction, given: Mapping[str, str
         if name in stage.args and exportable(name) and name not in stage.env and name not in stage.base_env:
             export = f"export {name}={stage.args[name].shell()}"
             lines.append(f'[ -n "${{{name}+set}}" ] || {export}' if yields else export)
-    stage.step(instruction, *kept, *lines)
-    if kept:
-        stage.mark(stage.environment, instruction, kept)
+    stage.set(instruction, *kept, *lines)
+    stage.environment += kept
 
 
 def set_env(stage: Stage, instruction: Instruction) -> None:
@@ -54,11 +53,9 @@ def set_env(stage: Stage, instruction: Instruction) -> None:
             stage.warn(instruction, f"{name} is set only while building: Apptainer's shell keeps it for itself")
         else:
             raise instruction.refuse(f"Apptainer cannot set a variable named {name!r}", "use letters, digits and _")
-        if name == "PATH" and "/root/" in value.shell():
-            stage.warn(instruction, "/root is hidden or unreadable when Apptainer runs; install under /opt")
     stage.env |= values
-    stage.step(instruction, *lines)
-    stage.mark(stage.environment, instruction, lines)
+    stage.set(instruction, *lines)
+    stage.environment += lines
 
 
 def set_labels(stage: Stage, instruction: Instruction) -> None:
@@ -76,9 +73,8 @@ def add_label(stage: Stage, instruction: Instruction, name: str, text: str | Non
 def set_workdir(stage: Stage, instruction: Instruction) -> None:
     kept: list[str] = []
     stage.workdir = stage.freeze(absolute(stage, instruction, stage.value(instruction, instruction.text)), kept)
-    stage.step(instruction, *kept, f"kiln_workdir {stage.workdir.shell()}")
-    if kept:  # the runscript needs it too
-        stage.mark(stage.environment, instruction, [f"export {line}" for line in kept])
+    stage.set(instruction, *kept, f"workdir {stage.workdir.shell()}")
+    stage.environment += [f"export {line}" for line in kept]  # the runscript needs it too
     stage.workdir_set_by = instruction
 
 
@@ -100,7 +96,7 @@ def set_user(stage: Stage, instruction: Instruction) -> None:
     user = stage.value(instruction, instruction.text)
     is_root = user.text in ("root", "0", "root:root", "0:0")
     stage.user = None if is_root else instruction
-    stage.step(instruction, "kiln_user=" + ("" if is_root else user.shell()))
+    stage.set(instruction, "kiln_user=" + ("" if is_root else user.shell()))
 
 
 def _pairs(stage: Stage, instruction: Instruction) -> list[tuple[str, str]]:

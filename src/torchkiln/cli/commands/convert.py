@@ -21,7 +21,7 @@ _SPYTHON = "spython's definitions often behave unlike the Dockerfile, and its `r
     output="Where the definition goes (default: stdout).",
     build_arg="NAME=VALUE for an ARG; may be repeated.",
     target="The stage to build.",
-    context="The build context, if it is neither the Dockerfile's folder nor this one.",
+    context="The build context. The default is the folder that has the files which it copies.",
     engine="torchkiln or spython.",
     offline="Do not ask the registry for the base image's WORKDIR, USER and variables.",
 )
