@@ -29,7 +29,7 @@ def test(project: Project, fast: bool = False, thorough: bool = False) -> int:
     """
     chosen = "not slow and not thorough" if fast else "" if thorough else "not thorough"
     # This is one more than two cores can serve, since many tests wait for Slurm or for a download.
-    return _python("pytest", "--numprocesses=3", "--dist=loadfile", "-m", chosen, *passthrough_args())
+    return _python("pytest", "--numprocesses=3", "--dist=loadgroup", "-m", chosen, *passthrough_args())
 
 
 @command()

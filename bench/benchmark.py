@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import platform
-import re
-import tempfile
 from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
 from time import monotonic
 from typing import Any, Sequence
 
-from . import children, facts, findings, measurements, probe, reference
+from . import all_reduce, children, facts, findings, measurements, probe, reference
 from .errors import BenchError, DeviceError, UserCodeError
 from .turns import Turns
 
@@ -33,13 +32,17 @@ class Options:
     time_limit: float
     steps: Sequence[str] = ()
     """The user's own functions, each as module:function."""
+    nodes: int = 1
 
 
-def run(options: Options) -> dict[str, Any]:
+def run(options: Options) -> dict[str, Any] | None:
+    """Of several nodes, only the first has a result."""
     with Turns(options.turns):
         known = probe.without_torch(options.device)
+    across, warnings = _across_nodes(options, known) if options.nodes > 1 else ([], [])
+    if options.nodes > 1 and os.environ["SLURM_NODEID"] != "0":
+        return None
     rows: list[dict[str, Any]] = []
-    warnings: list[str] = []
     spent: list[float] = []
     machine: list[list[float]] = []
     # Those that take turns must agree on the number.
@@ -51,9 +54,9 @@ def run(options: Options) -> dict[str, Any]:
             machine.append(known["reference"] + reference.sample(known["threads"]))
         spent.append(monotonic() - start)
         rows += [*known["rows"], _import_row(known["import_s"])]
-        if not warnings:  # an all-reduce that failed once would hang again
+        if options.nodes == 1 and not warnings:  # an all-reduce that failed once would hang again
             rows += _all_reduce(options, [each["id"] for each in known["devices"]], warnings)
-    return {**_result(known, rows, warnings), "reference": reference.describe(known["threads"], machine)}
+    return {**_result(known, rows + across, warnings), "reference": reference.describe(known["threads"], machine)}
 
 
 def _wants_more(asked: int, spent: list[float]) -> bool:
@@ -64,7 +67,7 @@ def _wants_more(asked: int, spent: list[float]) -> bool:
 
 def _sample(options: Options, known: dict[str, Any], *, check: bool) -> dict[str, Any]:
     arguments = {key: getattr(options, key) for key in ("device", "gpu_ids", "threads", "turns")}
-    told = children.ask("sample", {**arguments, "check": check}, options.time_limit)
+    told = children.ask("sample", {**arguments, "check": check, "quick": options.processes == 1}, options.time_limit)
     if not told.get("rows"):
         cause = findings.judge({**known, **told})[0]
         raise DeviceError(cause.message, cause.fix)
@@ -90,13 +93,24 @@ def _all_reduce(options: Options, devices: list[str], warnings: list[str]) -> li
     ranks = devices * options.ranks if devices == ["cpu"] else devices
     if len(ranks) < 2:
         return []
-    with Turns(options.turns), tempfile.TemporaryDirectory() as folder:
-        each = [{"devices": ranks, "rank": rank, "meeting": f"{folder}/meeting"} for rank in range(len(ranks))]
-        answers = children.ask_together("all-reduce", each, options.time_limit)
-    warnings += [f"the all-reduce failed: {told['ended']}" for told, _ in answers if "ended" in told][:1]
-    told, printed = answers[0]
-    transports = sorted(set(re.findall(r"NCCL INFO .* via (\w+(?:/[A-Za-z]+)?)", printed)))
-    return [{**row, "setting": " ".join([row["setting"], *transports])} for row in told.get("rows", ())]
+    with Turns(options.turns):
+        rows, more = all_reduce.measure(ranks, 1, options.time_limit)
+    warnings += more
+    return rows
+
+
+def _across_nodes(options: Options, known: dict[str, Any]) -> tuple[list[dict[str, Any]], list[str]]:
+    told = children.ask("torch", {"device": options.device}, options.time_limit)
+    found = [each["id"] for each in told.get("devices") or () if not each.get("failure")]
+    if not found:
+        cause = findings.judge({**known, **told})[0]
+        raise DeviceError(cause.message, cause.fix)
+    devices = found * options.ranks if found == ["cpu"] else [f"cuda:{n}" for n in options.gpu_ids] or found
+    rows, warnings = all_reduce.measure(devices, options.nodes, options.time_limit)
+    if not rows:
+        hint = "if the nodes have several networks, name the right one in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME"
+        raise DeviceError("".join(warnings) or "this torch has no torch.distributed", hint)
+    return rows, warnings
 
 
 def _result(known: dict[str, Any], rows: list[dict[str, Any]], warnings: list[str]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import sys
 from dataclasses import asdict
 from typing import Callable, NoReturn, Sequence
 
-from . import benchmark, children, devices, findings, fit, output, probe, sampling, user_code
+from . import all_reduce, benchmark, children, devices, findings, fit, output, probe, sampling, user_code
 from .errors import BenchError, DeviceError, UsageError
 
 _CHILD_JOBS: dict[str, Callable[..., None]] = {
@@ -18,7 +18,7 @@ _CHILD_JOBS: dict[str, Callable[..., None]] = {
     "compile": probe.try_compile,
     "sample": sampling.sample,
     "step": sampling.sample_step,
-    "all-reduce": sampling.all_reduce,
+    "all-reduce": all_reduce.one_rank,
     "fit": fit.search,
 }
 
@@ -75,6 +75,7 @@ def _bench(argv: Sequence[str]) -> int:
     )
     parser.add_argument("--quick", action="store_true", help="sample in one process only")
     parser.add_argument("--ranks", default="", help="on the CPU, time an all-reduce between this many processes")
+    parser.add_argument("--nodes", default="", help="under srun, time an all-reduce across this many nodes")
     parser.add_argument(
         "--take-turns", default="", metavar="FOLDER", help="alternate with others that name this folder"
     )
@@ -96,8 +97,11 @@ def _bench(argv: Sequence[str]) -> int:
             turns=options.take_turns,
             time_limit=_count(options.timeout, "seconds", children.TIME_LIMIT),
             steps=list(dict.fromkeys(options.step)),
+            nodes=_count(options.nodes, "nodes", 1),
         )
     )
+    if not result:
+        return 0
     print(json.dumps(result, indent=2) if options.json else output.result_text(result), flush=True)
     destination = output.default_folder() if options.output is None else options.output
     if destination:

@@ -28,8 +28,12 @@ def _measurement(group: list[dict[str, Any]], model: str) -> dict[str, Any]:
     middle, error = median(samples), checked.get("error")
     tflops = checked["flop"] / middle / 1e12 if "flop" in checked else None
     peak = peak_tflops(model, checked["precision"]) if tflops else None
+    of_an_all_reduce = {key: value for key, value in checked.items() if key in ("ranks", "nodes", "transport")}
+    if of_an_all_reduce:  # as NCCL's own tests define it, so that it can be held against a link's speed
+        of_an_all_reduce["bus_gb_per_s"] = checked["bytes"] / middle / 1e9 * 2 * (1 - 1 / checked["ranks"])
     return {
         **{key: checked[key] for key in ("workload", "precision", "size", "device")},
+        **of_an_all_reduce,
         "shrunk_from": checked.get("shrunk_from"),
         "setting": checked.get("setting"),
         "median_s": middle,
@@ -39,6 +43,7 @@ def _measurement(group: list[dict[str, Any]], model: str) -> dict[str, Any]:
         "samples_s": samples,
         "samples_per_process": [len(row["samples_s"]) for row in alike],
         "sampled_at": [moment for row in alike for moment in row.get("sampled_at", ())],
+        "reference_s": [reading for row in alike for reading in row.get("reference_s", ())],
         "relative_error": error if error is not None and math.isfinite(error) else None,  # JSON has no NaN
         "correct": error is None or error < checked["tolerance"],
     }

@@ -34,9 +34,10 @@ def _line(each: dict[str, Any]) -> str:
         size, rate = f"{each['size'] >> 20} MiB", f"{each['gb_per_s']:9.3f} GB/s   "
     verdict = f"  {'correct' if each['correct'] else 'WRONG'}" if rate else ""
     peak = f", {each['share_of_peak']:.0%} of peak" if each["share_of_peak"] else ""
+    bus = f", bus bandwidth {each['bus_gb_per_s']:.3f} GB/s ({each['transport']})" if each.get("transport") else ""
     timing = f"{each['median_s'] * 1e3:10.2f} ms{rate}"
     title = each["workload"].ljust(26 - len(size)) + size
-    return f"  {title} {each['precision']:<4}{timing}{verdict}{peak}"
+    return f"  {title} {each['precision']:<4}{timing}{verdict}{peak}{bus}"
 
 
 def findings_text(findings: Sequence[Finding]) -> str:

@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from time import perf_counter
+from contextlib import contextmanager
+from pathlib import Path
+from time import perf_counter, thread_time
+from typing import Iterator
+
+from .facts import listing, read
 
 _SECONDS = 0.25
 _BYTES_PER_THREAD = 4 << 20
+_BYTES_PER_CORE, _MOST_CORES = 256 << 10, 4
+# Threads that spend more than this share of their time waiting for a core have to share it with another program.
+_CROWDED = 0.1
 
 
 def sample(threads: int) -> list[float]:
@@ -25,3 +34,41 @@ def sample(threads: int) -> list[float]:
 def describe(threads: int, by_process: list[list[float]]) -> dict[str, object]:
     """Only the same kernel does the same work."""
     return {"kernel": os.uname().release, "threads": threads, "best_s": [min(samples) for samples in by_process]}
+
+
+class Beside:
+    """Times the machine just before and after each round of a step, since a neighbour can come and go in a second."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.readings: dict[int, list[float | None]] = defaultdict(list)
+        """Each step has a reading for each round. A round that was crowded has None, as no reading explains it."""
+
+    @contextmanager
+    def __call__(self, step: int) -> Iterator[None]:
+        before = _slowest_core()
+        waited, start = _seconds_waited(), perf_counter()
+        yield
+        crowded = _seconds_waited() - waited > _CROWDED * self.threads * (perf_counter() - start)
+        self.readings[step].append(None if crowded else (before + _slowest_core()) / 2)
+
+
+def _slowest_core() -> float:
+    """Threads that work together go at the pace of the slowest core."""
+    with ThreadPoolExecutor(1) as pool:  # a thread of its own, so that torch's stay where they are
+        return max(pool.map(_on_core, sorted(os.sched_getaffinity(0))[:_MOST_CORES]))
+
+
+def _on_core(core: int) -> float:
+    """This counts CPU time, because torch's threads spin on the cores for a while after their work."""
+    os.sched_setaffinity(0, {core})
+    os.urandom(_BYTES_PER_CORE)
+    start = thread_time()
+    os.urandom(_BYTES_PER_CORE)
+    return thread_time() - start
+
+
+def _seconds_waited() -> float:
+    """The kernel counts how long each of our threads was ready to run and had no core."""
+    rows = (read(path).split() for path in listing(Path("/proc/self/task"), "*/schedstat"))
+    return sum(int(row[1]) for row in rows if row) / 1e9

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import gc
 import inspect
-import os
+import sys
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import partial
-from time import perf_counter, time
+from time import time
 from typing import Any, Callable, Sequence
 
 from . import devices, facts, precisions, probe, reference, timing, user_code
@@ -19,12 +18,13 @@ from .turns import Turns
 from .workloads import COMPUTING, HOST_TO_DEVICE, Workload
 
 _SECONDS_PER_DEVICE = 1.2
-_ROUNDS_IN_TURNS = 8
+# Neighbours disturb a CPU, and only many samples let two separate runs be matched moment by moment.
+_SECONDS_ON_A_CPU = 4.5
+_ROUNDS_IN_TURNS, _ROUNDS_ON_A_CPU = 8, 3
 _MOST_HALVINGS = 5
-_ALL_REDUCE_BYTES = {"cuda": 256 << 20, "cpu": 16 << 20}
 
 
-def sample(tell: Tell, device: str, gpu_ids: Sequence[int], threads: int, check: bool, turns: str) -> None:
+def sample(tell: Tell, device: str, gpu_ids: Sequence[int], threads: int, check: bool, turns: str, quick: bool) -> None:
     """Only a process that is to `check` computes the references."""
     with Turns(turns) as floor:
         torch = probe.import_torch(tell)
@@ -41,8 +41,9 @@ def sample(tell: Tell, device: str, gpu_ids: Sequence[int], threads: int, check:
             # A GPU may allow only one process at a time, and has no neighbours to disturb it.
             sampler = Sampler(torch, each, check, floor if turns and each.type == "cpu" else None)
             formats = precisions.available(torch, each)
+            seconds = _SECONDS_ON_A_CPU if each.type == "cpu" and not quick else _SECONDS_PER_DEVICE
             for precision in formats:
-                rows += sampler.within_memory(precision, COMPUTING, _SECONDS_PER_DEVICE / len(formats))
+                rows += sampler.within_memory(precision, COMPUTING, seconds / len(formats))
             if each.type != "cpu":
                 rows += sampler.within_memory(precisions.FP32, [HOST_TO_DEVICE], 0)
         tell("rows", rows)
@@ -67,12 +68,12 @@ def sample_step(tell: Tell, target: str, device: str, threads: int, turns: str) 
             if "device" in inspect.signature(step).parameters:
                 step = partial(step, device=chosen.id)
             sampler = Sampler(torch, chosen, False, floor if turns and chosen.type == "cpu" else None)
-            [samples], moments = sampler.sample([step], _SECONDS_PER_DEVICE)
+            [samples] = sampler.sample([step], _SECONDS_PER_DEVICE)
         except (Exception, SystemExit) as error:
             tell("ended", user_code.cause(error))
             return
         row = {"workload": target, "precision": "", "size": 0, "device": chosen.id}
-        tell("rows", [{**row, "samples_s": samples, "sampled_at": moments}])
+        tell("rows", [{**row, **samples}])
 
 
 def _set_threads(torch: Any, threads: int) -> None:
@@ -109,62 +110,44 @@ class Sampler:
         setting, dtype = precision.switch_on(torch), getattr(torch, precision.dtype)
         usual = [each.cpu_size if device.type == "cpu" else each.gpu_size for each in workloads]
         prepared = [each.prepare(torch, size >> halvings, device.id, dtype) for each, size in zip(workloads, usual)]
-        samples, moments = self.sample([each.step for each in prepared], seconds)
+        samples = self.sample([each.step for each in prepared], seconds)
         rows = []
         for number, workload in enumerate(workloads):
             size = usual[number] >> halvings
             row = {"workload": workload.name, "precision": precision.name, "size": size, "device": device.id}
             row.update({"flop": workload.products * 2 * size**3} if workload.products else {"bytes": size})
             row.update(setting=setting, shrunk_from=usual[number] if halvings else None)
-            row.update(samples_s=samples[number], sampled_at=moments)
+            row.update(samples[number])
             # Last, because its large arrays change how the allocator serves the steps.
             if self.check:
                 row.update(error=prepared[number].error(), tolerance=precision.tolerance)
             rows.append(row)
         return rows
 
-    def sample(self, steps: Sequence[Callable[[], object]], seconds: float) -> tuple[list[list[float]], list[float]]:
-        """Each step's samples, and in turns the moment of each."""
-        synchronize, floor = partial(self.device.synchronize, self.torch), self.floor
-        moments: list[float] = []
-        if not floor:
-            return timing.sample(steps, synchronize, seconds), moments
+    def sample(self, steps: Sequence[Callable[[], object]], seconds: float) -> list[dict[str, Any]]:
+        """Each step's samples, with the moment of each if it took turns, or on a CPU with the machine's own speed."""
+        synchronize = partial(self.device.synchronize, self.torch)
+        if self.floor:
+            return _in_turns(self.floor, steps, synchronize)
+        if self.device.type != "cpu" or sys.platform != "linux":
+            return [{"samples_s": each} for each in timing.sample(steps, synchronize, seconds)]
+        beside = reference.Beside(self.torch.get_num_threads())
+        samples = timing.sample(steps, synchronize, seconds, fewest_rounds=_ROUNDS_ON_A_CPU, around_step=beside)
+        return [
+            {"samples_s": each, "reference_s": [r for r in beside.readings[n] for _ in range(timing.SAMPLES_PER_ROUND)]}
+            for n, each in enumerate(samples)
+        ]
 
-        def wait_for_a_turn() -> None:
-            floor.give_way()
-            moments.extend([round(time(), 3)] * timing.SAMPLES_PER_ROUND)
 
-        # By count and not by time, so that a slower image stays in step with the others.
-        samples = timing.sample(steps, synchronize, 0, fewest_rounds=_ROUNDS_IN_TURNS, before_round=wait_for_a_turn)
-        return samples, moments
+def _in_turns(
+    floor: Turns, steps: Sequence[Callable[[], object]], synchronize: Callable[[], None]
+) -> list[dict[str, Any]]:
+    moments: list[float] = []
 
+    def wait_for_a_turn() -> None:
+        floor.give_way()
+        moments.extend([round(time(), 3)] * timing.SAMPLES_PER_ROUND)
 
-def all_reduce(tell: Tell, devices: Sequence[str], rank: int, meeting: str) -> None:
-    """One rank's part. They meet in a file, which needs neither a free port nor a host name that resolves."""
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ["NCCL_DEBUG"] = "INFO"  # it then names its transport
-    import torch
-    import torch.distributed as group
-
-    if not group.is_available():
-        return
-    device, kind = devices[rank], devices[rank].partition(":")[0]
-    if kind == "cuda":
-        torch.cuda.set_device(device)
-    backend, size = "nccl" if kind == "cuda" else "gloo", _ALL_REDUCE_BYTES[kind]
-    group.init_process_group(backend, f"file://{meeting}", timedelta(minutes=2), world_size=len(devices), rank=rank)
-    values = torch.full((size // 4,), rank + 1.0, device=device)
-    group.all_reduce(values)
-    error = float((values / sum(range(1, len(devices) + 1)) - 1).abs().max())
-    values.zero_()
-    samples = []
-    for _ in range(8):  # every rank must make the same number of calls
-        start = perf_counter()
-        for _ in range(5):
-            group.all_reduce(values)
-        values[0].item()
-        samples.append((perf_counter() - start) / 5)
-    group.barrier()
-    row = {"workload": "all_reduce", "precision": "fp32", "size": size, "device": f"{len(devices)} x {kind}"}
-    row.update(bytes=size, setting=backend, error=error, tolerance=precisions.FP32.tolerance)
-    tell("rows", [{**row, "samples_s": samples[1:]}])
+    # By count and not by time, so that a slower image stays in step with the others.
+    samples = timing.sample(steps, synchronize, 0, fewest_rounds=_ROUNDS_IN_TURNS, before_round=wait_for_a_turn)
+    return [{"samples_s": each, "sampled_at": moments} for each in samples]

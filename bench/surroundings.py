@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import re
 import shlex
@@ -15,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .children import failure
+from . import network
 from .facts import listing, numbers, read
 
 BOUND_LIBRARIES = Path("/.singularity.d/libs")
@@ -44,8 +43,7 @@ def gather() -> dict[str, Any]:
         "caches": _caches(),
         "extension_locks": _extension_locks(),
         "dangling": [name for name in _CERTIFICATES if not os.path.exists(os.environ.get(name) or "/")],  # noqa: PTH110
-        "infiniband": bool(listing(Path("/sys/class/infiniband"))),
-        "verbs": not failure(ctypes.CDLL, "libibverbs.so.1"),
+        **network.gather(),
     }
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from contextlib import nullcontext
 from time import perf_counter
-from typing import Callable, Sequence
+from typing import Callable, ContextManager, Sequence
 
 _WARM_UP_SECONDS = 0.05
 # Long enough that reading the clock and synchronizing do not show, and short enough that some go undisturbed.
@@ -19,6 +20,7 @@ def sample(
     clock: Callable[[], float] = perf_counter,
     fewest_rounds: int = 2,
     before_round: Callable[[], None] = lambda: None,
+    around_step: Callable[[int], ContextManager[object]] = nullcontext,
 ) -> list[list[float]]:
     """Seconds for one call of each step, many times over. The steps alternate, so a busy spell hits them alike."""
 
@@ -43,8 +45,9 @@ def sample(
     while rounds < fewest_rounds or spent < seconds:
         before_round()
         start = clock()
-        for step, count, found in zip(steps, calls, samples):
-            step()  # after another step, the first call pays for page faults that a training loop would not
-            found.extend(timed(step, count) for _ in range(SAMPLES_PER_ROUND))
+        for number, step in enumerate(steps):
+            with around_step(number):
+                step()  # after another step, the first call pays for page faults that a training loop would not
+                samples[number].extend(timed(step, calls[number]) for _ in range(SAMPLES_PER_ROUND))
         rounds, spent = rounds + 1, spent + clock() - start
     return samples

@@ -36,6 +36,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"slurm", "registry", "dockerd"} & set(item.fixturenames):
             item.add_marker(pytest.mark.thorough)
+        # A file's tests run in one process, and so do all those that share a costly image.
+        shared = {"me", "real"} & set(item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group(min(shared) if shared else item.nodeid.partition("::")[0]))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from . import allocation, environment, gpu, packages
+from . import allocation, environment, gpu, network, packages
 from .case import Case, Finding
 
 __all__ = ["Finding", "judge"]
@@ -19,7 +19,7 @@ def judge(facts: dict[str, Any]) -> list[Finding]:
     if "torch" not in facts:
         found = [packages.import_failure(case), *environment.leaks(case)]
     else:
-        found = [*gpu.judge(case), *packages.judge(case), *allocation.judge(case), *environment.judge(case)]
+        found = [each for rules in (gpu, packages, allocation, environment, network) for each in rules.judge(case)]
     if any(finding.id == "device-failed" for finding in found):  # a likelier cause than a broken node
         causes = [replace(finding, level="error") for finding in found if finding.id == "host-libraries"]
         found = causes + [finding for finding in found if finding.id != "host-libraries"]

@@ -32,9 +32,6 @@ def judge(case: Case) -> Iterator[Finding]:
         yield Finding("certificates-missing", "warning", message, f"unset {name}")
     if case["gpu_count"]:
         yield from _shared_caches(case)
-        if around["infiniband"] and not around["verbs"]:
-            message = "this node has InfiniBand, but without libibverbs traffic between nodes falls back to TCP"
-            yield Finding("infiniband-unused", "warning", message, "add rdma-core to the spec or the base")
 
 
 def leaks(case: Case) -> Iterator[Finding]:

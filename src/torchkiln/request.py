@@ -59,7 +59,9 @@ class AllocationRequest:
     cpus: str = _flag("Cores on each node.", "")
     account: str = _flag("The Slurm account to charge.", "")
     partition: str = _flag("The partition; the site's profile has a default.", "")
-    sbatch: Sequence[str] = _flag("Any other option of Slurm's, as in --sbatch=--qos=high; may be repeated.", ())
+    qos: str = _flag("Slurm's quality of service; the site's profile may have a default.", "")
+    constraint: str = _flag("Features that the nodes must have, besides those in the site's profile.", "")
+    sbatch: Sequence[str] = _flag("Any other option of Slurm's, as in --sbatch=--exclusive; may be repeated.", ())
     no_check: bool = _flag("Skip the checks against the site's profile, and the doctor.", False)
 
 
@@ -72,6 +74,12 @@ class JobRequest:
     job_name: str = _flag("The name of the job and its log. The default is the image's.", "")
     each: str = _flag("A file with one shell command on each line; they run one per GPU at a time.", "")
     distributed: bool = _flag("Start the command under torchrun, once for each GPU of each node.", False)
+    task_per_gpu: bool = _flag("Let Slurm start the command once for each GPU, as Lightning and MPI expect.", False)
+    mpi: str = _flag("srun's plugin for MPI, such as pmix, pmi2 or none. An image with mpi4py gets the right one.", "")
+    array: str = _flag("Make an array with these tasks: 0-9, 1,4,7, or 0-99%4 for four at a time.", "")
+    warn: str = _flag("Send the program SIGUSR1 this many seconds before the time limit.", "")
+    requeue: str = _flag("Requeue at most this many times, after the warning (120 s), the limit or preemption.", "")
+    snapshot: bool = _flag("Run the code as it is now, whatever is edited while the job waits.", False)
     monitor: bool = False
 
 
@@ -89,6 +97,7 @@ class BenchRequest(DoctorRequest):
     threads: str = _flag("CPU threads.", "")
     processes: str = _flag("How many fresh processes to sample in; more give narrower intervals.", "")
     ranks: str = _flag("On the CPU, time an all-reduce between this many processes.", "")
+    nodes: str = _flag("Submit a job that times an all-reduce across this many nodes, and names its transport.", "")
     quick: bool = _flag("Sample in one process only.", False)
     output: str = _flag("A file or folder for the result, instead of results/.", "")
     allocation: AllocationRequest = field(default_factory=AllocationRequest)

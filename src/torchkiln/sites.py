@@ -28,8 +28,14 @@ def _pattern(text: str) -> str:
 Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]*$")]
 Seconds = Annotated[int, BeforeValidator(lambda value: parse_duration(str(value)))]
 Amount = Annotated[int, Field(ge=0)]
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Pattern = Annotated[str, AfterValidator(_pattern)]
 Gpus = dict[Line, Annotated[str, Field(pattern=r"^(sm_\d+|gfx\w+|)$")]]
 """This maps each type, as Slurm names it, to its architecture where that is known."""
+
+_TABLES_OF_NAMES = ("partitions", "qos", "env", "variables", "sbatch", "gpu_aliases", "gpu_constraints")
+# With no internet, these libraries would wait for it for minutes, on GPUs that are paid for.
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline"}
 
 
 class _Strict(BaseModel):
@@ -55,25 +61,55 @@ class Partition(_Strict):
     node_rate: float = 0
     gpu_rate: float = 0
     share: Share | None = None
+    cores_per_gpu: Amount = 0
+    qos: Line = ""
+    constraint: Line = ""
+
+
+class Network(_Strict):
+    """What a job on several nodes needs besides, to reach the fast network."""
+
+    modules: tuple[Line, ...] = ()
+    binds: tuple[Line, ...] = ()
+    env: dict[Variable, Line] = Field(default_factory=dict)
 
 
 class Site(_Strict):
     name: str
     title: Line
-    hosts: Annotated[str, AfterValidator(_pattern)] = ""
+    source: Line = ""
+    """This says where a shipped profile's facts came from."""
+    hosts: Pattern = ""
+    variables: dict[Variable, Pattern] = Field(default_factory=dict)
+    """The site is also known by any of these variables, if its whole value matches."""
+    paths: tuple[Line, ...] = ()
+    """The site is also known by any of these files or folders."""
+    platform: Literal["linux-x86_64", "linux-aarch64", ""] = ""
     runtime: Literal["auto", "apptainer", "singularity", "env"] = "auto"
     runtime_options: tuple[Line, ...] = ()
     gpu_flag: bool = True
     zstd: bool = False
     modules: tuple[Line, ...] = ()
     binds: tuple[Line, ...] = ()
-    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], Line] = Field(default_factory=dict)
+    env: dict[Variable, Line] = Field(default_factory=dict)
+    network: Network = Network()
+    master_suffix: Annotated[str, Field(pattern=r"^[\w.-]*$")] = ""
+    mpi: Annotated[str, Field(pattern=r"^\w*$")] = ""
+    offline: bool = False
+    image_dir: Line = ""
+    """The site's runtime starts only the images in this folder."""
+    image_command: Line = ""
+    """This command, with an image's path after it, copies the image there."""
     local_dir: Line = "/tmp"
     heavy_work_on_login: bool = True
     interactive_command: Line = ""
     account: Line = ""
     account_form: Line = ""
-    gpu_request: Literal["gres", "gpus-per-node", "none"] = "gres"
+    gpu_request: Literal["gres", "gpus-per-node", "gpus", "none"] = "gres"
+    gpu_type_in_request: Literal["optional", "always", "never"] = "optional"
+    gpu_constraints: dict[Line, Line] = Field(default_factory=dict)
+    """This maps a GPU type to the feature that selects it."""
+    sbatch: dict[Annotated[str, Field(pattern=r"^--[a-z][a-z-]+$")], Line] = Field(default_factory=dict)
     rejects: tuple[Line, ...] = ()
     cores_per_gpu: Amount = 0
     gpus: Gpus | None = None
@@ -86,9 +122,27 @@ class Site(_Strict):
     interactive_partition: Line = ""
     cpu_partition: Line = ""
     partitions: dict[Line, Partition] = Field(default_factory=dict)
+    cpu_constraint: Line = ""
+    interactive_qos: Line = ""
+    qos: dict[Line, Partition] = Field(default_factory=dict)
+    """What a quality of service sets takes the place of the partition's own value."""
 
-    def limits(self, partition: str) -> Partition:
-        return self.partitions.get(partition) or Partition()
+    def limits(self, partition: str, qos: str = "") -> Partition:
+        own, over = self.partitions.get(partition) or Partition(), self.qos.get(qos) or Partition()
+        return own.model_copy(update={key: getattr(over, key) for key in over.model_fields_set})
+
+    def partition_for(self, gpu_type: str, preferred: str = "") -> str:
+        """Return the usual partition, unless only another one has this type of GPU."""
+        names = (preferred or self.partition, *self.partitions)
+        return next((name for name in names if gpu_type and gpu_type in (self.gpus_in(name) or {})), names[0])
+
+    def for_a_job(self, nodes: int) -> "Site":
+        """Return the profile as it holds on the compute nodes."""
+        network = self.network if nodes > 1 else Network()
+        env = (_OFFLINE if self.offline else {}) | network.env | self.env
+        return self.model_copy(
+            update={"modules": self.modules + network.modules, "binds": self.binds + network.binds, "env": env}
+        )
 
     def gpus_in(self, partition: str) -> dict[str, str] | None:
         """Return a partition's GPU types, or None where the profile does not say."""
@@ -104,14 +158,22 @@ def find_site(project: Project, name: str = "") -> Site:
         raise InputError(f"unknown site {name!r}", f"{suggest(name, sites)}; `torchkiln init` drafts your own")
     if name:
         return sites[name]
-    names = " ".join(_host_names())
+    names = " ".join(_host_names()).split()
     for site in reversed(sites.values()):  # the user's own come last, and win
-        if site.hosts and any(re.search(site.hosts, each, re.IGNORECASE) for each in names.split()):
-            project.reporter.note(
-                f"site: {site.name}, going by the name of the host or its cluster; --site chooses another"
-            )
+        if sign := _sign_of(site, names):
+            project.reporter.note(f"site: {site.name}, going by {sign}; --site chooses another")
             return site
     return sites["generic"]
+
+
+def _sign_of(site: Site, host_names: list[str]) -> str:
+    """Return what shows that this machine belongs to the site, or nothing."""
+    if site.hosts and any(re.search(site.hosts, name, re.IGNORECASE) for name in host_names):
+        return "the name of the host or its cluster"
+    for name, pattern in site.variables.items():
+        if name in os.environ and re.fullmatch(pattern, os.environ[name], re.IGNORECASE):
+            return f"${name}"
+    return next(filter(os.path.exists, site.paths), "")
 
 
 def load_sites(project: Project) -> dict[str, Site]:
@@ -137,7 +199,7 @@ def _merged(shipped: dict[str, Any], own: dict[str, Any], *, names: bool = False
             value = _merged(
                 before if isinstance(before, dict) else {},
                 value,
-                names=key in ("partitions", "env", "gpu_aliases") and not names,
+                names=key in _TABLES_OF_NAMES and not names,
             )
         joined[key] = value
     return joined
@@ -153,7 +215,7 @@ def _bad_profile(project: Project, name: str, error: ValidationError) -> InputEr
     where = Origin(FILE_NAME, text.count("\n", 0, found.end()) + 1 if found else line_of(text, re.escape(name)))
     label = ".".join(("sites", name, *keys))
     if first["type"] == "extra_forbidden":
-        kind: type[BaseModel] = Site if len(keys) == 1 else Partition if len(keys) == 3 else Share
+        kind = (Site, Network, Partition, Share)[min(len(keys), 4) - 1]
         return InputError(f"unknown setting {label} ({where})", suggest(keys[-1], kind.model_fields))
     advice = first["msg"].removeprefix("Value error, ").replace("tuple", "list")
     return InputError(f"{first['input']!r} is not a valid {label} ({where})", advice[0].lower() + advice[1:])

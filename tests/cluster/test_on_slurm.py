@@ -3,37 +3,18 @@
 import json
 import os
 import re
-import shutil
 from pathlib import Path
 
 import pytest
 from jupyter_client.manager import start_new_kernel
 
-from tests.support.slurm import wait_until
-from tests.support.user import User
-from torchkiln.assets import STARTER
+from tests.support.released import RELEASED
+from tests.support.slurm import UNCHECKED, listed, wait_until
 
 pytestmark = pytest.mark.slow
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 SUBMIT = ("submit", "--image", "cpu")
-UNCHECKED = (*SUBMIT, "--no-check")
-
-
-@pytest.fixture(scope="module")
-def me(slurm, tmp_path_factory):
-    top = tmp_path_factory.mktemp("cluster")
-    user = User(top / "100% 'my' projéct #1", SLURM_CONF=slurm, TORCHKILN_MODELS_DIR=top / "models")
-    shutil.copytree(STARTER / "cpu", user.folder / "envs/cpu")
-    more = "  - pip:\n      - ipykernel\n      - transformers\n"
-    user.write("envs/environment.yml", (STARTER / "environment.yml").read_text() + more)
-    user("build", "--flavor", "cpu", "--no-check")
-    yield user
-    shutil.rmtree(top)
-
-
-def job(me, number):
-    return next(each for each in me.json("jobs")["jobs"] if each["id"] == number)
 
 
 def test_a_job_checks_its_node_and_gets_its_arguments_exactly(me):
@@ -51,10 +32,10 @@ def test_a_job_checks_its_node_and_gets_its_arguments_exactly(me):
     assert (arguments, mask) == (words, "0,1")
     assert cache.startswith("/tmp/torchkiln-")
     assert not Path(cache).parent.exists()
-    listed = me.json("jobs")["jobs"][-1]
-    assert (listed["state"], listed["exit_code"]) == ("FAILED", 42)
-    assert "out/builds/cpu-" in (me.folder / listed["script"]).read_text()
-    assert 'Comment=a "b" #c' in me.shell("scontrol", "show", "job", listed["id"]).stdout
+    last = me.json("jobs")["jobs"][-1]
+    assert (last["state"], last["exit_code"]) == ("FAILED", 42)
+    assert "out/builds/cpu-" in (me.folder / last["script"]).read_text()
+    assert 'Comment=a "b" #c' in me.shell("scontrol", "show", "job", last["id"]).stdout
 
 
 def test_each_command_has_its_own_device_and_log(me):
@@ -67,21 +48,6 @@ def test_each_command_has_its_own_device_and_log(me):
     summary = (me.folder / ended["log"]).read_text()
     assert "command 5 failed with exit code 3: exit 3" in summary
     assert "4 of 5 commands succeeded" in summary
-
-
-def test_an_all_reduce_across_two_nodes(me):
-    me.write(
-        "ranks.py",
-        "import os, sys, torch, torch.distributed as group\n"
-        "group.init_process_group('gloo')\n"
-        "total = torch.tensor(group.get_rank() + 1)\n"
-        "group.all_reduce(total)\n"
-        "sys.stdout.write(f\"{os.environ['SLURMD_NODENAME']} {total} {sys.argv[1:]}\\n\")\n"
-        "group.destroy_process_group()\n",
-    )
-    options = ("--nodes", "2", "--gpus", "2", "--distributed", "--time", "3", "--wait")
-    printed = me(*UNCHECKED, *options, "--", "python", "ranks.py", "--n", "--", "x", GLOO_SOCKET_IFNAME="lo").stdout
-    assert sorted(re.findall(r"^n\d .*", printed, re.MULTILINE)) == [f"n{n} 10 ['--n', '--', 'x']" for n in "1122"]
 
 
 def test_one_bad_node_of_two_gives_the_doctors_code(me):
@@ -97,27 +63,18 @@ def test_a_chained_job_waits_and_outlives_a_cancelled_one(me):
     second = me(
         *UNCHECKED, "--after", first, "--partition", "gpu", "--", "true", SBATCH_PARTITION="gone"
     ).stdout.strip()
-    wait_until(lambda: job(me, first)["state"] == "RUNNING" and job(me, second)["reason"] == "Dependency")
+    wait_until(lambda: listed(me, first)["state"] == "RUNNING" and listed(me, second)["reason"] == "Dependency")
     me("jobs", "--cancel", first)
-    wait_until(lambda: job(me, second)["state"] == "COMPLETED")
+    wait_until(lambda: listed(me, second)["state"] == "COMPLETED")
     assert re.search(rf"{first} +cpu +CANCELLED .* logs/cpu-{first}.log", me("jobs").stdout)
 
 
 def test_a_job_that_slurm_has_forgotten_is_read_from_its_log(me):
-    record = json.loads(next((me.folder / "logs/.jobs").iterdir()).read_text())
+    record = json.loads((RELEASED / "project/logs/.jobs/1.json").read_text())
     me.write("logs/.jobs/9999.json", json.dumps(record | {"id": "9999", "log": "old.log"}))
     me.write("old.log", "slurmstepd: error: *** JOB 9999 ON n1 CANCELLED AT 2026-01-01 DUE TO TIME LIMIT ***\n")
-    assert (job(me, "9999")["state"], job(me, "9999")["exit_code"]) == ("TIMEOUT", 124)
-
-
-@pytest.mark.thorough
-def test_a_time_out_is_the_jobs_result(me):
-    # Slurm's shortest limit is a minute, so the job's end is moved forward.
-    with me.started(*UNCHECKED, "--job-name", "short", "--time", "1", "--wait", "--", "sleep", "600") as waiting:
-        number = wait_until(lambda: me.shell("squeue", "-h", "-n", "short", "-t", "R", "-o", "%i").stdout.strip())
-        me.shell("scontrol", "update", f"JobId={number}", "EndTime=now+2")
-        assert f"job {number}: TIMEOUT" in waiting.stderr.read()
-        assert waiting.wait() == 124
+    old = listed(me, "9999")
+    assert (old["state"], old["exit_code"]) == ("TIMEOUT", 124)
 
 
 def test_limits_come_from_slurm_and_init_drafts_them(me, user):
@@ -125,6 +82,7 @@ def test_limits_come_from_slurm_and_init_drafts_them(me, user):
     assert "Invalid partition" in me(*SUBMIT, "--partition", "gone", "--", "true", code=4).stderr
     assert user.json("init", SLURM_CONF=me.env["SLURM_CONF"])["written"] == ["envs/environment.yml", "torchkiln.toml"]
     assert 'partitions.gpu.gpus]\na100 = "sm_80"' in (user.folder / "torchkiln.toml").read_text()
+    assert 'hosts = "^test$"' in (user.folder / "torchkiln.toml").read_text()
     assert user.json("flavors")["best"] == "cu126"
 
 
@@ -149,6 +107,14 @@ def test_a_submitted_benchmark_is_compared(me):
     first, second = (me.folder / "results").glob("*.json")
     assert json.loads(first.read_text())["host"]["slurm_job"]
     assert me.json("compare", first, second)["rows"][0]["interval"]
+
+
+def test_bus_bandwidth_across_two_nodes(me):
+    said = me("bench", "--image", "cpu", "--nodes", "2", "--quick", "--no-check", "--wait", "--output", "two.json")
+    assert re.search(r"2 x cpu on 2 nodes\n.*bus bandwidth [\d.]+ GB/s \(TCP\)", said.stdout)
+    row = json.loads((me.folder / "two.json").read_text())["measurements"][-1]
+    assert (row["correct"], row["transport"], row["nodes"]) == (True, "TCP", 2)
+    assert row["bus_gb_per_s"] == pytest.approx(row["gb_per_s"])
 
 
 def test_a_gpu_outside_the_job_is_refused_before_the_queue(me):

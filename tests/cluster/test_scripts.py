@@ -35,6 +35,11 @@ JOBS = {
     "setonix": ("rocm6.4", ResourceRequest(gpus=8, nodes=2, account="pawsey1-gpu"), Work("distributed", TRAIN[1:])),
     "marbec": ("cu121", ResourceRequest(cpus=16, mem="64G", after=("12",)), Work("command", TRAIN, monitor=True)),
     "lumi": ("rocm6.2", ResourceRequest(gpus=2, account="project_1"), Work("each", ("python a.py", "python b.py"))),
+    "leonardo": (
+        "cu126",
+        ResourceRequest(account="a", seconds=86400, warn=120, requeue=3, array="0-1"),
+        Work("line", ("python a.py", "python b.py")),
+    ),
     "generic": (
         "cu121",
         ResourceRequest(extra=(("--comment", 'a "b" #c'), ("-C", "a100"))),
@@ -46,7 +51,7 @@ JOBS = {
 def image(variant):
     torch = TorchBuild(version="2.8.0", cuda=Variant(variant).cuda, hip=Variant(variant).rocm)
     fields = {"name": variant, "kind": "sif", "variant": variant, "torch": torch, "compress": "gzip", "id": "0"}
-    return SifImage(Path(f"/project/out/builds/{variant}-0.sif"), Manifest.model_construct(**fields))
+    return SifImage(Path(f"/project/out/builds/{variant}-0.sif"), Manifest.model_construct(**fields, packages={}))
 
 
 @pytest.mark.parametrize("site", JOBS)

@@ -15,7 +15,7 @@ SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser=root
-AuthInfo=socket={folder}/munge.sock
+AuthInfo=socket={folder}/munge.sock,cred_expire=5
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
@@ -30,11 +30,14 @@ DefMemPerCPU=100
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
-KillWait=2
+KillWait=30
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
 GresTypes=gpu
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=16 RealMemory=16000 Gres=gpu:a100:4
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=16 RealMemory=16000 Gres=gpu:a100:4
-PartitionName=gpu Nodes=ALL Default=YES MaxTime=60 State=UP
+PartitionName=gpu Nodes=ALL Default=YES MaxTime=60 State=UP PriorityTier=2
+PartitionName=spare Nodes=n2 MaxTime=60 State=UP PriorityTier=1 GraceTime=20
 """
 
 
@@ -75,9 +78,42 @@ def running_slurm(folder):
             (folder / name).mkdir()
             family = socket.AF_UNIX if name == "munged" else socket.AF_INET
             stack.enter_context(serving(argv, folder / name, family, address))
-        wait_until(lambda: ask("sinfo", "-ho", "%t") == ["idle"])
+        wait_until(lambda: set(ask("sinfo", "-ho", "%t")) == {"idle"})
         try:
             yield str(conf)
         finally:
-            ask("scancel", "--partition=gpu")
+            ask("scancel", f"--user={os.getuid()}")
             wait_until(lambda: not ask("squeue", "-h"))
+
+
+UNCHECKED = ("submit", "--image", "cpu", "--no-check")
+
+
+def submitted(user, *arguments, **env):
+    return user(*UNCHECKED, *arguments, **env).stdout.strip()
+
+
+def listed(user, number):
+    return next(each for each in user.json("jobs")["jobs"] if each["id"] == number)
+
+
+def log_of(user, number):
+    return "".join(path.read_text() for path in user.folder.glob(f"logs/*-{number}.log"))
+
+
+def await_log(user, number, text, count=1, seconds=240):
+    wait_until(lambda: log_of(user, number).count(text) >= count, seconds)
+
+
+def await_end(user, number):
+    """Return how `jobs` lists the job once it has left the queue."""
+    wait_until(lambda: not user.shell("squeue", "-h", "-j", number).stdout, 300)
+    return listed(user, number)
+
+
+def as_if_forgotten(user, number):
+    """List a job through a Slurm that knows nothing of it."""
+    for name in ("squeue", "scontrol", "sacct"):
+        user.write(f".forgetful/{name}", "#!/bin/sh\n").chmod(0o755)
+    jobs = user.json("jobs", PATH=f"{user.folder}/.forgetful:{os.environ['PATH']}")["jobs"]
+    return next(each for each in jobs if each["id"] == number)

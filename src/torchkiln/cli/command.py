@@ -35,7 +35,7 @@ _COMMON_HELP = {
     "image": "A SIF's path, or a build's name: F, F:env, F:docker or F~1. The default is the setting, or the only one.",
     "bind": "Show a folder in the container: /data, /far/away:/far or /data:/data:ro; may be repeated.",
     "env": "NAME=VALUE for the program; may be repeated.",
-    "site": "The cluster's profile: explorer, frontera, setonix, marbec, lumi, generic or your own.",
+    "site": "The cluster's profile: a shipped one, such as lumi or perlmutter, or generic, or your own.",
     "gpu_type": "One of the site's GPU types, as in h200.",
     "monitor": "Sample the GPUs' use, and say at the end if they stayed idle.",
     "script_only": "Print the batch script instead of submitting it.",

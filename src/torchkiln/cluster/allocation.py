@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
+from torchkiln.cluster.arrays import parse_indices
 from torchkiln.cluster.compatibility import Placement, Problem
 from torchkiln.durations import format_duration
 from torchkiln.runtime.mounts import expand
@@ -41,6 +42,18 @@ class ResourceRequest:
     after: tuple[str, ...] = ()
     extra: tuple[tuple[str, str], ...] = ()
     """These are other options of sbatch, with their values."""
+    qos: str = ""
+    constraint: str = ""
+    tasks_per_node: int = 1
+    """0 asks for one for each GPU."""
+    array: str = ""
+    warn: int = 0
+    """The program gets SIGUSR1 this many seconds before the time limit."""
+    requeue: int | None = None
+
+    @property
+    def indices(self) -> tuple[int, ...]:
+        return parse_indices(self.array) if self.array else ()
 
 
 @dataclass(frozen=True)
@@ -54,36 +67,47 @@ class Allocation:
 
     @property
     def limits(self) -> Partition:
-        return self.site.limits(self.resources.partition)
+        return self.site.limits(self.resources.partition, self.resources.qos)
 
     @property
     def place(self) -> Placement:
         return Placement(self.site, self.resources.partition, self.resources.gpu_type)
 
     @property
+    def task_count(self) -> int:
+        return self.resources.nodes * self.resources.tasks_per_node
+
+    @property
     def cpus(self) -> int:
-        """0 leaves it to Slurm, whose default is one core however many GPUs there are to feed."""
+        """This counts the cores on each node. 0 leaves it to Slurm, which gives one however many GPUs need feeding."""
         fewest = self.gpus if self.gpus > 1 and not self.limits.whole_nodes else 0
-        return self.resources.cpus or self.site.cores_per_gpu * self.gpus or fewest
+        return self.resources.cpus or (self.limits.cores_per_gpu or self.site.cores_per_gpu) * self.gpus or fewest
 
     @property
     def options(self) -> list[tuple[str, str]]:
         """These are the options for sbatch or salloc."""
-        resources = self.resources
+        resources, tasks = self.resources, self.resources.tasks_per_node
+        cores = str(self._cores_per_task(tasks) or "")
         # What the user typed is passed on even if the site is said to reject it, since --no-check leads here.
-        ours = {"--ntasks": str(resources.nodes), "--cpus-per-task": str(self.cpus or "")}
+        ours = {"--ntasks": str(self.task_count), "--cpus-per-task": cores}
         options = {
             "--partition": resources.partition,
+            "--qos": resources.qos,
+            "--constraint": resources.constraint,
             "--account": resources.account,
             "--nodes": str(resources.nodes),
             **{name: value for name, value in ours.items() if name not in self.site.rejects},
-            **({"--cpus-per-task": str(resources.cpus)} if resources.cpus else {}),
+            "--ntasks-per-node": str(tasks) if tasks > 1 else "",
+            **({"--cpus-per-task": cores} if resources.cpus else {}),
             **self._gpu_request,
             "--mem": resources.mem,
             "--time": format_duration(resources.seconds) if resources.seconds else "",
             "--dependency": ":".join(("afterany", *resources.after)) if resources.after else "",
+            "--array": resources.array,
+            # B: signals the batch shell alone. Slurm's own way would also reach launchers and data loaders.
+            "--signal": f"B:USR1@{resources.warn}" if resources.warn else "",
         }
-        extra = []
+        extra = [*self.site.sbatch.items(), *([("--requeue", "")] if resources.requeue else [])]
         for name, value in resources.extra:
             if name in ("--gres", "--dependency") and options.get(name):  # a second one would replace ours
                 options[name] += f",{value}"
@@ -91,17 +115,27 @@ class Allocation:
                 extra.append((name, value))
         return [*((name, value) for name, value in options.items() if value), *extra]
 
-    @property
-    def step_options(self) -> list[str]:
-        """These give a step one task on each node, with all of the job's cores and GPUs, which it may not inherit."""
-        options = {"--nodes": self.resources.nodes, "--ntasks": self.resources.nodes, "--cpus-per-task": self.cpus}
+    def step_options(self, tasks_per_node: int = 1) -> list[str]:
+        """Return the options that give a step all of the job's cores and GPUs, which it may not inherit."""
+        options = {
+            "--nodes": self.resources.nodes,
+            "--ntasks": self.resources.nodes * tasks_per_node,
+            "--ntasks-per-node": tasks_per_node,
+            "--cpus-per-task": self._cores_per_task(tasks_per_node),
+        }
         return [f"{name}={value}" for name, value in (options | self._gpu_request).items() if value]
+
+    def _cores_per_task(self, tasks_per_node: int) -> int:
+        return self.cpus and max(1, self.cpus // tasks_per_node)
 
     @property
     def _gpu_request(self) -> dict[str, str]:
-        count = ":".join(filter(None, (self.resources.gpu_type, str(self.gpus))))
-        forms = {"gres": {"--gres": f"gpu:{count}"}, "gpus-per-node": {"--gpus-per-node": count}, "none": {}}
-        return forms[self.site.gpu_request] if self.gpus else {}
+        site, resources = self.site, self.resources
+        kind = f"{resources.gpu_type}:" if resources.gpu_type and site.gpu_type_in_request != "never" else ""
+        # --gpus counts for the whole job, and does not spread them evenly over several nodes.
+        form = "gpus-per-node" if site.gpu_request == "gpus" and resources.nodes > 1 else site.gpu_request
+        option = {"--gres": f"gpu:{kind}{self.gpus}"} if form == "gres" else {f"--{form}": f"{kind}{self.gpus}"}
+        return option if self.gpus and form != "none" else {}
 
 
 def as_arguments(options: Iterable[tuple[str, str]]) -> list[str]:
@@ -114,16 +148,28 @@ def allocate(
 ) -> Allocation:
     """Fill in what the request leaves open. With `fills_node`, the work can use every GPU of a whole node."""
     on_gpus = wants_gpu if resources.gpus is None else resources.gpus > 0
+    gpu_type = site.gpu_aliases.get(resources.gpu_type, resources.gpu_type)
     special = site.cpu_partition if not on_gpus else site.interactive_partition if interactive else ""
-    partition = resources.partition or os.environ.get("SBATCH_PARTITION") or special or site.partition
-    limits = site.limits(partition)
+    partition = resources.partition or os.environ.get("SBATCH_PARTITION") or site.partition_for(gpu_type, special)
+    usual = site.limits(partition)
+    qos = resources.qos or os.environ.get("SBATCH_QOS") or (site.interactive_qos if interactive else "") or usual.qos
+    limits, types = site.limits(partition, qos), site.gpus_in(partition) or {}
+    if site.gpu_type_in_request == "always":
+        gpu_type = gpu_type or next(iter(types), "")
+    features = [resources.constraint or os.environ.get("SBATCH_CONSTRAINT", ""), site.gpu_constraints.get(gpu_type, "")]
+    if (needed := usual.constraint if on_gpus else site.cpu_constraint) not in re.findall(r"[\w.:-]+", features[0]):
+        features.insert(0, needed)
     usual_gpus = (limits.gpus_per_node or 1) if fills_node and limits.whole_nodes else 1
+    gpus = (usual_gpus if on_gpus else 0) if resources.gpus is None else resources.gpus
     charged = limits.node_rate or limits.gpu_rate
     filled = replace(
         resources,
         partition=partition,
-        gpu_type=site.gpu_aliases.get(resources.gpu_type, resources.gpu_type),
-        gpus=(usual_gpus if on_gpus else 0) if resources.gpus is None else resources.gpus,
+        qos=qos,
+        constraint="&".join(filter(None, features)),
+        gpu_type=gpu_type,
+        gpus=gpus,
+        tasks_per_node=resources.tasks_per_node or gpus or 1,
         seconds=resources.seconds
         or (min(_TIME_WHERE_CHARGED, limits.max_time or _TIME_WHERE_CHARGED) if charged else 0),
         account=resources.account or os.environ.get("SBATCH_ACCOUNT") or expand(site.account, os.environ),
@@ -133,17 +179,14 @@ def allocate(
 
 def problems(allocation: Allocation) -> Iterator[Problem]:
     site, resources = allocation.site, allocation.resources
-    where = f"{site.title}'s partition {resources.partition}" if resources.partition else site.title
+    place = " with ".join(f"{kind} {name}" for kind in ("partition", "qos") if (name := getattr(resources, kind)))
     for message, flag in _over_limits(allocation):
-        roomy = [
-            name
-            for name in site.partitions
-            if site.limits(name) != Partition()
-            and not any(_over_limits(Allocation(site, replace(resources, partition=name))))
-        ]
-        yield Problem(
-            f"{where} {message}", f"lower {flag}" + (f", or use --partition {' or '.join(roomy)}" if roomy else "")
-        )
+        fixes = [f"lower {flag}"]
+        for kind, names in (("partition", site.partitions), ("qos", site.qos)):
+            others = {name: Allocation(site, replace(resources, **{kind: name})) for name in names}  # type: ignore[arg-type]
+            roomy = [name for name, job in others.items() if job.limits != Partition() and not any(_over_limits(job))]
+            fixes += [f"use --{kind} {' or '.join(roomy)}"] if roomy else []
+        yield Problem(f"{site.title}'s {place} {message}" if place else f"{site.title} {message}", ", or ".join(fixes))
     for name, _ in allocation.options:
         if name in site.rejects:
             yield Problem(f"{site.title} rejects {name}", f"leave out {OUR_FLAGS.get(name, name)}")
@@ -169,9 +212,11 @@ def _over_limits(allocation: Allocation) -> Iterator[tuple[str, str]]:
 def cautions(allocation: Allocation) -> Iterator[str]:
     site, resources, limits = allocation.site, allocation.resources, allocation.limits
     if site.account_form and not resources.account:
-        yield f"{site.title} needs --account, in the form {site.account_form}"
+        yield f"{site.title} needs --account" + f", in the form {site.account_form}" * (site.account_form != "*")
     if site.partitions and resources.partition not in (*site.partitions, ""):
         yield f"no partition {resources.partition} is known at {site.title}, so its limits are not checked"
+    if resources.warn >= (resources.seconds or resources.warn + 1):
+        yield f"the warning is due {resources.warn} s before the limit, and so at the start; shorten it with --warn"
     if limits.whole_nodes and (idle := limits.gpus_per_node - allocation.gpus) > 0:
         yield (
             f"{idle} of each node's {limits.gpus_per_node} GPUs are paid for and idle; "

@@ -43,7 +43,8 @@ class Placement:
 
 def find_placement(project: Project, site: str, gpu_type: str = "") -> Placement:
     profile = find_site(project, site)
-    return Placement(profile, profile.partition, profile.gpu_aliases.get(gpu_type, gpu_type))
+    gpu_type = profile.gpu_aliases.get(gpu_type, gpu_type)
+    return Placement(profile, profile.partition_for(gpu_type), gpu_type)
 
 
 def incompatibility_reason(place: Placement, variant: Variant, torch: Version) -> str:
@@ -100,6 +101,11 @@ def format_problems(site: Site, output: type[Image], compress: str | None) -> It
 
 def image_problems(place: Placement, image: Image, *, on_gpus: bool = True) -> Iterator[Problem]:
     if manifest := image.manifest:
+        if place.site.platform not in ("", manifest.platform):
+            yield Problem(
+                f"the image is for {manifest.platform} CPUs, and those of {place.site.title} are {place.site.platform}",
+                "that needs an image for its CPUs",
+            )
         if on_gpus:
             yield from torch_problems(place, Variant(manifest.variant), manifest.torch.release)
             yield from extension_problems(place, manifest)

@@ -1,7 +1,7 @@
-"""What a job costs if it runs for all of its time."""
+"""What a job costs if it runs for all of its time, in every task and after every requeue."""
 
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, prod
 
 from torchkiln.cluster.allocation import Allocation, gigabytes
 
@@ -29,8 +29,14 @@ def cost_of(allocation: Allocation) -> Cost | None:
     count *= resources.nodes
     if not (rate and count):
         return None
-    sum_ = f"{count} {what}{'s' * (count > 1)} x {_number(hours)} h x {_number(rate)} per {what}-hour"
-    return Cost(count * hours * rate, site.unit, sum_)
+    factors = [_counted(count, what), f"{_number(hours)} h", f"{_number(rate)} per {what}-hour"]
+    repeats = {"task": len(resources.indices) or 1, "run": (resources.requeue or 0) + 1}
+    factors = [_counted(number, name) for name, number in repeats.items() if number > 1] + factors
+    return Cost(count * hours * rate * prod(repeats.values()), site.unit, " x ".join(factors))
+
+
+def _counted(count: int, what: str) -> str:
+    return f"{count} {what}{'s' * (count > 1)}"
 
 
 def _number(value: float) -> str:

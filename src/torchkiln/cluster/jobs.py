@@ -1,12 +1,8 @@
 """The jobs that were submitted from this project, and what became of them."""
 
-import codecs
 import glob
-import re
-import time
-from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
@@ -14,16 +10,14 @@ from pathlib import Path
 from pydantic import AwareDatetime
 
 from torchkiln.cluster import slurm
+from torchkiln.cluster.arrays import format_indices, parse_indices
+from torchkiln.cluster.endings import RECORDS, ending, recorded_ending, state_folder
 from torchkiln.cluster.script import JobPlan
-from torchkiln.cluster.slurm import Status
+from torchkiln.cluster.slurm import Status, Tasks
 from torchkiln.errors import InputError, ToolFailed, Unavailable
-from torchkiln.files import write_atomic
+from torchkiln.files import remove_tree, write_atomic
 from torchkiln.project import Project
 from torchkiln.records import Record, read_record
-
-# A controller serves the whole cluster, so it is asked less and less often.
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.3, 15.0
-_MOST_FAILED_QUERIES = 20
 
 
 class Job(Record):
@@ -33,22 +27,32 @@ class Job(Record):
     submitted: AwareDatetime
     images: tuple[str, ...]
     log: str
+    """In an array's, a star stands for the task's index."""
     script: str
     cluster: str = ""
     """Slurm's --clusters sent the job here. The local cluster has no name."""
+    array: str = ""
+    commit: str | None = None
+    clean: bool | None = None
+    """This says whether the files that git tracks were as the commit has them."""
+    snapshot: str | None = None
+
+    def logs(self, project: Project) -> dict[int | None, Path]:
+        """Return each task's log. A job that is no array has the one task None."""
+        if not self.array:
+            return {None: project.root / self.log}
+        stem = self.log.removesuffix("*.log")
+        return {index: project.root / f"{stem}{index}.log" for index in parse_indices(self.array)}
 
 
 def submit(project: Project, plan: JobPlan) -> Job:
-    script, logs = plan.script, project.settings.logs_dir
+    script, logs, array = plan.script, project.settings.logs_dir, plan.allocation.resources.array
     earlier = {path: path.stat().st_mtime_ns for path in logs.glob(f"{glob.escape(plan.name)}-*.log")}
     with project.cache.scratch() as work:
         write_atomic(work / "job.sh", script)
         number, cluster = slurm.submit(work / "job.sh")
-    stem = logs / f"{plan.name}-{number}"
-    # Ids repeat on another cluster, and an earlier job's log must be neither lost nor shown as this one's.
-    if (log := Path(f"{stem}.log")) in earlier and log.stat().st_mtime_ns == earlier[log]:
-        log.rename(f"{log}.{earlier[log] // 10**9}")
     label = replace(project, subfolder=Path()).label  # a record is read from any folder of the project
+    stem = label(logs / f"{plan.name}-{number}")
     job = Job(
         id=number,
         cluster=cluster,
@@ -56,17 +60,26 @@ def submit(project: Project, plan: JobPlan) -> Job:
         site=plan.allocation.site.name,
         submitted=datetime.now(timezone.utc),
         images=tuple(map(label, plan.images)),
-        log=f"{label(stem)}.log",
-        script=f"{label(stem)}.sh",
+        log=f"{stem}{'_*' if array else ''}.log",
+        script=f"{stem}.sh",
+        array=array,
+        commit=plan.commit,
+        clean=plan.clean,
+        snapshot=label(plan.snapshot.code) if plan.snapshot else None,
     )
+    # Ids repeat on another cluster, and an earlier job's log must be neither lost nor shown as this one's.
+    for log in job.logs(project).values():
+        if log in earlier and log.stat().st_mtime_ns == earlier[log]:
+            log.rename(f"{log}.{earlier[log] // 10**9}")
+            remove_tree(state_folder(log))
     write_atomic(project.root / job.script, script)
-    write_atomic(_records(project) / f"{number}{cluster and '.' + cluster}.json", job.to_json())
+    write_atomic(logs / RECORDS / f"{number}{cluster and '.' + cluster}.json", job.to_json())
     return job
 
 
 def all_jobs(project: Project) -> list[Job]:
     jobs = []
-    for path in _records(project).glob("*.json"):
+    for path in (project.settings.logs_dir / RECORDS).glob("*.json"):
         try:
             jobs.append(read_record(Job, path, project.label(path), "delete it"))
         except InputError as error:
@@ -74,11 +87,46 @@ def all_jobs(project: Project) -> list[Job]:
     return sorted(jobs, key=lambda job: job.submitted)
 
 
-def status(project: Project, job: Job, queue: dict[str, Status]) -> Status:
-    known = queue.get(job.id)
-    if known and not known.over:
-        return known
-    return slurm.outcome(job.id, job.cluster) or known or _from_the_log(project.root / job.log)
+def find_job(project: Project, wanted: str) -> tuple[Job, int | None]:
+    """Return the job that an id names, or with no id the newest, and the task if the id is written as 4711_3."""
+    number, _, task = wanted.partition("_")
+    for job in reversed(all_jobs(project)):
+        if number in (job.id, "") and (not task or task in map(str, job.logs(project))):
+            return job, int(task) if task.isdecimal() else None
+    if not wanted:
+        raise InputError("no job has been submitted from here", "`torchkiln submit` starts one")
+    raise InputError(f"job {wanted} was not submitted from here", "`torchkiln jobs` lists those that were")
+
+
+def task_statuses(project: Project, job: Job, queue: Mapping[str, Tasks]) -> Tasks:
+    logs, known = job.logs(project), _as_submitted(job, queue.get(job.id, {}))
+    active = {task: now for task, now in known.items() if not now.over}
+    ended = {task: log for task, log in logs.items() if task not in active}
+    if any(task in known or not _has_ended(log) for task, log in ended.items()):
+        known |= _as_submitted(job, slurm.outcome(job.id, job.cluster, len(logs)))
+    # The job may have been requeued between the two questions.
+    active |= {task: now for task, now in known.items() if task in ended and not now.over}
+    return {task: active.get(task) or ending(log, known.get(task)) for task, log in logs.items()}
+
+
+def overall(tasks: Tasks) -> Status:
+    """Sum up an array: it runs while any task does, and has succeeded only if all of them have."""
+    order = {"RUNNING": 0, "FAILED": 1, "COMPLETED": 3}
+    first = min(tasks.values(), key=lambda each: (each.over, order.get(each.state, 2)))
+    if None in tasks:
+        return first
+    counts = ", ".join(f"{count} {state.lower()}" for state, count in task_counts(tasks).items())
+    failed = failed_tasks(tasks)
+    return replace(first, reason=counts + (f"; to repeat the failed: --array {failed}" if failed else ""))
+
+
+def task_counts(tasks: Tasks) -> dict[str, int]:
+    return dict(Counter(each.state for each in tasks.values()).most_common())
+
+
+def failed_tasks(tasks: Tasks) -> str:
+    """Return the tasks that ended without succeeding, in the form that --array takes."""
+    return format_indices(task for task, end in tasks.items() if task is not None and end.over and end.exit_code)
 
 
 def unfinished_jobs(project: Project) -> dict[str, str]:
@@ -88,53 +136,23 @@ def unfinished_jobs(project: Project) -> dict[str, str]:
     for cluster in {"", *(job.cluster for job in ours)}:
         there = [job for job in ours if job.cluster == cluster]
         try:
-            waiting = {job: slurm.script_of(job, cluster) for job, now in slurm.queued(cluster).items() if not now.over}
+            active = [job for job, tasks in slurm.queued(cluster).items() if not overall(tasks).over]
+            waiting = {job: slurm.script_of(job, cluster) for job in active}
         except (ToolFailed, Unavailable):
-            # With no Slurm to ask, any job of ours whose log does not say that it has ended may be waiting.
-            waiting = {job.id: "" for job in there if _from_the_log(project.root / job.log).state == "UNKNOWN"}
+            # With no Slurm to ask, any job of ours that is not known to have ended may be waiting.
+            endings = {job.id: map(ending, job.logs(project).values()) for job in there}
+            waiting = {job: "" for job, ends in endings.items() if any(end.state == "UNKNOWN" for end in ends)}
         images = {job.id: " ".join(job.images) for job in there}
         for number, script in waiting.items():
             scripts[number] += images.get(number, "") + script
     return scripts
 
 
-def follow(project: Project, job: Job, write: Callable[[str], object]) -> Status:
-    """Pass on the log as it grows, until the job is over."""
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-    position, pause, next_question, failures = 0, _FIRST_PAUSE, 0.0, 0
-    now = Status("PENDING")
-    while True:
-        if time.monotonic() >= next_question:
-            try:
-                now, failures = status(project, job, slurm.queued(job.cluster)), 0
-            except ToolFailed:  # a busy controller does not end the job
-                if (failures := failures + 1) > _MOST_FAILED_QUERIES:
-                    raise
-            if now.state == "PENDING" and now.reason:
-                project.reporter.note(f"job {job.id} waits: {now.reason}")
-            pause = min(pause * 1.15, _LONGEST_PAUSE)
-            next_question = time.monotonic() + pause
-        with suppress(FileNotFoundError), (project.root / job.log).open("rb") as log:
-            log.seek(position)
-            write(decoder.decode(log.read()))
-            position = log.tell()
-        if now.over:
-            return now
-        time.sleep(_FIRST_PAUSE)
+def _as_submitted(job: Job, tasks: Tasks) -> Tasks:
+    """An array that was asked for through --sbatch counts as one job."""
+    return dict(tasks) if job.array or not tasks else {None: overall(tasks)}
 
 
-def _records(project: Project) -> Path:
-    return project.settings.logs_dir / ".jobs"
-
-
-def _from_the_log(path: Path) -> Status:
-    """With no accounting, Slurm forgets a job within minutes. Its last words and our script's remain."""
-    tail = ""
-    with suppress(OSError), path.open("rb") as log:
-        log.seek(max(0, path.stat().st_size - 4096))
-        tail = log.read().decode(errors="replace")
-    if stopped := re.search(r"\*\*\* JOB \d+ ON .* CANCELLED AT .*", tail):
-        return Status("TIMEOUT" if "TIME LIMIT" in stopped[0] else "CANCELLED")
-    if ended := re.findall(r"job \d+ ended with exit code (\d+)", tail):
-        return Status("FAILED" if int(ended[-1]) else "COMPLETED", code=int(ended[-1]))
-    return Status("UNKNOWN", "Slurm has forgotten it")
+def _has_ended(log: Path) -> bool:
+    recorded = recorded_ending(log)
+    return bool(recorded and recorded.over and recorded.state != "UNKNOWN")

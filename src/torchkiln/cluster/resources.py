@@ -1,21 +1,28 @@
 """Reading the options that say what a job needs."""
 
 import re
-from collections.abc import Sequence
+from dataclasses import replace
 
 from torchkiln.cluster.allocation import OUR_FLAGS, ResourceRequest
+from torchkiln.cluster.arrays import parse_indices
 from torchkiln.durations import ADVICE, parse_duration
-from torchkiln.errors import InputError
-from torchkiln.request import AllocationRequest, checked
+from torchkiln.errors import InputError, UsageError
+from torchkiln.request import AllocationRequest, JobRequest, checked
+
+_USUAL_WARNING, _LONGEST_WARNING = 120, 65535
+_KNOWN = {"--qos": "qos", "-q": "qos", "--constraint": "constraint", "-C": "constraint", "--ntasks-per-node": "tasks"}
 
 
-def parse_resources(request: AllocationRequest, nodes: str = "", after: Sequence[str] = ()) -> ResourceRequest:
+def parse_resources(request: AllocationRequest, nodes: str = "") -> ResourceRequest:
     gpus, time, mem = request.gpus, request.time, request.mem
     try:
         seconds = parse_duration(time) if time else 0
     except ValueError as error:
         raise InputError(f"--time cannot be {time!r}", ADVICE) from error
-    ids = [each for text in after for each in re.split("[,:]", text)]
+    extra = list(map(_sbatch_option, request.sbatch))
+    # The profile and the script must know of these, however they were given.
+    known = {_KNOWN[name]: value for name, value in extra if name in _KNOWN}
+    tasks = checked("--ntasks-per-node", known.get("tasks", "1"), "[1-9][0-9]{0,3}", "give a number")
     return ResourceRequest(
         gpus=int(checked("--gpus", gpus, "[0-9]{1,4}", "give the number of GPUs on each node")) if gpus else None,
         gpu_type=checked("--gpu-type", request.gpu_type, r"[\w.+-]*", "give Slurm's name for it, as in a100"),
@@ -25,16 +32,47 @@ def parse_resources(request: AllocationRequest, nodes: str = "", after: Sequence
         cpus=int(checked("--cpus", request.cpus, "([1-9][0-9]{0,3})?", "give the number of cores on each node") or 0),
         account=checked("--account", request.account),
         partition=checked("--partition", request.partition),
-        after=tuple(checked("--after", each, r"[0-9]+(_[0-9]+)?", "give a job's id") for each in ids),
-        extra=tuple(map(_sbatch_option, request.sbatch)),
+        qos=checked("--qos", request.qos or known.get("qos", "")),
+        constraint=checked("--constraint", request.constraint or known.get("constraint", "")),
+        tasks_per_node=int(tasks),
+        extra=tuple((name, value) for name, value in extra if name not in _KNOWN),
     )
+
+
+def parse_job_resources(request: JobRequest) -> ResourceRequest:
+    resources = parse_resources(request.allocation, request.nodes)
+    ids = [each for text in request.after for each in re.split("[,:]", text)]
+    requeue = checked("--requeue", request.requeue, "[0-9]{0,4}", "give the most times that the job may be requeued")
+    warn = _warning(request.warn) if request.warn else _USUAL_WARNING if requeue else 0
+    passed = dict(resources.extra)
+    for name, flag in (("--signal", "warn"), ("--no-requeue", "requeue"), ("--array", "array"), ("-a", "array")):
+        if name in passed and getattr(request, flag):
+            raise UsageError(f"--{flag} does not go with --sbatch={name}", "give one of them")
+    if request.array:
+        parse_indices(checked("--array", request.array))
+    return replace(
+        resources,
+        after=tuple(checked("--after", each, r"[0-9]+(_[0-9]+)?", "give a job's id") for each in ids),
+        tasks_per_node=0 if request.task_per_gpu else resources.tasks_per_node,
+        array=request.array,
+        warn=warn,
+        requeue=int(requeue) if requeue else None,
+    )
+
+
+def _warning(text: str) -> int:
+    advice = f"give the seconds before the time limit, from 1 to {_LONGEST_WARNING}, or write it as 5m"
+    checked("--warn", text, "0*[1-9][0-9]{0,5}[smh]?", advice)
+    if (seconds := parse_duration(f"{text}s" if text.isdecimal() else text)) > _LONGEST_WARNING:
+        raise InputError(f"--warn cannot be {text!r}", advice)
+    return seconds
 
 
 def _sbatch_option(text: str) -> tuple[str, str]:
     text = checked("--sbatch", text).strip()
     found = re.fullmatch(r"(-[A-Za-z]) *(.*)", text) or re.fullmatch(r"(?:--)?([a-z][a-z-]+)(?:(?:=| +)(.*))?", text)
     if not found:
-        raise InputError(f"--sbatch cannot be {text!r}", "give one option of sbatch, as in --sbatch=--qos=high")
+        raise InputError(f"--sbatch cannot be {text!r}", "give one option of sbatch, as in --sbatch=--exclusive")
     name, value = found[1] if found[1].startswith("-") else f"--{found[1]}", found[2] or ""
     if ours := "--gpus and --gpu-type" if name == "--gres" and value.startswith("gpu") else OUR_FLAGS.get(name):
         raise InputError(f"the script depends on {name}, so it cannot be passed through", f"use {ours}")

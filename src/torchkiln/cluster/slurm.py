@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchkiln import process
+from torchkiln.cluster.arrays import parse_indices
 from torchkiln.errors import ToolFailed, Unavailable
 from torchkiln.runtime.mounts import path_variables
 from torchkiln.waiting import waiting_for
@@ -15,12 +16,18 @@ from torchkiln.waiting import waiting_for
 _OVER = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT UNKNOWN"
 _VARIABLES = {
     "--account": "SBATCH_ACCOUNT",
+    "--array": "SBATCH_ARRAY_INX",
+    "--constraint": "SBATCH_CONSTRAINT",
+    "--gpus": "SBATCH_GPUS",
     "--gpus-per-node": "SBATCH_GPUS_PER_NODE",
     "--gres": "SBATCH_GRES",
     "--job-name": "SBATCH_JOB_NAME",
     "--mem": "SBATCH_MEM_PER_NODE",
+    "--open-mode": "SBATCH_OPEN_MODE",
     "--output": "SBATCH_OUTPUT",
     "--partition": "SBATCH_PARTITION",
+    "--qos": "SBATCH_QOS",
+    "--signal": "SBATCH_SIGNAL",
     "--time": "SBATCH_TIMELIMIT",
 }
 _OF_A_JOB = re.compile(
@@ -48,6 +55,10 @@ class Status:
         if self.state in ("TIMEOUT", "DEADLINE"):
             return TIMED_OUT
         return self.code or {"COMPLETED": 0, "CANCELLED": 143}.get(self.state, ToolFailed.exit_code)
+
+
+Tasks = dict[int | None, Status]
+"""This has the status of each task of an array. Any other job has the one task None."""
 
 
 def available() -> bool:
@@ -95,33 +106,42 @@ def cancel(job: str, cluster: str) -> None:
     _ask("scancel", job, cluster=cluster).require(f"cancelling job {job}")
 
 
-def queued(cluster: str) -> dict[str, Status]:
-    """Return the user's jobs that the controller still knows, in one request. An array counts as one."""
-    done = _ask(
-        "squeue", "--noheader", "--all", f"--user={os.getuid()}", "--states=all", "--format=%F|%T|%r", cluster=cluster
-    )
-    rows = [line.split("|", 2) for line in done.require("asking Slurm for jobs").stdout.splitlines() if "|" in line]
-    jobs = [(job, Status(state, "" if reason == "None" else reason)) for job, state, reason in rows]
-    return dict(sorted(jobs, key=lambda pair: (not pair[1].over, pair[1].state != "COMPLETED")))
+def queued(cluster: str) -> dict[str, Tasks]:
+    """Return the user's jobs that the controller still knows, in one request."""
+    options = ("--noheader", "--all", "--array", f"--user={os.getuid()}", "--states=all", "--format=%i|%T|%r")
+    listed = _ask("squeue", *options, cluster=cluster).require("asking Slurm for jobs").stdout
+    jobs: dict[str, Tasks] = {}
+    for job, tasks, state, reason in re.findall(r"(?m)^(\d+)_?([^|\n]*)\|(\w+)\|(.*)$", listed):
+        jobs.setdefault(job, {}).update(_for_each(tasks, Status(state, "" if reason == "None" else reason)))
+    return jobs
 
 
-def outcome(job: str, cluster: str) -> Status | None:
-    """Return how a job ended. The controller remembers that for some minutes, and accounting for good."""
+def outcome(job: str, cluster: str, task_count: int) -> Tasks:
+    """Return how a job's tasks ended. The controller remembers that for some minutes, and accounting for good."""
     shown = _ask("scontrol", "--oneliner", "show", "job", job, cluster=cluster).stdout
-    rows = re.findall(r"\bJobState=(\w+) .*?\bExitCode=(\d+):(\d+)", shown)
-    if not rows and shutil.which("sacct"):
-        listed = _ask(
-            "sacct",
-            "--noheader",
-            "--allocations",
-            "--parsable2",
-            "--format=state,exitcode",
-            f"--jobs={job}",
-            cluster=cluster,
-        )
-        rows = re.findall(r"^(\w+).*\|(\d+):(\d+)$", listed.stdout, re.MULTILINE)
-    ends = [Status(state, code=128 + int(signal) if int(signal) else int(code)) for state, code, signal in rows]
-    return max(ends, key=lambda end: end.state != "COMPLETED", default=None)
+    pattern = r"(?m)^(?:.*?\bArrayTaskId=(\S+))?.*?\bJobState=(\w+) .*?\bExitCode=(\d+):(\d+)"
+    ends = _ends(re.findall(pattern, shown))
+    if len(ends) < task_count and shutil.which("sacct"):
+        options = ("--noheader", "--allocations", "--parsable2", "--format=jobid%9999,state,exitcode", f"--jobs={job}")
+        listed = _ask("sacct", *options, cluster=cluster).stdout
+        accounted = _ends(re.findall(r"(?m)^(?:\d+_?([^|\n]*)\|)?([A-Z_]+).*\|(\d+):(\d+)$", listed))
+        # Accounting can lag, or lose a job's end.
+        ends = {task: end for task, end in accounted.items() if end.over} | ends
+    return ends
+
+
+def _ends(rows: list[tuple[str, str, str, str]]) -> Tasks:
+    ends: Tasks = {}
+    for tasks, state, code, signal in rows:
+        ends |= _for_each(tasks, Status(state, code=128 + int(signal) if int(signal) else int(code)))
+    return ends
+
+
+def _for_each(tasks: str, status: Status) -> Tasks:
+    """Slurm has one line for all the tasks that never started, and cuts it short if they are many."""
+    listed = re.match(r"\[?((\d+(-\d+(:\d+)?)?(,|(?=[]%]|$)))*)", tasks)
+    indices = listed[1].rstrip(",") if listed else ""
+    return dict.fromkeys(parse_indices(indices) if indices else [None], status)
 
 
 def script_of(job: str, cluster: str) -> str:
@@ -132,3 +152,13 @@ def script_of(job: str, cluster: str) -> str:
 
 def partition_listing() -> str:
     return _ask("sinfo", "--noheader", "--exact", "--format=%P|%l|%G").require("asking Slurm for partitions").stdout
+
+
+def configuration() -> str:
+    """Return the cluster's settings and each partition's, as far as the site shows them."""
+    return _ask("scontrol", "show", "config").stdout + _ask("scontrol", "--oneliner", "show", "partition").stdout
+
+
+def mpi_plugins() -> list[str]:
+    done = _ask("srun", "--mpi=list")
+    return re.findall(r"\w+", done.stdout + done.stderr)

@@ -19,7 +19,7 @@ from torchkiln.image.formats import linker_cache
 from torchkiln.image.formats.squashfs.codec import Codec
 from torchkiln.image.formats.squashfs.layer import Layer, write_layer
 from torchkiln.image.formats.squashfs.tree import Tree
-from torchkiln.image.manifest import ENVIRONMENT, MANIFEST_FILE, PREFIX, RECORDS, Manifest
+from torchkiln.image.manifest import BENCH_ACROSS_NODES, ENVIRONMENT, MANIFEST_FILE, PREFIX, RECORDS, Manifest
 from torchkiln.image.packages import contents
 from torchkiln.image.packages.layers import LayerMaker, LayerSource
 from torchkiln.image.packages.shipped import write_files
@@ -148,6 +148,8 @@ def _manifest(plan: BuildPlan, tree: Tree) -> Manifest:
         compiled_here=tuple(name for name, build in plan.builds.items() if build.cuda != "no"),
         gpu_arch=plan.gpu_arch,
         project=plan.project,
+        bench=BENCH_ACROSS_NODES,
+        platform=lock.platform.name,
         programs=tuple(tree.names_in(f"{ENVIRONMENT}/bin")),
         sizes=contents.package_sizes(tree),
         modules=contents.top_modules(tree, lock),

@@ -8,6 +8,7 @@ from packaging.version import Version
 from pydantic import Field
 
 from torchkiln.flavors import Variant
+from torchkiln.platforms import DEFAULT_PLATFORM
 from torchkiln.records import Model, Record
 from torchkiln.spec.own_package import OwnPackage
 
@@ -19,6 +20,8 @@ RECORDS = f"{ENVIRONMENT}/{SHARE}"
 MANIFEST_FILE = "manifest.json"
 PROJECT_VARIABLE = "TORCHKILN_PROJECT"
 """This tells an image where the working copy of the project is."""
+BENCH_ACROSS_NODES = 2
+"""This version of bench/ is the first that knows --nodes."""
 
 
 class TorchBuild(Model):
@@ -71,7 +74,7 @@ class ProjectRecord(Model):
 class Manifest(Record):
     added_later: ClassVar = {
         *("spec", "build_variables", "modules", "gpu_code", "gpu_arch", "compiled_here"),
-        *("project", "sizes", "programs"),
+        *("project", "sizes", "programs", "bench", "platform"),
     }
 
     name: str
@@ -106,6 +109,9 @@ class Manifest(Record):
     """Each package's files take this many bytes when they are unpacked."""
     programs: tuple[str, ...] = ()
     """These are the files in the environment's bin/."""
+    bench: int = 1
+    """This is the version of the image's own bench/."""
+    platform: str = DEFAULT_PLATFORM.name
 
     @property
     def rebuild_command(self) -> str:

@@ -38,11 +38,16 @@ class Measurement(Model):
     median_s: Seconds
     tflops: FiniteFloat | None
     gb_per_s: FiniteFloat | None = None
+    bus_gb_per_s: FiniteFloat | None = None
+    transport: str | None = None
+    """An all-reduce has this and the bus bandwidth."""
     share_of_peak: FiniteFloat | None = None
     samples_s: tuple[Seconds, ...] = Field(min_length=1)
     samples_per_process: tuple[PositiveInt, ...] = ()
     sampled_at: tuple[FiniteFloat, ...] = ()
     """This is the time of each sample, if it was taken in turns with another image."""
+    reference_s: tuple[Seconds | None, ...] = ()
+    """On a CPU, this is the machine's own time beside each sample. A sample that had to share its cores has None."""
     relative_error: float | None
     correct: bool
 

@@ -63,9 +63,11 @@ def render(template: Path, spec: ContainerSpec, runtime: NodeRuntime, **values: 
     shared = {
         "options": apptainer.exec_options(spec, runtime.mode),
         "local_dir": _with_variables(filled_in(spec.site.local_dir), "/tmp"),
+        "image_dir": Deferred(spec.site.image_dir),
         "path_variables": PATH_VARIABLES,
         "system_folders": SYSTEM_FOLDERS,
         "node_cache": True,
+        "snapshot": None,
     }
     return templates.get_template(template.name).render(shared | values, container=spec, runtime=runtime)
 

@@ -9,6 +9,7 @@ from torchkiln.cluster.compatibility import find_placement, image_problems, torc
 from torchkiln.cluster.resources import parse_resources
 from torchkiln.cluster.script import JobPlan, Work
 from torchkiln.errors import InputError, UsageError
+from torchkiln.image.manifest import BENCH_ACROSS_NODES
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.store import build_names, default_image
 from torchkiln.project import Project
@@ -74,7 +75,10 @@ def plan_benchmark_job(project: Project, request: BenchRequest, images: Sequence
         raise InputError(
             f"{project.label(image.path)} is from before --step", "build it again, or time it under `shell`"
         )
-    output, resources = request.output, parse_resources(request.allocation)
+    output, resources = request.output, parse_resources(request.allocation, request.nodes)
+    for image in images:
+        if resources.nodes > 1 and image.manifest and image.manifest.bench < BENCH_ACROSS_NODES:
+            raise InputError(f"{project.label(image.path)} is from before --nodes", image.manifest.rebuild_command)
     resources = replace(resources, seconds=resources.seconds or _SECONDS_PER_IMAGE * len(images))
     work = Work("bench", (*_options(request), f"--output={output or f'{project.settings.results_dir}/'}"))
     plan = plan_job(project, request.allocation, images, resources, work)

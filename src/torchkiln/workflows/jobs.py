@@ -6,23 +6,30 @@ import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from torchkiln.cluster import allocation, slurm
 from torchkiln.cluster.allocation import Allocation, ResourceRequest, as_arguments
+from torchkiln.cluster.arrays import format_indices
 from torchkiln.cluster.command_list import read_commands
 from torchkiln.cluster.compatibility import image_problems, refuse
 from torchkiln.cluster.cost import cost_of
+from torchkiln.cluster.endings import RECORDS
+from torchkiln.cluster.launchers import fitted_to_frameworks
 from torchkiln.cluster.models import incomplete_models
-from torchkiln.cluster.resources import parse_resources
+from torchkiln.cluster.resources import parse_job_resources, parse_resources
 from torchkiln.cluster.script import JobPlan, Work
 from torchkiln.cluster.sinfo import draft_profile
+from torchkiln.cluster.snapshot import Snapshot, take_snapshot
 from torchkiln.errors import InputError, KilnError, Unavailable, UsageError
 from torchkiln.image.outputs.image import Image
+from torchkiln.image.project import working_copy
 from torchkiln.image.store import resolve_store_path
 from torchkiln.project import Project
 from torchkiln.request import AllocationRequest, JobRequest, checked
 from torchkiln.runtime import bash
 from torchkiln.runtime.container import MODELS_MARKER, ContainerSpec, container_spec, gpu_vendor
+from torchkiln.runtime.mounts import expand
 from torchkiln.sites import Site, find_site
 from torchkiln.workflows.images import image_to_run
 
@@ -31,26 +38,56 @@ def plan_submission(project: Project, request: JobRequest, command: Sequence[str
     if bool(command) == bool(request.each) or (request.each and request.distributed):
         hint = "as in: submit --image cu121 -- python train.py, or: submit --image cu121 --each commands.txt"
         raise UsageError("give either a command after two dashes, or --each FILE by itself", hint)
-    resources = parse_resources(request.allocation, request.nodes, request.after)
+    resources = parse_job_resources(request)
+    if request.distributed or (request.each and not request.array):
+        if request.task_per_gpu:
+            raise UsageError("--each and --distributed start a process for each GPU", "leave out --task-per-gpu")
+        resources = replace(resources, tasks_per_node=1)
     name = checked(
         "--job-name", request.job_name, r"(\w[\w.+-]*)?", "use letters, digits, dots, dashes and underscores"
     )
-    kind = "each" if request.each else "distributed" if request.distributed else "command"
-    work = Work(kind, tuple(command or read_commands(project.cwd / request.each, request.each)), request.monitor)
-    plan = plan_job(project, request.allocation, [image_to_run(project, request.image)], resources, work)
-    return replace(plan, name=name or plan.name)
+    of_a_file = "line" if request.array else "each"
+    kind = of_a_file if request.each else "distributed" if request.distributed else "command"
+    argv = tuple(command or read_commands(project.cwd / request.each, request.each))
+    if kind == "line":
+        _check_lines(project, request.each, len(argv), resources.indices)
+    work = Work(kind, argv, request.monitor, checked("--mpi", request.mpi, r"\w*", "see `srun --mpi=list`"))
+    image = image_to_run(project, request.image)
+    plan = plan_job(project, request.allocation, [image], resources, work)
+    return replace(plan, name=name or plan.name, snapshot=_snapshot(project, image, argv) if request.snapshot else None)
+
+
+def _check_lines(project: Project, file: str, count: int, indices: Sequence[int]) -> None:
+    if beyond := format_indices(index for index in indices if index >= count):
+        hint = f"they count from 0, without blank lines and comments: --array 0-{count - 1}"
+        raise InputError(f"{file} has {count} command(s), and so none for task {beyond}", hint)
+    if len(indices) < count:
+        project.reporter.note(f"--array takes {len(indices)} of the {count} commands in {file}")
+
+
+def _snapshot(project: Project, image: Image, command: Sequence[str]) -> Snapshot:
+    store, own = project.settings.logs_dir / RECORDS / "snapshots", image.manifest.project if image.manifest else None
+    if ":" in str(store):
+        raise InputError(f"a snapshot cannot lie in {store}, as its path has a colon", "set logs_dir to another folder")
+    packages = own.packages if own else ()
+    for package in (package for package in packages if package.file.startswith("../")):
+        project.reporter.warn(f"{package.name} lies outside the project, so it is not in the snapshot")
+    if image.runtime == "host":
+        project.reporter.warn("a plain environment has no mounts, so only Python's files come from the snapshot")
+    snapshot = take_snapshot(project, store, packages, command)
+    project.reporter.note(f"snapshot: {len(snapshot.files)} files of code, in {project.label(snapshot.code)}")
+    return snapshot
 
 
 def plan_job(
     project: Project, request: AllocationRequest, images: Sequence[Image], resources: ResourceRequest, work: Work
 ) -> JobPlan:
     reporter, logs = project.reporter, project.settings.logs_dir
-    spreads = work.kind != "command"
+    spreads = work.kind not in ("command", "line") or resources.tasks_per_node == 0
     job = _allocate(project, request, images, resources, fills_node=spreads)
     if work.kind == "each" and len(work.argv) < job.gpus * resources.nodes:
         reporter.warn(f"{len(work.argv)} command(s) leave some of the {job.gpus * resources.nodes} GPUs idle")
-    if not spreads and resources.nodes > 1:
-        reporter.warn("the command runs once on each node; --distributed would start torchrun across them")
+    work = fitted_to_frameworks(project, job, images[0], work)
     doctor: tuple[str, ...] = ()
     if not request.no_check and all(image.manifest for image in images):
         doctor = tuple("cuda" if job.gpus and gpu_vendor(image) != "cpu" else "cpu" for image in images)
@@ -59,12 +96,15 @@ def plan_job(
     container = _container(project, job, images)
     if (container.models / MODELS_MARKER).exists() and "HF_HUB_OFFLINE" not in os.environ:
         reporter.note(f"the job uses the models in {container.models}, offline; HF_HUB_OFFLINE=0 lets it connect")
+    elif job.site.offline:
+        reporter.note(f"the nodes of {job.site.title} have no internet; `torchkiln download` fetches models beforehand")
     for name in incomplete_models(container.models):
         reporter.warn(
             f"the model {name} is incomplete, so it cannot be loaded offline; finish it: torchkiln download {name}"
         )
     if re.search(r"[\x00-\x1f\\]", f"{project.cwd}{logs}"):
         raise InputError("Slurm cannot take a folder whose path has a line break or a backslash", "rename the folder")
+    commit = working_copy.head_commit(project)
     return JobPlan(
         name=re.sub(r"[^\w.-]", "_", images[0].manifest.name if images[0].manifest else images[0].path.stem),
         allocation=job,
@@ -75,6 +115,8 @@ def plan_job(
         doctor=doctor,
         folder=project.cwd,
         logs=logs,
+        commit=commit,
+        clean=not working_copy.has_edits(project) if commit else None,
     )
 
 
@@ -107,7 +149,7 @@ def plan_shell(
     command = command or (["bash", "--norc"] if image.manifest and not image.manifest.base else ["sh"])
     container = _container(project, job, [image])
     script = bash.shell_script(container, bash.node_runtime(project, container, on_cluster=slurm.available()), command)
-    return [*srun, "bash", *(["-l"] if job.site.modules else []), "-c", script]
+    return [*srun, "bash", *(["-l"] if container.site.modules else []), "-c", script]
 
 
 def _allocate(
@@ -149,4 +191,9 @@ def _container(project: Project, job: Allocation, images: Sequence[Image]) -> Co
     if not all(image.manifest for image in images):
         vendors = {"amd" if any(gpu.startswith("gfx") for gpu in job.place.gpus.values()) else "nvidia"}
     stored = replace(images[0], path=resolve_store_path(project, images[0]))
-    return container_spec(project, job.site, stored, gpu=min(vendors, default="cpu"), account=job.resources.account)
+    site = job.site.for_a_job(job.resources.nodes)
+    for path in (resolve_store_path(project, image) for image in images if image.runtime == "apptainer"):
+        if site.image_dir and not Path(expand(site.image_dir, os.environ), path.name).is_file():
+            copy = f"{site.image_command} {shlex.quote(str(path))}"
+            project.reporter.warn(f"{site.title} starts only images in {site.image_dir}; unless it is there: {copy}")
+    return container_spec(project, site, stored, gpu=min(vendors, default="cpu"), account=job.resources.account)

@@ -1,5 +1,6 @@
 #!/bin/bash -l
 #SBATCH --job-name=cu124
+#SBATCH --open-mode=append
 #SBATCH --partition=rtx
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
@@ -8,6 +9,84 @@
 #SBATCH --output=/project/logs/cu124-%j.log
 # Written by torchkiln, and yours to edit. It needs no torchkiln on the node.
 # shellcheck disable=SC2016,SC2317  # the commands' own quoting; functions that only srun calls
+
+KILN_JOB=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+KILN_RESTARTS=${SLURM_RESTART_COUNT:-0} KILN_TIMER=
+# Through this folder the script talks to its tasks, and tells `torchkiln jobs` how the job ended.
+export KILN_STATE=/project/logs/.jobs/cu124-$KILN_JOB
+((KILN_RESTARTS)) || rm -rf "$KILN_STATE"
+mkdir -p "$KILN_STATE/helpers" "$KILN_STATE/bin"
+rm -f "$KILN_STATE"/{warned,code,requeue}
+: >"$KILN_STATE/signals"
+echo RUNNING >"$KILN_STATE/ending"
+echo "job $KILN_JOB starts run $((KILN_RESTARTS + 1)) with "cu124-0.sif
+
+is_running() { [[ $(<"$KILN_STATE/ending") == RUNNING ]]; }
+
+requeue() {
+    local before
+    before=$(<"$KILN_STATE/ending")
+    echo REQUEUED >"$KILN_STATE/ending"
+    echo "job $KILN_JOB goes back in the queue"
+    scontrol requeue "$KILN_JOB" || echo "$before" >"$KILN_STATE/ending"
+}
+
+# Records it if Slurm is stopping the job.
+ask_slurm() {
+    local state
+    is_running || return 0
+    case $(scontrol --oneliner show job "$KILN_JOB") in
+    *" Reason=TimeLimit "* | *" JobState=TIMEOUT "*) state=TIMEOUT ;;
+    *" PreemptTime="[0-9]* | *" JobState=PREEMPTED "*) state=PREEMPTED ;;
+    *" JobState=RUNNING "*) return 0 ;;
+    *" JobState="*) state=CANCELLED ;;
+    *) [[ ${1-} == TERM ]] || return 0; state=UNKNOWN ;;
+    esac
+    echo "$state" >"$KILN_STATE/ending"
+}
+
+# A signal that only this shell got is left for each task to pick up.
+pass_on() {
+    [[ $1 != TERM ]] || ask_slurm TERM # this cannot wait for the program, since SIGKILL may come first
+    ! is_running || printf '%s ' "$(kill -l "$1")" >>"$KILN_STATE/signals"
+}
+for signal in HUP INT TERM USR1 USR2; do
+    # shellcheck disable=SC2064
+    trap "pass_on $signal" "$signal"
+done
+
+# Lightning and submitit call `scontrol requeue`, and an image has no Slurm. This stands in for it.
+printf '%s\n' '#!/bin/sh' '[ "$1" = requeue ] || { echo "scontrol: only requeue works in an image" >&2; exit 1; }' \
+    ': >"${0%/*}/../requeue"' >"$KILN_STATE/bin/scontrol"
+chmod +x "$KILN_STATE/bin/scontrol"
+(
+    trap : HUP USR1 USR2
+    until [[ -e $KILN_STATE/requeue ]]; do sleep 1 & wait $!; done
+    rm "$KILN_STATE/requeue"
+    trap '' TERM
+    ask_slurm
+    ! is_running || requeue
+) &
+KILN_LISTENER=$!
+
+finish() {
+    local code=$? ending helper
+    set +e
+    for helper in "$KILN_LISTENER" $KILN_TIMER; do kill "$helper" && wait "$helper"; done 2>/dev/null
+    [[ $code != 0 || ! -s $KILN_STATE/code ]] || code=$(<"$KILN_STATE/code")
+    ask_slurm
+    rm -rf "${KILN_CACHE-}"
+    [[ ! -e $KILN_STATE/requeue ]] || ! is_running || requeue
+    if is_running; then
+        { ((code)) && echo "FAILED $code" || echo "COMPLETED 0"; } >"$KILN_STATE/ending"
+        echo "job $KILN_JOB ended with exit code $code"
+        exit "$code"
+    fi
+    ending=$(<"$KILN_STATE/ending")
+    echo "job $KILN_JOB was stopped: $ending"
+    [[ $ending == TIMEOUT ]] && exit 124 || exit 143
+}
+trap finish EXIT
 
 module load tacc-apptainer || exit 3
 set -euo pipefail
@@ -52,31 +131,95 @@ in_image() {
     exec "$KILN_RUNTIME" --quiet exec --nv "${binds[@]}" "$KILN_IMAGE" "$@"
 }
 
-# Runs a function of this script once on each node. A failure ends the other nodes' runs, unless $2 is 0.
-on_each_node() {
-    srun --nodes=1 --ntasks=1 --export=ALL --kill-on-bad-exit="${2:-1}" bash -c "$(declare -f); set -eu; $1"
+# Slurm signals every process, and the one that serves the image's files must outlive the program.
+for helper in squashfuse_ll squashfuse fuse-overlayfs; do
+    real=$(command -v "$helper") || continue
+    printf '#!/bin/bash\ntrap "" HUP INT TERM USR1 USR2\nexec %q "$@"\n' "$real" >"$KILN_STATE/helpers/$helper"
+    chmod +x "$KILN_STATE/helpers/$helper"
+done
+PATH=$KILN_STATE/helpers:$PATH
+
+# These functions run in the image, under its sh. `supervise STATE COMMAND...` is a container's first process.
+supervise() {
+    KILN_STATE=$1 KILN_SIGNALLED=
+    shift
+    trap KILN_SIGNALLED=1 HUP INT TERM USR1 USR2 # the runtime repeats signals that the program has had from Slurm
+    relay_signals </dev/null >/dev/null 2>&1 &
+    (PATH=$PATH:$KILN_STATE/bin TORCHKILN_TASK=$$. && export TORCHKILN_TASK && exec "$@")
+    set -- $?
+    kill -s ALRM $! && wait $! 2>/dev/null
+    [ -n "$KILN_SIGNALLED" ] || [ -s "$KILN_STATE/signals" ] || return "$1"
+    # A shell or a launcher dies of the signal while its children are still saving, and the image ends with us.
+    while [ "$1" -gt 128 ] && [ -n "$(processes)" ]; do sleep 1; done
+    return "$1"
 }
 
-finish() {
-    local code=$?
-    rm -rf "$KILN_CACHE"
-    echo "job $SLURM_JOB_ID ended with exit code $code"
+processes() { grep -lsF "TORCHKILN_TASK=$$." /proc/[0-9]*/environ | sed 's/[^0-9]//g'; }
+
+# Whether process $1 has a handler for signal $2. A data loader's worker is a mere fork, and has only inherited it.
+handles() {
+    read -r stat <"/proc/$1/stat" || return
+    # shellcheck disable=SC2086
+    set -- "$(sed -n 's/^SigCgt:.*\(.\{8\}\)$/0x\1/p' "/proc/$1/status")" "$2" ${stat##*) }
+    [ $((${1:-0} >> ($2 - 1) & 1)) = 1 ] && [ $(($9 & 64)) = 0 ]
 }
-trap finish EXIT
-mkdir -p /project/logs
+
+# Gives the batch shell's signals to the processes that handle them, or to all if none does.
+relay_signals() {
+    trap 'date +%s >"$KILN_STATE/warned"' USR1
+    trap : HUP TERM USR2
+    trap exit ALRM
+    age=0 passed=0 told=
+    while :; do
+        sleep 1 &
+        wait $!
+        age=$((age + 1))
+        read -r signals <"$KILN_STATE/signals"
+        # shellcheck disable=SC2086
+        set -- $signals
+        [ $# -gt "$passed" ] || continue
+        shift "$passed"
+        for pid in $(processes); do
+            case "$told " in *" $pid "*) continue ;; esac
+            handles "$pid" "$1" || continue
+            [ "$1" != 10 ] || date +%s >"$KILN_STATE/warned"
+            kill "-$1" "$pid"
+            told="$told $pid"
+        done
+        [ -n "$told" ] || for pid in $(processes); do kill "-$1" "$pid"; done
+        passed=$((passed + 1)) told=
+    done
+}
+
+supervisor() { echo "$(declare -f supervise processes handles relay_signals)"'; supervise "$@"'; }
+
+# Runs a function of this script once on each node. Further arguments are options for srun.
+on_each_node() {
+    srun --nodes=1 --ntasks=1 --ntasks-per-node=1 --export=ALL --wait=0 \
+        --kill-on-bad-exit=1 "${@:2}" bash -c "$(declare -f); set -eu; $1" &
+    wait_for $!
+}
+
+# A signal ends a plain wait, and this one goes on.
+wait_for() {
+    while kill -0 "$1" 2>/dev/null; do wait "$1" || true; done
+    wait "$1"
+}
 
 # A bad node fails here, in seconds.
 check() {
+    trap '' USR1
     (in_image torchkiln-doctor --device cuda)
 }
-on_each_node check 0
+on_each_node check --kill-on-bad-exit=0
 
 commands=(
     'python a.py --lr 0.1'
     'python b.py > '"'"'b out'"'"''
 )
 export KILN_COUNT=${#commands[@]} KILN_LOGS=/project/logs/cu124-$SLURM_JOB_ID
-rm -rf "$KILN_LOGS" # left by an earlier start, if the job was requeued
+((KILN_RESTARTS)) || rm -rf "$KILN_LOGS"
+rm -rf "$KILN_LOGS/.taken"
 mkdir -p "$KILN_LOGS/.taken"
 for ((n = 1; n <= KILN_COUNT; n++)); do
     printf '%s\n' "${commands[n - 1]}" >"$KILN_LOGS/$n.sh"
@@ -84,34 +227,42 @@ done
 
 # Runs one command after another on one GPU. Making a folder claims a command, across nodes too.
 work() {
-    local +x n code
+    local +x n code stopped=
+    trap stopped=1 HUP TERM
+    trap : USR1 USR2
     for ((n = 1; n <= KILN_COUNT; n++)); do
+        [[ ! $stopped ]] || return 0
+        [[ ! -e $KILN_LOGS/$n.exit ]] || continue # it ended before the job was requeued
         mkdir "$KILN_LOGS/.taken/$n" 2>/dev/null || continue
         echo "command $n starts on $SLURMD_NODENAME${1:+, GPU $1}"
-        (in_image sh "$KILN_LOGS/$n.sh") </dev/null >"$KILN_LOGS/$n.log" 2>&1 && code=0 || code=$?
-        echo "$code" >"$KILN_LOGS/$n.exit"
+        (in_image sh -c "$(supervisor)" sh "$KILN_STATE" sh "$KILN_LOGS/$n.sh") \
+            </dev/null >>"$KILN_LOGS/$n.log" 2>&1 && code=0 || code=$?
+        [[ $stopped ]] || echo "$code" >"$KILN_LOGS/$n.exit"
     done
 }
 
 task() {
-    local +x gpu gpus workers=()
+    local +x gpu gpus worker workers=()
+    trap : HUP TERM USR1 USR2
     IFS=, read -ra gpus <<<"${CUDA_VISIBLE_DEVICES:-0,1,2,3}"
     export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$(((SLURM_CPUS_ON_NODE + 3) / 4))}
     for gpu in "${gpus[@]::4}"; do
         CUDA_VISIBLE_DEVICES=$gpu work "$gpu" &
         workers+=($!)
     done
-    wait "${workers[@]}"
+    for worker in "${workers[@]}"; do wait_for "$worker"; done
 }
 on_each_node task
 
-failed=0
+failed=0 status=0
 for ((n = 1; n <= KILN_COUNT; n++)); do
-    code=$(cat "$KILN_LOGS/$n.exit" 2>/dev/null || echo none)
-    if [[ $code != 0 ]]; then
+    if ! code=$(cat "$KILN_LOGS/$n.exit" 2>/dev/null); then
+        echo "command $n did not finish: ${commands[n - 1]}"
+        failed=$((failed + 1)) status=1
+    elif [[ $code != 0 ]]; then
         echo "command $n failed with exit code $code: ${commands[n - 1]} (see $KILN_LOGS/$n.log)"
-        failed=$((failed + 1))
+        failed=$((failed + 1)) status=$((status ? status : 1))
     fi
 done
 echo "$((KILN_COUNT - failed)) of $KILN_COUNT commands succeeded"
-[[ $failed == 0 ]]
+exit "$status"

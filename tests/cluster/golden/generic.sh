@@ -1,5 +1,6 @@
 #!/bin/bash
 #SBATCH --job-name=cu121
+#SBATCH --open-mode=append
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
 #SBATCH --gres=gpu:1
@@ -9,6 +10,84 @@
 #SBATCH --output=/project/logs/cu121-%j.log
 # Written by torchkiln, and yours to edit. It needs no torchkiln on the node.
 # shellcheck disable=SC2016,SC2317  # the commands' own quoting; functions that only srun calls
+
+KILN_JOB=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+KILN_RESTARTS=${SLURM_RESTART_COUNT:-0} KILN_TIMER=
+# Through this folder the script talks to its tasks, and tells `torchkiln jobs` how the job ended.
+export KILN_STATE=/project/logs/.jobs/cu121-$KILN_JOB
+((KILN_RESTARTS)) || rm -rf "$KILN_STATE"
+mkdir -p "$KILN_STATE/helpers" "$KILN_STATE/bin"
+rm -f "$KILN_STATE"/{warned,code,requeue}
+: >"$KILN_STATE/signals"
+echo RUNNING >"$KILN_STATE/ending"
+echo "job $KILN_JOB starts run $((KILN_RESTARTS + 1)) with "cu121-0.sif
+
+is_running() { [[ $(<"$KILN_STATE/ending") == RUNNING ]]; }
+
+requeue() {
+    local before
+    before=$(<"$KILN_STATE/ending")
+    echo REQUEUED >"$KILN_STATE/ending"
+    echo "job $KILN_JOB goes back in the queue"
+    scontrol requeue "$KILN_JOB" || echo "$before" >"$KILN_STATE/ending"
+}
+
+# Records it if Slurm is stopping the job.
+ask_slurm() {
+    local state
+    is_running || return 0
+    case $(scontrol --oneliner show job "$KILN_JOB") in
+    *" Reason=TimeLimit "* | *" JobState=TIMEOUT "*) state=TIMEOUT ;;
+    *" PreemptTime="[0-9]* | *" JobState=PREEMPTED "*) state=PREEMPTED ;;
+    *" JobState=RUNNING "*) return 0 ;;
+    *" JobState="*) state=CANCELLED ;;
+    *) [[ ${1-} == TERM ]] || return 0; state=UNKNOWN ;;
+    esac
+    echo "$state" >"$KILN_STATE/ending"
+}
+
+# A signal that only this shell got is left for each task to pick up.
+pass_on() {
+    [[ $1 != TERM ]] || ask_slurm TERM # this cannot wait for the program, since SIGKILL may come first
+    ! is_running || printf '%s ' "$(kill -l "$1")" >>"$KILN_STATE/signals"
+}
+for signal in HUP INT TERM USR1 USR2; do
+    # shellcheck disable=SC2064
+    trap "pass_on $signal" "$signal"
+done
+
+# Lightning and submitit call `scontrol requeue`, and an image has no Slurm. This stands in for it.
+printf '%s\n' '#!/bin/sh' '[ "$1" = requeue ] || { echo "scontrol: only requeue works in an image" >&2; exit 1; }' \
+    ': >"${0%/*}/../requeue"' >"$KILN_STATE/bin/scontrol"
+chmod +x "$KILN_STATE/bin/scontrol"
+(
+    trap : HUP USR1 USR2
+    until [[ -e $KILN_STATE/requeue ]]; do sleep 1 & wait $!; done
+    rm "$KILN_STATE/requeue"
+    trap '' TERM
+    ask_slurm
+    ! is_running || requeue
+) &
+KILN_LISTENER=$!
+
+finish() {
+    local code=$? ending helper
+    set +e
+    for helper in "$KILN_LISTENER" $KILN_TIMER; do kill "$helper" && wait "$helper"; done 2>/dev/null
+    [[ $code != 0 || ! -s $KILN_STATE/code ]] || code=$(<"$KILN_STATE/code")
+    ask_slurm
+    rm -rf "${KILN_CACHE-}"
+    [[ ! -e $KILN_STATE/requeue ]] || ! is_running || requeue
+    if is_running; then
+        { ((code)) && echo "FAILED $code" || echo "COMPLETED 0"; } >"$KILN_STATE/ending"
+        echo "job $KILN_JOB ended with exit code $code"
+        exit "$code"
+    fi
+    ending=$(<"$KILN_STATE/ending")
+    echo "job $KILN_JOB was stopped: $ending"
+    [[ $ending == TIMEOUT ]] && exit 124 || exit 143
+}
+trap finish EXIT
 
 set -euo pipefail
 
@@ -51,24 +130,33 @@ in_image() {
     exec "$KILN_RUNTIME" --quiet exec --nv "${binds[@]}" "$KILN_IMAGE" "$@"
 }
 
-# Runs a function of this script once on each node. A failure ends the other nodes' runs, unless $2 is 0.
+# Slurm signals every process, and the one that serves the image's files must outlive the program.
+for helper in squashfuse_ll squashfuse fuse-overlayfs; do
+    real=$(command -v "$helper") || continue
+    printf '#!/bin/bash\ntrap "" HUP INT TERM USR1 USR2\nexec %q "$@"\n' "$real" >"$KILN_STATE/helpers/$helper"
+    chmod +x "$KILN_STATE/helpers/$helper"
+done
+PATH=$KILN_STATE/helpers:$PATH
+
+# Runs a function of this script once on each node. Further arguments are options for srun.
 on_each_node() {
-    srun --nodes=1 --ntasks=1 --gres=gpu:1 --export=ALL --kill-on-bad-exit="${2:-1}" bash -c "$(declare -f); set -eu; $1"
+    srun --nodes=1 --ntasks=1 --ntasks-per-node=1 --gres=gpu:1 --export=ALL --wait=0 \
+        --kill-on-bad-exit=1 "${@:2}" bash -c "$(declare -f); set -eu; $1" &
+    wait_for $!
 }
 
-finish() {
-    local code=$?
-    rm -rf "$KILN_CACHE"
-    echo "job $SLURM_JOB_ID ended with exit code $code"
+# A signal ends a plain wait, and this one goes on.
+wait_for() {
+    while kill -0 "$1" 2>/dev/null; do wait "$1" || true; done
+    wait "$1"
 }
-trap finish EXIT
-mkdir -p /project/logs
 
 # A bad node fails here, in seconds.
 check() {
+    trap '' USR1
     (in_image torchkiln-doctor --device cuda)
 }
-on_each_node check 0
+on_each_node check --kill-on-bad-exit=0
 
 # The images take turns, so that the node's drift hits them alike.
 task() {

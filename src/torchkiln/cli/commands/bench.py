@@ -43,6 +43,7 @@ def bench(
 
     torchkiln bench --image cu118,cu121
     torchkiln bench --step train:step
+    torchkiln bench --nodes 2 --gpus 4 --wait
     """
     from torchkiln.cli.views.jobs import submit_job
     from torchkiln.cli.views.listings import show_timings
@@ -50,7 +51,7 @@ def bench(
     from torchkiln.workflows.bench import benchmark, find_images, plan_benchmark_job
 
     images, allocation = find_images(project, request), request.allocation
-    if allocation.site:
+    if allocation.site or request.nodes:
         plan = plan_benchmark_job(project, request, images, dry_run=dry_run)
         return submit_job(project, plan, script_only=script_only, wait=wait, json=json, dry_run=dry_run)
     if script_only or wait or any(value for name, value in vars(allocation).items() if name != "no_check"):

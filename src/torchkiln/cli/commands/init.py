@@ -11,7 +11,7 @@ from torchkiln.request import checked
 
 @command(
     traits=Trait.MAY_START_A_PROJECT,
-    site="A shipped site to select, or the name for the profile that is drafted from sinfo.",
+    site="A shipped site to select, or the name for the profile that is drafted from sinfo and scontrol.",
 )
 def init(project: Project, site: str = "", json: bool = False, dry_run: bool = False) -> None:
     """Write a starter spec, and a torchkiln.toml with this cluster's profile. Nothing is overwritten.
@@ -19,7 +19,7 @@ def init(project: Project, site: str = "", json: bool = False, dry_run: bool = F
     torchkiln init --site explorer
     """
     from torchkiln.cluster import slurm
-    from torchkiln.cluster.sinfo import as_toml, draft_profile
+    from torchkiln.cluster.sinfo import as_toml, draft_profile, with_configuration
     from torchkiln.files import write_atomic
     from torchkiln.lock.ensure import copy_starter
     from torchkiln.settings import FILE_NAME
@@ -30,9 +30,10 @@ def init(project: Project, site: str = "", json: bool = False, dry_run: bool = F
     known = load_sites(project)
     name = name or find_site(project).name
     if name in known and name != "generic" and name not in project.settings.sites:
-        settings = f'site = "{name}"\n'
+        settings = f'# This profile is from {known[name].source}. It has not been run there.\nsite = "{name}"\n'
     elif slurm.available() or name not in known:
-        settings = as_toml("cluster" if name == "generic" else name, draft_profile(slurm.partition_listing()))
+        profile = with_configuration(draft_profile(slurm.partition_listing()), slurm.configuration())
+        settings = as_toml("cluster" if name == "generic" else name, profile)
     else:
         settings = '# There is no Slurm here. On a cluster, `torchkiln init` drafts its profile.\n# flavor = "cu126"\n'
     written = []

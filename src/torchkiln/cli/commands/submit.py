@@ -1,7 +1,9 @@
-"""The commands `submit` and `jobs`."""
+"""The commands `submit`, `jobs` and `logs`."""
+
+from collections.abc import Sequence
 
 from torchkiln.cli.command import Trait, command, passthrough_args
-from torchkiln.errors import InputError
+from torchkiln.errors import UsageError
 from torchkiln.project import Project
 from torchkiln.request import JobRequest
 
@@ -19,6 +21,7 @@ def submit(
 
     torchkiln submit --gpus 1 --time 2h -- python train.py
     torchkiln submit --image cu121 --gpus 4 --each sweep.txt
+    torchkiln submit --time 24h --requeue 3 --snapshot -- python train.py
     """
     from torchkiln.cli.views.jobs import submit_job
     from torchkiln.workflows.jobs import plan_submission
@@ -27,7 +30,7 @@ def submit(
     return submit_job(project, plan, script_only=script_only, wait=wait, json=json, dry_run=dry_run)
 
 
-@command(cancel="Cancel this job of ours.")
+@command(cancel="Cancel this job of ours, or one task of an array, as in 4711_3.")
 def jobs(project: Project, cancel: str = "", json: bool = False, dry_run: bool = False) -> None:
     """List the jobs submitted from this project, with their state, reason and log.
 
@@ -36,13 +39,29 @@ def jobs(project: Project, cancel: str = "", json: bool = False, dry_run: bool =
     """
     from torchkiln.cli.views.jobs import show_jobs
     from torchkiln.cluster import slurm
-    from torchkiln.cluster.jobs import all_jobs
+    from torchkiln.cluster.jobs import all_jobs, find_job
 
-    ours = all_jobs(project)
+    ours = [find_job(project, cancel)[0]] if cancel else all_jobs(project)
     if cancel:
-        if not (ours := [job for job in ours if job.id == cancel]):
-            raise InputError(f"job {cancel} was not submitted from here", "`torchkiln jobs` lists those that were")
         if not dry_run:
-            slurm.cancel(cancel, ours[-1].cluster)
+            slurm.cancel(cancel, ours[0].cluster)
         project.reporter.note(f"{'would cancel' if dry_run else 'cancelled'} job {cancel}")
     show_jobs(project, ours, json=json)
+
+
+@command(
+    "id",
+    id="A job's id, or a task's, as in 4711_3. The default is the newest job.",
+    follow="Go on showing it until the job is over.",
+)
+def logs(project: Project, id: Sequence[str] = (), follow: bool = False) -> None:
+    """Show a job's log.
+
+    torchkiln logs --follow
+    torchkiln logs 4711
+    """
+    from torchkiln.cli.views.jobs import show_logs
+
+    if len(id) > 1:
+        raise UsageError("logs shows one job at a time", f"as in: torchkiln logs {id[0]}")
+    show_logs(project, "".join(id), following=follow)

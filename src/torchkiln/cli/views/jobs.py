@@ -1,15 +1,24 @@
-"""Submitting a planned job while telling the user about it, and listing jobs."""
+"""Submitting a planned job while telling the user about it, and showing jobs and their logs."""
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torchkiln.cli.terminal import show, show_json, show_table
 from torchkiln.cluster import jobs, slurm
 from torchkiln.cluster.cost import cost_of
+from torchkiln.cluster.logs import LogReader, follow
 from torchkiln.cluster.script import JobPlan
+from torchkiln.cluster.slurm import Tasks
 from torchkiln.files import LOG_FILES, ignore_in_git
 from torchkiln.project import Project
+
+_REMEDIES = {
+    "TIMEOUT": "ask for more with --time, or let it go on with --requeue",
+    "OUT_OF_MEMORY": "ask for more with --mem",
+    "PREEMPTED": "--requeue lets it go on",
+}
 
 
 def submit_job(project: Project, plan: JobPlan, *, script_only: bool, wait: bool, json: bool, dry_run: bool) -> int:
@@ -17,6 +26,8 @@ def submit_job(project: Project, plan: JobPlan, *, script_only: bool, wait: bool
     facts: dict[str, object] = {"cost": cost and {"amount": cost.amount, "unit": cost.unit}}
     if not dry_run:  # Slurm opens the log before the script starts, and fails in silence if it cannot
         ignore_in_git(plan.logs, LOG_FILES)
+        if plan.snapshot:
+            plan.snapshot.write()
     if script_only or dry_run:
         if json:
             show_json(facts | {"text": plan.script})
@@ -27,18 +38,10 @@ def submit_job(project: Project, plan: JobPlan, *, script_only: bool, wait: bool
     facts |= _job_facts(project, job)
     project.reporter.note(f"submitted job {job.id}; its log is {facts['log']}")
     if wait:
-        try:
-            end = jobs.follow(
-                project, job, lambda text: print(text, end="", file=sys.stderr if json else None, flush=True)
-            )
-        except KeyboardInterrupt:
-            project.reporter.note(f"job {job.id} goes on; `torchkiln jobs --cancel {job.id}` ends it")
-            raise
-        project.reporter.note(
-            f"job {job.id}: {end.state}{'; ask for more with --time' if end.state == 'TIMEOUT' else ''}"
-        )
-        code = end.exit_code
-        facts |= {"state": end.state, "exit_code": code}
+        write = partial(print, end="", file=sys.stderr if json else None, flush=True)
+        tasks = _follow(project, job, LogReader(project, job.logs(project), write))
+        code = jobs.overall(tasks).exit_code
+        facts |= _status_facts(tasks) | {"exit_code": code}
     if json:
         show_json(facts)
     elif not wait:
@@ -46,26 +49,55 @@ def submit_job(project: Project, plan: JobPlan, *, script_only: bool, wait: bool
     return code
 
 
+def show_logs(project: Project, wanted: str, *, following: bool) -> None:
+    job, task = jobs.find_job(project, wanted)
+    logs = {index: log for index, log in job.logs(project).items() if task in (index, None)}
+    reader = LogReader(project, logs, partial(print, end="", flush=True))
+    if following:
+        _follow(project, job, reader)
+    elif any(log.exists() for log in logs.values()):
+        reader.read(logs)
+    else:
+        project.reporter.note(f"job {job.id} has no log yet; `torchkiln logs {job.id} --follow` waits for it")
+
+
+def _follow(project: Project, job: jobs.Job, reader: LogReader) -> Tasks:
+    try:
+        tasks = follow(job, reader)
+    except KeyboardInterrupt:
+        project.reporter.note(f"job {job.id} goes on; `torchkiln jobs --cancel {job.id}` ends it")
+        raise
+    end = jobs.overall(tasks)
+    project.reporter.note("; ".join(filter(None, (f"job {job.id}: {end.state}", end.reason, _REMEDIES.get(end.state)))))
+    return tasks
+
+
 def show_jobs(project: Project, ours: Sequence[jobs.Job], *, json: bool) -> None:
     queues = {cluster: slurm.queued(cluster) for cluster in {job.cluster for job in ours}}
-    facts, rows = [], []
-    for job in ours:
-        now = jobs.status(project, job, queues[job.cluster])
-        code = now.exit_code if now.over and now.state != "UNKNOWN" else None
-        facts.append(_job_facts(project, job) | {"state": now.state, "reason": now.reason, "exit_code": code})
-        rows.append(
-            (job.id, job.name, now.state, now.reason or (f"exit code {code}" if code else ""), str(facts[-1]["log"]))
-        )
+    listed = [
+        _job_facts(project, job) | _status_facts(jobs.task_statuses(project, job, queues[job.cluster])) for job in ours
+    ]
     if json:
-        show_json({"jobs": facts})
-    elif rows:
+        show_json({"jobs": listed})
+    elif listed:
+        for job in listed:
+            job["reason"] = job["reason"] or (f"exit code {job['exit_code']}" if job["exit_code"] else "")
+        rows = [[job[key] for key in ("id", "name", "state", "reason", "log")] for job in listed]
         show_table(("job", "name", "state", "reason", "log"), rows)
     else:
         show("no job has been submitted from here")
 
 
+def _status_facts(tasks: Tasks) -> dict[str, Any]:
+    now = jobs.overall(tasks)
+    code = now.exit_code if now.over and now.state != "UNKNOWN" else None
+    of_an_array = {} if None in tasks else {"tasks": jobs.task_counts(tasks), "failed_tasks": jobs.failed_tasks(tasks)}
+    return {"state": now.state, "reason": now.reason, "exit_code": code, **of_an_array}
+
+
 def _job_facts(project: Project, job: jobs.Job) -> dict[str, Any]:
     """Return the record with its paths as they would be typed here."""
-    paths = {"log": project.label(project.root / job.log), "script": project.label(project.root / job.script)}
+    stored = {"log": job.log, "script": job.script, "snapshot": job.snapshot}
+    paths = {key: project.label(project.root / path) for key, path in stored.items() if path}
     images = [project.label(project.root / image) for image in job.images]
     return job.model_dump(mode="json") | paths | {"images": images}

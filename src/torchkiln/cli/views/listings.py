@@ -107,6 +107,8 @@ def _timing_line(each: Measurement) -> str:
     line = f"  {each.workload:<15}{each.extent:>11} {each.precision:<4}{each.median_s * 1e3:10.2f} ms"
     if each.rate:
         line += f"{each.rate[0]:9.3f} {each.rate[1]:<7}  {'correct' if each.correct else 'WRONG'}"
+    if each.bus_gb_per_s:
+        line += f", bus bandwidth {each.bus_gb_per_s:.3f} GB/s ({each.transport})"
     return line + (f", {each.share_of_peak:.0%} of peak" if each.share_of_peak else "")
 
 

@@ -36,9 +36,9 @@ report_gpus() {
 monitored() {
     local samples sampler code=0
     samples=$(mktemp)
-    sample_gpus >"$samples" 2>&1 &
+    (trap '' USR1 USR2 && sample_gpus) >"$samples" 2>&1 &
     sampler=$!
-    trap : TERM # so that a job that runs out of time is still summed up
+    trap : HUP TERM USR1 USR2 # so that a job that runs out of time is still summed up
     ("$@") || code=$?
     kill "$sampler" 2>/dev/null || true
     report_gpus "$samples"

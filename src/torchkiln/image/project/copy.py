@@ -1,22 +1,15 @@
 """The copy of the project that --include-project puts into an image."""
 
-import os
-import shutil
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from rich import filesize
-
-from torchkiln import process
 from torchkiln.errors import InputError
 from torchkiln.files import stays_inside
 from torchkiln.image.manifest import ENVIRONMENT, ProjectRecord
+from torchkiln.image.project import working_copy
 from torchkiln.project import Project
 from torchkiln.spec.own_package import OwnPackage
 from torchkiln.text import brief
-
-_MOST_BYTES, _MOST_FILES = 200 * 10**6, 20_000
 
 
 def included_project(project: Project, packages: tuple[OwnPackage, ...]) -> tuple[ProjectRecord, dict[str, bytes]]:
@@ -25,77 +18,19 @@ def included_project(project: Project, packages: tuple[OwnPackage, ...]) -> tupl
     if outside := [package for package in packages if package.file.startswith("../")]:
         message = f"{outside[0].name} lies outside the project, so it cannot be included"
         raise InputError(message, "drop the -e from its line in the spec, and it is installed like any other package")
-    commit = "".join(_git(root, "rev-parse", "--verify", "--quiet", "HEAD")).strip() or None
-    files = _within_limits(project, _wanted(project, packages))
-    clean = None
-    if commit:
-        changed = _git(root, "diff", "-z", "--name-only", "--relative", "--no-ext-diff", "HEAD")
-        tracked = {root / name for name in _git(root, "ls-files", "-z", "--recurse-submodules")}
-        clean = tracked >= set(files) and all(_is_ours(project, root / name) for name in changed)
-    record = ProjectRecord(packages=packages, included=True, commit=commit, clean=clean)
+    commit = working_copy.head_commit(project)
+    files = working_copy.within_limits(project, _wanted(project, packages))
+    clean = working_copy.tracked_files(project) >= set(files) and not working_copy.has_edits(project)
+    record = ProjectRecord(packages=packages, included=True, commit=commit, clean=clean if commit else None)
     return record, {f"{ENVIRONMENT}/project/{path.relative_to(root)}": path.read_bytes() for path in files}
 
 
 def _wanted(project: Project, packages: tuple[OwnPackage, ...]) -> Iterator[Path]:
-    """Yield the files that git does not ignore, and the modules that a build has put into the packages."""
-    root, links = project.root, []
-    tops = (init.parent for each in packages for top in each.folders for init in (root / top).glob("*/__init__.py"))
-    built = (path for top in tops for path in _walk(project, top) if path.suffix in (".py", ".so"))
-    for listing in (_listed(project, root), built):
-        for path in (path for path in listing if not _is_ours(project, path)):
-            if path.is_file() and stays_inside(path, root):
-                yield path
-            elif path.is_symlink():
-                links.append(project.label(path))
+    links = []
+    for path in working_copy.own_files(project, packages):
+        if path.is_file() and stays_inside(path, project.root):
+            yield path
+        elif path.is_symlink():
+            links.append(project.label(path))
     if links:
         project.reporter.warn(f"not included, since they are links to folders or out of the project: {brief(links)}")
-
-
-def _listed(project: Project, folder: Path) -> Iterator[Path]:
-    """A hidden file that git does not track, such as .env, is more likely a secret than code."""
-    tracked = _git(folder, "ls-files", "-z")
-    if not tracked:
-        yield from _walk(project, folder)
-        return
-    others = _git(folder, "ls-files", "-z", "--others", "--exclude-standard")
-    for name in [*tracked, *(name for name in others if "/." not in f"/{name}" and "__pycache__" not in name)]:
-        is_a_submodule = (folder / name).is_dir() and not (folder / name).is_symlink()
-        yield from _listed(project, folder / name) if is_a_submodule else [folder / name]
-
-
-def _walk(project: Project, folder: Path) -> Iterator[Path]:
-    if (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists():
-        return
-    for path in sorted(folder.iterdir()):
-        if not (path.name.startswith(".") or path.name == "__pycache__" or _is_ours(project, path)):
-            yield from _walk(project, path) if path.is_dir() and not path.is_symlink() else [path]
-
-
-def _is_ours(project: Project, path: Path) -> bool:
-    """The image has its lock already, and must not take in the image before it."""
-    settings = project.settings
-    ours = (settings.out_dir, settings.logs_dir, settings.results_dir, settings.cache, settings.models_dir)
-    in_a_lock = path.parent.parent == settings.envs_dir and path.with_name("lock.json").exists()
-    return in_a_lock or any(path.is_relative_to(folder) for folder in ours if folder != project.root)
-
-
-def _within_limits(project: Project, paths: Iterator[Path]) -> list[Path]:
-    sizes, total = dict[Path, int](), 0
-    for path in (path for path in paths if path not in sizes):
-        total += sizes.setdefault(path, path.stat().st_size)
-        if total > _MOST_BYTES or len(sizes) > _MOST_FILES:
-            weights = Counter[str]()
-            for each, size in sizes.items():
-                weights[each.relative_to(project.root).parts[0]] += size if total > _MOST_BYTES else 1
-            limits = f"{filesize.decimal(_MOST_BYTES)} and {_MOST_FILES} files"
-            message = f"the project is over the limit of {limits}; most of it is in {weights.most_common(1)[0][0]}"
-            raise InputError(message, "list data and checkpoints in .gitignore, or move them out, and bind them")
-    return sorted(sizes)
-
-
-def _git(folder: Path, *arguments: str) -> list[str]:
-    """Return the entries that git prints. Outside a repository there are none."""
-    if not shutil.which("git"):
-        return []
-    done = process.capture(["git", "-C", folder, *arguments], env=os.environ | {"GIT_OPTIONAL_LOCKS": "0"})
-    return [entry for entry in done.stdout.split("\0") if entry]

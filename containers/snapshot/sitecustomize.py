@@ -1,0 +1,82 @@
+"""Python runs this as it starts in a job with --snapshot, so that the project's code comes from the snapshot.
+
+Modules keep their paths in the working folder, since programs find their data and outputs through __file__.
+"""
+
+import os
+import sys
+from importlib.machinery import (
+    BYTECODE_SUFFIXES,
+    EXTENSION_SUFFIXES,
+    SOURCE_SUFFIXES,
+    ExtensionFileLoader,
+    FileFinder,
+    SourceFileLoader,
+    SourcelessFileLoader,
+)
+
+_SNAPSHOT = os.path.dirname(os.path.dirname(__file__))
+_CODE = os.path.join(_SNAPSHOT, "code")
+_ROOT = os.readlink(os.path.join(_SNAPSHOT, "project"))
+_LOADERS = (
+    (ExtensionFileLoader, EXTENSION_SUFFIXES),
+    (SourceFileLoader, SOURCE_SUFFIXES),
+    (SourcelessFileLoader, BYTECODE_SUFFIXES),
+)
+
+
+def _both(path):
+    """Return a path's place in the working folder and in the snapshot, whichever of them it names."""
+    for top in (_CODE, _ROOT):
+        inside = os.path.relpath(os.path.realpath(path), os.path.realpath(top))
+        if inside.split(os.sep)[0] != os.pardir:
+            return tuple(os.path.normpath(os.path.join(each, inside)) for each in (_ROOT, _CODE))
+    return path, ""
+
+
+class _Loader(SourceFileLoader):
+    def get_code(self, fullname):
+        return SourceFileLoader(fullname, _both(self.path)[1]).get_code(fullname)
+
+
+class _Finder(FileFinder):
+    """Looks in the snapshot first. The working folder still gives what was not copied."""
+
+    def __init__(self, path):
+        working, copy = _both(path)
+        if not os.path.isdir(copy):
+            raise ImportError("the snapshot does not have this folder")
+        super().__init__(working, *_LOADERS)
+        self.copy = FileFinder(copy, *_LOADERS)
+
+    def find_spec(self, fullname, target=None):
+        spec = self.copy.find_spec(fullname, target)
+        if not spec:
+            return super().find_spec(fullname, target)
+        if spec.submodule_search_locations:
+            spec.submodule_search_locations = [_both(each)[0] for each in spec.submodule_search_locations]
+        if isinstance(spec.loader, SourceFileLoader):
+            spec.origin = _both(spec.origin)[0]
+            spec.loader = _Loader(fullname, spec.origin)
+        return spec
+
+
+def _content(path):
+    if not os.path.isfile(path):
+        return None
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def _start_again_if_the_script_has_changed():
+    """Python opens the main script itself, where no finder has a say."""
+    copy = _both(getattr(sys, "argv", [""])[0])[1]
+    if os.path.isfile(copy) and _content(sys.argv[0]) != _content(copy):
+        words = _content("/proc/self/cmdline").split(b"\0")[:-1]
+        words[-len(sys.argv)] = copy
+        os.execv(sys.executable, words)
+
+
+_start_again_if_the_script_has_changed()
+sys.path_hooks.insert(0, _Finder)
+sys.path_importer_cache.clear()

@@ -1,0 +1,85 @@
+"""Signals, requeues and endings, on a real Slurm with a real image."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.slurm import UNCHECKED, as_if_forgotten, await_end, await_log, log_of, submitted
+
+pytestmark = pytest.mark.slow
+
+PROGRAMS = Path(__file__).with_name("programs")
+SAVER = ("python", "saver.py")
+
+
+@pytest.fixture(autouse=True)
+def _programs(me):
+    me.copy(PROGRAMS)
+
+
+@pytest.mark.parametrize(
+    ("how", "command", "signal", "ending"),
+    [
+        ([], (*SAVER, "0"), "SIGTERM", ("CANCELLED", 143)),
+        (["--signal=USR1"], (*SAVER, "5"), "SIGUSR1", ("FAILED", 5)),
+        (["--signal=USR1"], ("sh", "-c", "python saver.py 0; echo more"), "SIGUSR1", ("FAILED", 138)),
+        (["--batch", "--signal=USR1"], ("sh", "-c", "python saver.py 0 && exit 6"), "SIGUSR1", ("FAILED", 6)),
+    ],
+)
+def test_a_signal_reaches_the_program_once_and_its_image_stays_readable(me, how, command, signal, ending):
+    number = submitted(me, "--", *command)
+    await_log(me, number, "is ready")
+    me.shell("scancel", *how, number)
+    end = await_end(me, number)
+    assert re.findall(r"rank 0 (?:got )?(SIG\w+|saved)", log_of(me, number)) == [signal, "saved"]
+    assert (end["state"], end["exit_code"]) == ending
+    assert "exit code 0" not in log_of(me, number)
+
+
+def test_every_rank_saves_though_another_has_exited_with_an_error(me):
+    number = submitted(me, "--nodes=2", "--gpus=2", "--distributed", "--warn=30", "--", "saver.py", "9")
+    await_log(me, number, "is ready", 4)
+    me.shell("scancel", "--batch", "--signal=USR1", number)
+    assert await_end(me, number)["exit_code"] == 9
+    assert (log_of(me, number).count("got SIGUSR1"), log_of(me, number).count("saved")) == (4, 4)
+
+
+def test_training_reaches_its_last_step_through_two_requeues(me):
+    asked = ("--time=1", "--warn=40", "--requeue=3", "--wait", "--", "python", "resumable.py")
+    printed = me(*UNCHECKED, *asked, "requeued.pt").stdout
+    assert re.findall(r"starts run (\d)|saved at step (\d+)", printed) == [
+        *(("1", ""), ("", "10"), ("2", ""), ("", "20"), ("3", ""))
+    ]
+    assert me("run", "--image", "cpu", "--", "python", "resumable.py", "unbroken.pt").stdout in printed
+
+
+def test_the_limit_requeues_as_often_as_allowed_and_then_times_out(me):
+    number = submitted(me, "--time=10", "--warn=1", "--requeue=1", "--", *SAVER, "0")
+    await_log(me, number, "is ready")
+    # Slurm's shortest limit is a minute, so the job's end is moved forward.
+    me.shell("scontrol", "update", f"JobId={number}", "EndTime=now+2")
+    await_log(me, number, "is ready", 2)
+    me.shell("scancel", "--batch", "--signal=USR1", number)
+    assert f"job {number}: TIMEOUT" in me("logs", number, "--follow").stderr
+    assert re.findall(r"0 got (\w+)\n(?:.*\n)*?rank 0 saved", log_of(me, number)) == ["SIGTERM", "SIGUSR1"]
+    assert log_of(me, number).count("got SIGTERM") == 1
+    assert as_if_forgotten(me, number)["exit_code"] == 124
+
+
+def test_preemption_requeues_and_cancelling_does_not(me):
+    number = submitted(me, "--partition=spare", "--gpus=4", "--requeue=5", "--", *SAVER, "0")
+    await_log(me, number, "is ready")
+    me.shell("sbatch", "--nodelist=n2", "--gres=gpu:4", "--output=/dev/null", "--wrap=true")
+    await_log(me, number, "is ready", 2)
+    me("jobs", "--cancel", number)
+    await_log(me, number, "was stopped: CANCELLED")
+    assert as_if_forgotten(me, number)["state"] == await_end(me, number)["state"] == "CANCELLED"
+    assert log_of(me, number).count("saved") == 2
+
+
+@pytest.mark.parametrize(("command", "code"), [("exit 0", 0), ("exit 3", 3), ("kill -9 $$", 137)])
+def test_a_job_that_ends_by_itself_is_not_requeued(me, command, code):
+    said = me(*UNCHECKED, "--requeue=2", "--wait", "--", "sh", "-c", command, code=code)
+    assert said.stdout.count("starts run") == 1
+    assert ("when memory runs out" in said.stderr) == (code == 137)
