@@ -17,6 +17,7 @@ from torchkiln.results.intervals import (
     verdict,
     was_disturbed,
 )
+from torchkiln.results.matching import matched_ratio
 from torchkiln.results.model import Measurement, Result
 
 
@@ -87,7 +88,8 @@ def _row(old: Result, new: Result, title: str, history: Sequence[Result]) -> Row
     # The reference runs on the CPU, so for a GPU only earlier runs tell how the machine varies.
     on_cpu = {a.device, b.device} <= {"cpu", "host"} and not side_by_side(a, b)
     machine = machine_ratio(old, new) if on_cpu else None
-    value, interval = ratio(a, b, machine, 0 if machine else earlier_spread(old, new, title, history))
+    matched = matched_ratio(a, b) if machine else None
+    value, interval = matched or ratio(a, b, machine, 0 if machine else earlier_spread(old, new, title, history))
     return row.model_copy(
         update={"ratio": value, "machine": machine, "interval": interval, "verdict": verdict(interval)}
     )
