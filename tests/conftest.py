@@ -1,13 +1,14 @@
 import os
 import shutil
 import socket
+import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from tests.support.containers import RICH, busybox_layer, running_dockerd, running_registry
+from tests.support.containers import RICH, busybox_layer, require, running_dockerd, running_registry
 from tests.support.fuzzing import FUZZ
 from tests.support.server import Server
 from tests.support.slurm import running_slurm
@@ -37,8 +38,9 @@ def pytest_collection_modifyitems(items):
         if {"slurm", "registry", "dockerd"} & set(item.fixturenames):
             item.add_marker(pytest.mark.thorough)
         # A file's tests run in one process, and so do all those that share a costly image.
-        shared = {"me", "real"} & set(item.fixturenames)
-        item.add_marker(pytest.mark.xdist_group(min(shared) if shared else item.nodeid.partition("::")[0]))
+        group = "real" if "real" in item.fixturenames else item.nodeid.partition("::")[0]
+        on_the_cluster = group.startswith("tests/cluster/") and "me" in item.fixturenames
+        item.add_marker(pytest.mark.xdist_group("cluster" if on_the_cluster else group))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -134,6 +136,19 @@ def registry(tmp_path_factory):
 def dockerd(tmp_path_factory):
     with running_dockerd(tmp_path_factory.mktemp("docker")) as host:
         yield host
+
+
+@pytest.fixture
+def podman(tmp_path):
+    """The variables of a podman that has a store of its own."""
+    require("podman", "crun")
+    store = tmp_path / "podman"
+    (tmp_path / "storage.conf").write_text(f'[storage]\ndriver="overlay"\ngraphroot="{store}"\nrunroot="{store}/run"\n')
+    with tempfile.TemporaryDirectory() as state:
+        (tmp_path / "containers.conf").write_text(f'[engine]\ntmp_dir="{state}"\nevents_logger="none"\n')
+        yield {"CONTAINERS_STORAGE_CONF": f"{tmp_path}/storage.conf", "CONTAINERS_CONF": f"{tmp_path}/containers.conf"}
+    subprocess.run(["umount", "--lazy", store / "overlay"], capture_output=True)
+    shutil.rmtree(store, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

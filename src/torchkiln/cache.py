@@ -22,6 +22,7 @@ class Bucket(Enum):
     LAYERS = "layers", "packed packages", r"\.?[0-9a-f]{64}\.layer.*"
     WHEELS = "wheels", "packages built from source", r"[0-9a-f]{64}"
     BASES = "bases", "base images", r"[0-9a-f]{24}\.sif|[0-9a-f]{64}\.json"
+    UNPACKED = "unpacked", "unpacked OCI archives", r"[0-9a-f]{24}"
     GIT = "git", "git checkouts", r"[0-9a-f]{16}"
     PROVIDES = "provides", "package listings", r"[0-9a-f]{64}\.json"
     TOOL_CACHES = "tool-caches", "the tools' caches", r".+"

@@ -14,7 +14,7 @@ from torchkiln.waiting import waiting_for
 
 CHUNK = 1 << 20
 # These match what torchkiln writes into a folder that the user had already.
-BUILD_FILES = ("/builds/", "/export/", "/*.sif", "/*.env", "/*.docker", "/.*.json")
+BUILD_FILES = ("/builds/", "/export/", "/*.sif", "/*.sqsh", "/*.oci.tar", "/*.env", "/*.docker", "/.*.json")
 LOG_FILES = ("/.jobs/", "/*-[0-9]*.log*", "/*-[0-9]*.sh", "/build-*.log")
 RESULT_FILES = ("/.torchkiln", "/*-????????T?????????-*.json", "/report.html")
 

@@ -36,7 +36,7 @@ class LockRequest:
 @dataclass(frozen=True, kw_only=True)
 class BuildRequest:
     lock: LockRequest = field(default_factory=LockRequest)
-    format: str = _flag("sif, docker, or env for a cluster with no container runtime.", "sif")
+    format: str = _flag("sif, sqsh (enroot), oci (podman), docker, or env (no runtime). The default is the site's.", "")
     base: str = _flag(
         "Build on a registry image, a SIF, an archive or a Dockerfile. It is kept until you give none.", ""
     )

@@ -34,6 +34,7 @@ Gpus = dict[Line, Annotated[str, Field(pattern=r"^(sm_\d+|gfx\w+|)$")]]
 """This maps each type, as Slurm names it, to its architecture where that is known."""
 
 _TABLES_OF_NAMES = ("partitions", "qos", "env", "variables", "sbatch", "gpu_aliases", "gpu_constraints")
+_FORMATS = {"enroot": "sqsh", "pyxis": "sqsh", "podman": "oci", "podman-hpc": "oci", "env": "env"}
 # With no internet, these libraries would wait for it for minutes, on GPUs that are paid for.
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline"}
 
@@ -71,6 +72,7 @@ class Network(_Strict):
 
     modules: tuple[Line, ...] = ()
     binds: tuple[Line, ...] = ()
+    runtime_options: tuple[Line, ...] = ()
     env: dict[Variable, Line] = Field(default_factory=dict)
 
 
@@ -85,7 +87,7 @@ class Site(_Strict):
     paths: tuple[Line, ...] = ()
     """The site is also known by any of these files or folders."""
     platform: Literal["linux-x86_64", "linux-aarch64", ""] = ""
-    runtime: Literal["auto", "apptainer", "singularity", "env"] = "auto"
+    runtime: Literal["auto", "apptainer", "singularity", "enroot", "pyxis", "podman", "podman-hpc", "env"] = "auto"
     runtime_options: tuple[Line, ...] = ()
     gpu_flag: bool = True
     zstd: bool = False
@@ -127,6 +129,11 @@ class Site(_Strict):
     qos: dict[Line, Partition] = Field(default_factory=dict)
     """What a quality of service sets takes the place of the partition's own value."""
 
+    @property
+    def format(self) -> str:
+        """`build` makes this for the site's runtime."""
+        return _FORMATS.get(self.runtime, "sif")
+
     def limits(self, partition: str, qos: str = "") -> Partition:
         own, over = self.partitions.get(partition) or Partition(), self.qos.get(qos) or Partition()
         return own.model_copy(update={key: getattr(over, key) for key in over.model_fields_set})
@@ -139,10 +146,8 @@ class Site(_Strict):
     def for_a_job(self, nodes: int) -> "Site":
         """Return the profile as it holds on the compute nodes."""
         network = self.network if nodes > 1 else Network()
-        env = (_OFFLINE if self.offline else {}) | network.env | self.env
-        return self.model_copy(
-            update={"modules": self.modules + network.modules, "binds": self.binds + network.binds, "env": env}
-        )
+        longer = {key: getattr(self, key) + getattr(network, key) for key in ("modules", "binds", "runtime_options")}
+        return self.model_copy(update={**longer, "env": (_OFFLINE if self.offline else {}) | network.env | self.env})
 
     def gpus_in(self, partition: str) -> dict[str, str] | None:
         """Return a partition's GPU types, or None where the profile does not say."""

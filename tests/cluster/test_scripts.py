@@ -15,11 +15,12 @@ from torchkiln.cluster.allocation import ResourceRequest
 from torchkiln.cluster.script import Work
 from torchkiln.flavors import Variant
 from torchkiln.image.manifest import Manifest, TorchBuild
-from torchkiln.image.outputs.sif import SifImage
+from torchkiln.image.store import OUTPUTS, store_path
 from torchkiln.request import AllocationRequest
 from torchkiln.runtime import apptainer
 from torchkiln.runtime.bash import quote
 from torchkiln.settings import load_settings
+from torchkiln.sites import find_site
 from torchkiln.workflows.jobs import plan_job
 
 GOLDEN = Path(__file__).with_name("golden")
@@ -40,6 +41,8 @@ JOBS = {
         ResourceRequest(account="a", seconds=86400, warn=120, requeue=3, array="0-1"),
         Work("line", ("python a.py", "python b.py")),
     ),
+    "perlmutter": ("cu128", ResourceRequest(gpus=4, nodes=2, account="m1_g"), Work("distributed", TRAIN[1:])),
+    "alps": ("cu128", ResourceRequest(gpus=4, account="a", tasks_per_node=0), Work("command", TRAIN)),
     "generic": (
         "cu121",
         ResourceRequest(extra=(("--comment", 'a "b" #c'), ("-C", "a100"))),
@@ -48,10 +51,11 @@ JOBS = {
 }
 
 
-def image(variant):
+def image(variant, site):
     torch = TorchBuild(version="2.8.0", cuda=Variant(variant).cuda, hip=Variant(variant).rocm)
-    fields = {"name": variant, "kind": "sif", "variant": variant, "torch": torch, "compress": "gzip", "id": "0"}
-    return SifImage(Path(f"/project/out/builds/{variant}-0.sif"), Manifest.model_construct(**fields, packages={}))
+    fields = {"name": variant, "kind": site.format, "variant": variant, "torch": torch, "compress": "gzip", "id": "0"}
+    manifest = Manifest.model_construct(**fields, packages={}, platform=site.platform or "linux-x86_64")
+    return OUTPUTS[site.format](store_path(Path("/project/out"), variant, site.format, "0"), manifest)
 
 
 @pytest.mark.parametrize("site", JOBS)
@@ -65,7 +69,8 @@ def test_a_sites_script(project, monkeypatch, site):
     root = Path("/project")
     project = replace(project, root=root, settings=load_settings(root, {"TORCHKILN_CACHE": "/cache"}))
     variant, resources, work = JOBS[site]
-    script = plan_job(project, AllocationRequest(site=site), [image(variant)], resources, work).script
+    images = [image(variant, find_site(project, site))]
+    script = plan_job(project, AllocationRequest(site=site), images, resources, work).script
     if os.environ.get("UPDATE_GOLDEN"):
         (GOLDEN / f"{site}.sh").write_text(script)
     assert script == (GOLDEN / f"{site}.sh").read_text()

@@ -1,14 +1,17 @@
 """One lock gives the same package files in every output, and each is made from the same cached layers."""
 
+import base64
 import json
 import re
 import shutil
 
 import pytest
 
+from tests.support.containers import require, running_registry
 from tests.support.server import Server
 from tests.support.user import User
 from tests.support.wheels import wheel
+from torchkiln.files import sha256_file
 
 pytestmark = pytest.mark.slow
 
@@ -38,16 +41,17 @@ def me(tmp_path_factory, torch_index):
 
 
 def agrees_with_the_sif(me, kind, **env):
+    """Return verify's verdict on the new output."""
     said = me(*BUILD, "--format", kind, **env).stderr
     reused, total = re.search(r"(\d+) of (\d+) packages are packed already", said).groups()
     assert int(total) - int(reused) <= 1  # torchkiln's own files differ by output
     assert json.loads(me.python(f"cpu:{kind}", DIGESTS, **env)) == json.loads(me.python("cpu", DIGESTS))
     assert me.python(f"cpu:{kind}", "import shared; print(shared.OWNER)", **env) == "second"
-    return me.json("verify", f"cpu:{kind}", **env)["same"]
+    return me.json("verify", f"cpu:{kind}", **env)
 
 
 def test_a_plain_environment(me):
-    assert agrees_with_the_sif(me, "env")
+    assert agrees_with_the_sif(me, "env")["same"]
     prefix = (me.folder / "out/cpu.env").resolve()
     # These come from a text file, from a binary, from a wheel's script and from a conda package's.
     code = "import ssl, sysconfig as s; print(s.get_config_var('prefix'), ssl.get_default_verify_paths()[3])"
@@ -63,7 +67,72 @@ def test_a_plain_environment(me):
 
 
 def test_a_docker_image(me, dockerd):
-    assert agrees_with_the_sif(me, "docker", DOCKER_HOST=dockerd)
+    assert agrees_with_the_sif(me, "docker", DOCKER_HOST=dockerd)["same"]
+
+
+def test_a_squashfs_for_enroot(me, toolchain):
+    assert agrees_with_the_sif(me, "sqsh")["same"]
+    image = me.folder / "out/cpu.sqsh"
+    variables = me.shell(toolchain / "unsquashfs", "-cat", image, "etc/environment").stdout
+    assert re.fullmatch(r"PATH=/opt/env/bin:\S+\n(\w+=\S+\n)+", variables)
+    # This is how enroot starts a command.
+    start = ("env", "-i", *variables.split(), "sh", "/etc/rc", "printenv", "CONDA_PREFIX")
+    assert me("run", "--image", "cpu:sqsh", "--", *start).stdout == "/opt/env\n"
+    script = me("submit", "--image", "cpu:sqsh", "--script-only", "--", "true", TORCHKILN_RUNTIME="enroot").stdout
+    assert "--container-image=" in script
+    assert "apptainer" not in script
+
+
+def test_an_oci_archive_has_the_same_bytes_each_time(me):
+    verdict = agrees_with_the_sif(me, "oci")
+    assert (verdict["method"], verdict["sha256"]) == ("bytes", sha256_file(me.folder / "out/cpu.oci.tar"))
+    cut = me.folder / "cut.oci.tar"
+    cut.write_bytes((me.folder / "out/cpu.oci.tar").read_bytes()[:-50_000])
+    assert "is not an image" in me("inspect", cut, code=2).stderr
+
+
+def test_podman_and_docker_start_the_archive(me, podman, dockerd, slurm):
+    me(*BUILD, "--format", "oci")
+    code = "import os, shared; print(shared.OWNER, os.getcwd(), os.environ['MINE'], os.environ.get('PYTHONPATH'))"
+    env = podman | {"MINE": "a b", "PYTHONPATH": "/host", "SLURM_CONF": slurm}
+    expected = f"second {me.folder} a b None"
+    assert me.python("cpu:oci", code, TORCHKILN_RUNTIME="podman", **env) == expected
+    job = me("submit", "--image", "cpu:oci", "--no-check", "--wait", "--", "python", "-c", code, **env)
+    assert expected in job.stdout
+    docker = ("docker", "--host", dockerd)
+    tag = me.shell(*docker, "load", "--quiet", "--input", "out/cpu.oci.tar").stdout.split()[-1]
+    assert me.shell(*docker, "run", "--rm", "--network=none", tag, "printenv", "CONDA_PREFIX").stdout == "/opt/env\n"
+
+
+def test_a_second_push_sends_only_what_has_changed(me, registry):
+    require("skopeo")
+    me(*BUILD, "--format", "oci")
+    first = me.json("push", "cpu:oci", f"{registry.host}/mine:1")
+    assert first["sent_bytes"] == first["bytes"]
+    me.write("more.yml", (me.folder / "environment.yml").read_text().replace("tqdm", "tqdm, six"))
+    me(*BUILD, "--format", "oci", "--spec", "more.yml", "--name", "more")
+    second = me.json("push", "more:oci", f"{registry.host}/mine:2")
+    assert 0 < second["sent_bytes"] < 0.05 * second["bytes"]
+    assert second["digest"] in me.shell("skopeo", "inspect", "oci-archive:out/more.oci.tar").stdout
+    me.shell("skopeo", "copy", "--src-tls-verify=false", f"docker://{second['reference']}", "dir:pulled")
+
+
+@pytest.mark.thorough
+def test_a_sif_is_pushed_with_the_users_login(me, toolchain, tmp_path):
+    with running_registry(tmp_path, with_login=True) as registry:
+        name, home = f"{registry.host}/sif:1", {"HOME": str(tmp_path), "DOCKER_CONFIG": str(tmp_path / "none")}
+        assert "podman login" in me("push", "cpu", name, code=3, **home).stderr
+        login = {"auths": {registry.host: {"auth": base64.b64encode(b"me:secret").decode()}}}
+        me.write(tmp_path / ".apptainer/docker-config.json", json.dumps(login))
+        pushed = me.json("push", "cpu", name, **home)["reference"]
+        authfile = f"--authfile={tmp_path}/.apptainer/docker-config.json"
+        me.shell(toolchain / "apptainer", "pull", "--disable-cache", "--no-https", authfile, tmp_path / "a.sif", pushed)
+    assert sha256_file(tmp_path / "a.sif") == sha256_file(me.folder / "out/cpu.sif")
+
+
+def test_a_sites_runtime_decides_the_format(me):
+    for site, path in {"perlmutter": "out/cpu.oci.tar", "lumi": "out/cpu.sif"}.items():
+        assert me.json(*BUILD, "--site", site, "--dry-run")["builds"][0]["path"] == path
 
 
 def test_a_file_that_is_bound_over_the_images_wins_over_its_bytecode(me):

@@ -159,11 +159,16 @@ def serving(argv, folder, family, address):
 
 
 @contextmanager
-def running_registry(folder):
+def running_registry(folder, *, with_login=False):
     require("docker-registry")
     address = free_address()
     host = f"127.0.0.1:{address[1]}"
     config = {"version": "0.1", "storage": {"filesystem": {"rootdirectory": str(folder)}}, "http": {"addr": host}}
+    if with_login:
+        require("perl")
+        hashing = ["perl", "-e", 'print crypt("secret", q($2b$04$) . "." x 22)']
+        (folder / "users").write_text(f"me:{subprocess.check_output(hashing, text=True)}\n")
+        config["auth"] = {"htpasswd": {"realm": "test", "path": str(folder / "users")}}
     (folder / "config.yml").write_text(json.dumps(config))
     with serving(["docker-registry", "serve", folder / "config.yml"], folder, socket.AF_INET, address):
         yield Registry(host)

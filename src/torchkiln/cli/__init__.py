@@ -5,7 +5,20 @@ Each command imports its workflow when it runs, which keeps `--help` quick.
 
 from invoke import Collection
 
-from torchkiln.cli.commands import bench, build, clean, compare, convert, init, inspect, lock, packages, run, submit
+from torchkiln.cli.commands import (
+    bench,
+    build,
+    clean,
+    compare,
+    convert,
+    init,
+    inspect,
+    lock,
+    packages,
+    push,
+    run,
+    submit,
+)
 
 __all__ = ["collection"]
 
@@ -15,6 +28,13 @@ GROUPS = {
     "Work in it": (run.run, run.wrap, run.kernel, bench.doctor),
     "Work on a cluster": (submit.submit, submit.jobs, submit.logs, run.shell, init.download, bench.fit),
     "Time it": (bench.bench, compare.compare, compare.report),
-    "Hand it over, or tidy up": (inspect.inspect, inspect.verify, convert.export, convert.convert, clean.clean),
+    "Hand it over, or tidy up": (
+        push.push,
+        inspect.inspect,
+        inspect.verify,
+        convert.export,
+        convert.convert,
+        clean.clean,
+    ),
 }
 collection = Collection(*(command for commands in GROUPS.values() for command in commands))

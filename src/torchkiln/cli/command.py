@@ -32,7 +32,7 @@ Body = Callable[..., int | None]
 _COMMON_HELP = {
     "json": "Print the result as JSON.",
     "dry_run": "Say what would be done, and change nothing.",
-    "image": "A SIF's path, or a build's name: F, F:env, F:docker or F~1. The default is the setting, or the only one.",
+    "image": "An image's path, or a build's name: F, F:FORMAT or F~1. The default is the setting, or the only one.",
     "bind": "Show a folder in the container: /data, /far/away:/far or /data:/data:ro; may be repeated.",
     "env": "NAME=VALUE for the program; may be repeated.",
     "site": "The cluster's profile: a shipped one, such as lumi or perlmutter, or generic, or your own.",

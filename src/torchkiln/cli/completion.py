@@ -14,7 +14,7 @@ from torchkiln.reporter import Reporter
 from torchkiln.settings import COMPRESSIONS, SOURCES, load_settings
 from torchkiln.sites import load_sites
 
-_TAKE_IMAGES = ("inspect", "verify", "diff", "compare")
+_TAKE_IMAGES = ("inspect", "verify", "diff", "compare", "push")
 
 
 def values_after(words: Sequence[str]) -> list[str] | None:

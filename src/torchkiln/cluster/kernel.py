@@ -18,8 +18,8 @@ _LAUNCHER = "launch.sh"
 
 def kernel_folder(project: Project, image: Image, name: str) -> Path:
     """Return where Jupyter looks for the kernel. Refuse what cannot work, and a kernel that is not ours."""
-    if image.tag:
-        raise InputError("a Docker image cannot be a kernel", "build it with --format sif")
+    if image.tag or (image.manifest and image.manifest.kind == "oci"):
+        raise InputError("a Docker or OCI image cannot be a kernel", "build it with --format sif")
     if image.manifest and "ipykernel" not in image.manifest.packages:
         raise InputError(f"{project.label(image.path)} has no ipykernel", "add ipykernel to the spec, and build again")
     if name and not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):

@@ -1,7 +1,7 @@
 """Batch scripts that a person can read, keep and edit. These are pure functions; the text is in templates/."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchkiln.cluster.allocation import Allocation
@@ -33,6 +33,8 @@ class JobPlan:
     container: ContainerSpec
     runtime: bash.NodeRuntime
     images: tuple[Path, ...]
+    tags: dict[Path, str] = field(default_factory=dict)
+    """podman knows the images by these names."""
     work: Work
     doctor: tuple[str, ...]
     """The doctor checks this device in each image before the work starts."""
@@ -64,7 +66,7 @@ class JobPlan:
             records=self.logs / RECORDS,
             origin=self._origin,
             work_options=work_options + ([f"--mpi={self.work.mpi}"] if self.work.mpi else []),
-            **{name: getattr(self, name) for name in ("name", "logs", "images", "work", "doctor", "snapshot")},
+            **{name: getattr(self, name) for name in ("name", "logs", "images", "tags", "work", "doctor", "snapshot")},
         )
 
     @property

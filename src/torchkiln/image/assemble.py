@@ -166,6 +166,7 @@ def _records(plan: BuildPlan, tree: Tree, manifest: Manifest) -> dict[str, bytes
         f"{RECORDS}/{SBOM_FILE}": render_sbom(manifest, plan.lock, base),
         f"{RECORDS}/{INPUTS_FILE}": plan.inputs.to_json(),
     }
+    texts |= plan.output.own_records(manifest)
     if plan.output.has_base:
         labels = json.loads(tree.read(".singularity.d/labels.json") or "{}") | manifest.labels
         texts[".singularity.d/labels.json"] = json.dumps(labels, indent=2) + "\n"

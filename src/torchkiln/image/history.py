@@ -13,6 +13,12 @@ class _History(Record):
     """These are file names under builds/, the newest first."""
 
 
+def split_name(path: Path) -> tuple[str, str]:
+    """Return an image's file name without its suffix, and the suffix."""
+    suffix = ".oci.tar" if path.name.endswith(".oci.tar") else path.suffix
+    return path.name.removesuffix(suffix), suffix
+
+
 def note_current(short_name: Path, stored: Path) -> None:
     names = tuple(dict.fromkeys(path.name for path in (stored, *kept_builds(short_name))))
     write_atomic(_file(short_name), _History(builds=names).to_json())
@@ -23,7 +29,8 @@ def kept_builds(short_name: Path) -> list[Path]:
     recorded: tuple[str, ...] = ()
     with suppress(InputError):
         recorded = read_record(_History, _file(short_name), "", "").builds
-    kept = (short_name.parent / "builds").glob(f"{short_name.stem}-{'[0-9a-f]' * 12}{short_name.suffix}")
+    name, suffix = split_name(short_name)
+    kept = (short_name.parent / "builds").glob(f"{name}-{'[0-9a-f]' * 12}{suffix}")
 
     def rank(path: Path) -> tuple[bool, int, float]:
         is_current = short_name.exists() and short_name.samefile(path)

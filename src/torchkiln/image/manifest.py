@@ -121,6 +121,11 @@ class Manifest(Record):
         return f"torchkiln build --flavor {self.flavor}{options}"
 
     @property
+    def tag(self) -> str:
+        """Docker and podman know the image by this name."""
+        return f"torchkiln/{re.sub('[^a-z0-9]+', '-', self.name.lower()).strip('-')}:{self.id}"
+
+    @property
     def labels(self) -> dict[str, str]:
         labels = {key: getattr(self, key) for key in ("name", "id", "variant", "source", "python")}
         labels |= {"torch": self.torch.version, "version": self.torchkiln}

@@ -2,21 +2,26 @@
 
 import os
 import re
+import tarfile
 from dataclasses import replace
 from pathlib import Path
 
 from torchkiln.errors import InputError, UsageError, suggest
 from torchkiln.image.formats import sif
-from torchkiln.image.history import kept_builds, note_current
+from torchkiln.image.history import kept_builds, note_current, split_name
 from torchkiln.image.manifest import MANIFEST_FILE, SHARE
 from torchkiln.image.outputs.docker import FOREIGN, DockerImage
 from torchkiln.image.outputs.env import PlainEnvironment
 from torchkiln.image.outputs.image import Image
+from torchkiln.image.outputs.oci import OciArchive
 from torchkiln.image.outputs.sif import SifImage
+from torchkiln.image.outputs.sqsh import SqshImage, is_squashfs
 from torchkiln.project import Project
 from torchkiln.settings import FILE_NAME
 
-OUTPUTS: dict[str, type[Image]] = {output.kind: output for output in (SifImage, DockerImage, PlainEnvironment)}
+OUTPUTS: dict[str, type[Image]] = {
+    output.kind: output for output in (SifImage, SqshImage, OciArchive, DockerImage, PlainEnvironment)
+}
 BUILD_NAME = re.compile(r"([\w.-]+)(?::(\w+))?(?:~(\d+))?")
 """This matches a name, its format, and how many builds to go back."""
 
@@ -26,12 +31,21 @@ def reference(name: str, kind: str) -> str:
     return name if kind == "sif" else f"{name}:{kind}"
 
 
+def suffix_of(kind: str) -> str:
+    return ".oci.tar" if kind == "oci" else f".{kind}"
+
+
 def current_path(project: Project, name: str, kind: str) -> Path:
-    return project.settings.out_dir / f"{name}.{kind}"
+    return project.settings.out_dir / f"{name}{suffix_of(kind)}"
+
+
+def usual_kind(project: Project, name: str) -> str:
+    """Return the format that a bare name stands for: the SIF, or else the one that a site without Apptainer builds."""
+    return next((kind for kind in ("sif", "sqsh", "oci") if current_path(project, name, kind).exists()), "sif")
 
 
 def store_path(out_dir: Path, name: str, kind: str, build_id: str) -> Path:
-    return out_dir / "builds" / f"{name}-{build_id}.{kind}"
+    return out_dir / "builds" / f"{name}-{build_id}{suffix_of(kind)}"
 
 
 def resolve_store_path(project: Project, image: Image) -> Path:
@@ -47,13 +61,18 @@ def resolve_store_path(project: Project, image: Image) -> Path:
 def open_image(path: Path) -> Image:
     if (path / SHARE).is_dir():
         return PlainEnvironment.open(path)
-    return (DockerImage if path.suffix == ".docker" and path.is_file() else SifImage).open(path)
+    if not path.is_file() or sif.is_sif(path):
+        return SifImage.open(path)
+    if path.suffix == ".docker":
+        return DockerImage.open(path)
+    return (SqshImage if is_squashfs(path) else OciArchive if tarfile.is_tarfile(path) else SifImage).open(path)
 
 
 def build_names(project: Project) -> list[str]:
     """Return the current builds, as they are named on the command line."""
-    paths = sorted(project.settings.out_dir.glob("[!.]*.*"))
-    return [reference(path.stem, path.suffix[1:]) for path in paths if path.suffix[1:] in OUTPUTS]
+    kinds = {suffix_of(kind): kind for kind in OUTPUTS}
+    names = map(split_name, sorted(project.settings.out_dir.glob("[!.]*.*")))
+    return [reference(name, kinds[suffix]) for name, suffix in names if suffix in kinds]
 
 
 def default_image(project: Project) -> str:
@@ -65,7 +84,7 @@ def default_image(project: Project) -> str:
 
 
 def find_image(project: Project, argument: str) -> Image:
-    """Open the image that an argument names. That is a path, or a build's name: F, F:env, F:docker or F~1."""
+    """Open the image that an argument names. That is a path, or a build's name: F, F:FORMAT or F~1."""
     if not (argument := argument or default_image(project)):
         known = build_names(project)
         choose = f"add --image with one of {', '.join(known)}, or set image in {FILE_NAME}"
@@ -80,15 +99,17 @@ def find_image(project: Project, argument: str) -> Image:
         hint = suggest(argument, known) if known else "build one: torchkiln build --flavor cpu"
         raise InputError(f"there is no image {argument!r}", hint)
     image = open_image(path)
-    if not (image.manifest or (sif.is_sif(path) if path.is_file() else (path / ".singularity.d").is_dir())):
-        raise InputError(f"{project.label(path)} is not an image", "name a SIF file, or a build such as cpu")
+    is_foreign = sif.is_sif(path) or is_squashfs(path) if path.is_file() else (path / ".singularity.d").is_dir()
+    if not (image.manifest or is_foreign):
+        hint = "name a SIF, a .sqsh file, or a build such as cpu; an OCI archive must be whole, and torchkiln's own"
+        raise InputError(f"{project.label(path)} is not an image", hint)
     return image
 
 
 def _named_build(project: Project, argument: str) -> Path | None:
     if not (found := BUILD_NAME.fullmatch(argument)):
         return None
-    current, back = current_path(project, found[1], found[2] or "sif"), int(found[3] or 0)
+    current, back = current_path(project, found[1], found[2] or usual_kind(project, found[1])), int(found[3] or 0)
     if not (back and current.exists()):
         return current if current.exists() else None
     if back >= len(kept := kept_builds(current)):
@@ -101,7 +122,10 @@ def _named_build(project: Project, argument: str) -> Path | None:
 
 def refuse_foreign_file(project: Project, path: Path) -> None:
     ours = path.is_symlink() and path.readlink().parts[0] == "builds"
-    if os.path.lexists(path) and not ours and not (path.is_file() and sif.has_item(path, MANIFEST_FILE)):
+    if path.is_file() and not ours:
+        ours = sif.has_item(path, MANIFEST_FILE) or any(each.samefile(path) for each in kept_builds(path))
+        ours = ours or any(output(path).read_record(MANIFEST_FILE) for output in (SqshImage, OciArchive))
+    if os.path.lexists(path) and not ours:
         hint = "move it, give the build another --name, or set out_dir in torchkiln.toml"
         raise InputError(f"{project.label(path)} is in the way, and torchkiln did not build it", hint)
 

@@ -102,6 +102,16 @@ class Http:
         except (requests.RequestException, ValueError) as error:
             raise no_answer(url, explain(error)) from error
 
+    def send(self, method: str, url: str, headers: Mapping[str, str], body: Any = None) -> requests.Response:
+        """Return the response to any other request, whatever its status. It is not retried, as a body is read once."""
+        given = {name: value for name, value in headers.items() if value}
+        try:
+            with self._session(Retry(0)) as session:
+                verify = self.mirrors.ca_bundle or True
+                return session.request(method, url, headers=given, data=body, timeout=(12, 600), verify=verify)
+        except (requests.RequestException, ValueError) as error:
+            raise no_answer(url, explain(error)) from error
+
     def head(self, url: str) -> Mapping[str, str]:
         """Return a file's headers, or none if the server does not give them. A download will find out why."""
         with suppress(requests.RequestException, ValueError), waiting_for(f"{host_of(url)} to answer"):

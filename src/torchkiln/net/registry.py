@@ -4,7 +4,9 @@ import base64
 import hashlib
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
@@ -64,7 +66,7 @@ class RemoteImage:
 
 
 def describe(http: Http, reference: Reference, platform: Platform) -> RemoteImage:
-    registry = _Registry(http, reference)
+    registry = Registry(http, reference)
     top = registry.get(f"manifests/{reference.digest or reference.tag or 'latest'}")
     try:
         manifest = top.json()
@@ -77,21 +79,21 @@ def describe(http: Http, reference: Reference, platform: Platform) -> RemoteImag
     return RemoteImage(f"sha256:{hashlib.sha256(top.content).hexdigest()}", image.get("config") or {})
 
 
-class _Registry:
+class Registry:
     def __init__(self, http: Http, reference: Reference) -> None:
         on_hub = reference.host in ("", "docker.io", "index.docker.io")
         host = "registry-1.docker.io" if on_hub else reference.host
         repository = (
             f"library/{reference.repository}" if on_hub and "/" not in reference.repository else reference.repository
         )
-        self._base = f"{'http' if reference.is_plain_http else 'https'}://{host}/v2/{repository}"
-        self._http, self._reference, self._authorization = http, reference, ""
+        self.base = f"{'http' if reference.is_plain_http else 'https'}://{host}/v2/{repository}"
+        self._http, self._reference, self.authorization = http, reference, ""
 
     def get(self, path: str) -> requests.Response:
         try:
             response = self._ask(path)
-            if response.status_code == 401 and not self._authorization:
-                self._authorization = self._log_in(response.headers.get("WWW-Authenticate", ""))
+            if response.status_code == 401 and not self.authorization:
+                self.authorization = self.log_in(response.headers.get("WWW-Authenticate", ""))
                 response = self._ask(path)
         except Unavailable as error:
             raise Unavailable(f"cannot look up {self._reference}: {error.message}", _HINT) from error
@@ -101,10 +103,10 @@ class _Registry:
 
     def _ask(self, path: str) -> requests.Response:
         return self._http.get(
-            f"{self._base}/{path}", fail_fast=True, headers={"Accept": _MANIFESTS, "Authorization": self._authorization}
+            f"{self.base}/{path}", fail_fast=True, headers={"Accept": _MANIFESTS, "Authorization": self.authorization}
         )
 
-    def _log_in(self, challenge: str) -> str:
+    def log_in(self, challenge: str) -> str:
         basic = self._basic_login()
         fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
         if not challenge.lower().startswith("bearer") or "realm" not in fields:
@@ -119,10 +121,21 @@ class _Registry:
         from docker import auth, errors
 
         login = [os.environ.get(f"APPTAINER_DOCKER_{part}") for part in ("USERNAME", "PASSWORD")]
-        if not all(login):
-            try:
-                stored = auth.load_config().resolve_authconfig(self._reference.host or None) or {}
-            except errors.DockerException:  # a credential helper that is not installed here
-                stored = {}
-            login = [stored.get(key) or stored.get(key.title()) for key in ("username", "password")]
+        for file in _login_files():
+            if all(login):
+                break
+            with suppress(errors.DockerException):  # a credential helper that is not installed here
+                stored = auth.load_config(file).resolve_authconfig(self._reference.host or None) or {}
+                login = [stored.get(key) or stored.get(key.title()) for key in ("username", "password")]
         return f"Basic {base64.b64encode(f'{login[0]}:{login[1]}'.encode()).decode()}" if all(login) else ""
+
+
+def _login_files() -> list[str | None]:
+    """Return where `login` of podman, Docker (None) and Apptainer has left its credentials."""
+    named = os.environ.get("REGISTRY_AUTH_FILE")
+    runtime = os.environ.get("XDG_RUNTIME_DIR")
+    podman = f"{runtime}/containers/auth.json" if runtime else f"/run/containers/{os.getuid()}/auth.json"
+    at_home = (".config/containers/auth.json", ".apptainer/docker-config.json", ".singularity/docker-config.json")
+    files = [named, podman, *(str(Path.home() / name) for name in at_home)]
+    found = [file for file in files if file and os.access(file, os.R_OK)]
+    return [*found[: bool(named)], None, *found]

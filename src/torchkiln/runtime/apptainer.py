@@ -47,7 +47,8 @@ class Mode:
 def exec_options(spec: ContainerSpec, mode: tuple[str, ...]) -> list[str]:
     """Return the options of `exec`, short of the mounts."""
     gpu_flags = GPU_FLAGS[spec.gpu] if spec.site.gpu_flag else []
-    return list(dict.fromkeys([*mode, *spec.site.runtime_options, *gpu_flags]))
+    own = spec.site.runtime_options if spec.site.format == "sif" else ()  # else they are another runtime's
+    return list(dict.fromkeys([*mode, *own, *gpu_flags]))
 
 
 @contextmanager
@@ -67,8 +68,13 @@ def launcher(project: Project, spec: ContainerSpec, offline: bool) -> Iterator[A
         )
 
 
+def chosen_runtime(project: Project) -> str:
+    """Return the setting `runtime`, unless it names one for another format."""
+    return "" if re.match("podman|enroot|pyxis", Path(project.settings.runtime).name) else project.settings.runtime
+
+
 def site_runtimes(project: Project) -> list[Path]:
-    names = [project.settings.runtime] if project.settings.runtime else ["apptainer", "singularity"]
+    names = [chosen] if (chosen := chosen_runtime(project)) else ["apptainer", "singularity"]
     return list(dict.fromkeys(Path(found) for name in names if (found := shutil.which(name))))
 
 
@@ -97,7 +103,7 @@ def working_mode(project: Project, image: Image, *, offline: bool = False) -> Mo
 
 
 def _runtimes(project: Project, offline: bool) -> Iterator[Path]:
-    site, chosen = site_runtimes(project), project.settings.runtime
+    site, chosen = site_runtimes(project), chosen_runtime(project)
     yield from site
     if not chosen:
         yield tool(project, "apptainer", offline=offline)

@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
@@ -13,7 +13,7 @@ import jinja2
 from torchkiln.errors import KilnError
 from torchkiln.project import Project
 from torchkiln.runtime import apptainer
-from torchkiln.runtime.container import ContainerSpec
+from torchkiln.runtime.container import ContainerSpec, podman_program
 from torchkiln.runtime.mounts import PATH_VARIABLES, SYSTEM_FOLDERS, Deferred, filled_in
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -28,18 +28,26 @@ class NodeRuntime:
     """How a node starts images."""
 
     program: str
-    """This is a program's name, `auto` for whichever the node has, or `env` for a plain environment."""
+    """This is a program's name, `auto` for whichever Apptainer the node has, `pyxis`, or `env` for no runtime."""
     mode: tuple[str, ...] = ()
     fallback: Path | None = None
     """This runtime works here, and serves a node that has none on its PATH."""
+
+    @property
+    def family(self) -> str:
+        """This names the template that starts a command."""
+        if self.program in ("env", "pyxis"):
+            return self.program
+        return "podman" if Path(self.program).name.startswith("podman") else "apptainer"
 
 
 def node_runtime(project: Project, spec: ContainerSpec, *, on_cluster: bool) -> NodeRuntime:
     """Choose the nodes' runtime. They are taken to be like this host, unless the site loads it from a module."""
     if spec.image.runtime == "host":
         return NodeRuntime("env")
-    program = project.settings.runtime or spec.site.runtime
-    program = "auto" if program == "env" else program  # only --no-check lets an image through to such a site
+    if spec.image.runtime == "podman":
+        return NodeRuntime(podman_program(project, spec.site) or "podman")
+    program = apptainer.chosen_runtime(project) or (spec.site.runtime if spec.site.format == "sif" else "auto")
     if not spec.site.modules and (on_cluster or program == "auto"):
         with suppress(KilnError):
             mode = apptainer.working_mode(project, spec.image)
@@ -68,8 +76,15 @@ def render(template: Path, spec: ContainerSpec, runtime: NodeRuntime, **values: 
         "system_folders": SYSTEM_FOLDERS,
         "node_cache": True,
         "snapshot": None,
+        "tags": {spec.image.path: spec.image.manifest.tag} if spec.image.manifest else {},
     }
     return templates.get_template(template.name).render(shared | values, container=spec, runtime=runtime)
+
+
+def start_script(spec: ContainerSpec, runtime: NodeRuntime) -> str:
+    """Return a script that runs its arguments in the image, on this host."""
+    here = replace(spec, site=spec.site.model_copy(update={"modules": ()}))
+    return render(_TEMPLATES / "start.sh.j2", here, runtime, node_cache=False)
 
 
 def shell_script(spec: ContainerSpec, runtime: NodeRuntime, command: Sequence[str]) -> str:

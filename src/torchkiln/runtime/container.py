@@ -1,6 +1,7 @@
 """The one description of how an image is started. Every runtime and every script renders it."""
 
 import os
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 from torchkiln.flavors import Variant
 from torchkiln.image.manifest import PROJECT_VARIABLE
 from torchkiln.image.outputs.image import Image
+from torchkiln.image.outputs.oci import OciArchive
+from torchkiln.image.outputs.sif import SifImage
 from torchkiln.project import Project
 from torchkiln.runtime.binds import asked_mounts
 from torchkiln.runtime.mounts import Mount, can_mount, link_targets, parse_bind, path_variables
@@ -56,8 +59,10 @@ class ContainerSpec:
         return {name: os.environ.get(name, value) for name, value in self.site.env.items()} | models
 
 
-def container_spec(project: Project, site: Site, image: Image, *, gpu: str = "", account: str = "") -> ContainerSpec:
-    settings, root = project.settings, project.root
+def container_spec(
+    project: Project, site: Site, image: Image, *, gpu: str = "", account: str = "", in_a_job: bool = False
+) -> ContainerSpec:
+    settings, root, image = project.settings, project.root, startable(project, site, image, in_a_job=in_a_job)
     binds = [
         parse_bind(bind.replace("{account}", account)) for bind in site.binds if account or "{account}" not in bind
     ]
@@ -81,6 +86,22 @@ def container_spec(project: Project, site: Site, image: Image, *, gpu: str = "",
         models=settings.models_dir,
         env={**({PROJECT_VARIABLE: str(root)} if is_editable else {}), **settings.env},
     )
+
+
+def podman_program(project: Project, site: Site) -> str:
+    """Return the podman that the settings or the site's profile ask for, or nothing."""
+    named = project.settings.runtime or site.runtime
+    return named if Path(named).name.startswith("podman") else ""
+
+
+def startable(project: Project, site: Site, image: Image, *, in_a_job: bool) -> Image:
+    """Give Apptainer a copy of an OCI archive, unless podman is wanted. Its store often fails on a cluster."""
+    if not isinstance(image, OciArchive):
+        return image
+    podman = podman_program(project, site)
+    if in_a_job and (project.settings.runtime or site.runtime) == "auto":
+        podman = "podman" if shutil.which("podman") or not shutil.which("sbatch") else ""
+    return image if podman and (in_a_job or shutil.which(podman)) else SifImage(image.unpacked(project), image.manifest)
 
 
 def gpu_vendor(image: Image) -> str:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torchkiln.process import ProcessResult
 from torchkiln.project import Project
-from torchkiln.runtime import apptainer, docker, host
+from torchkiln.runtime import apptainer, docker, host, podman
 from torchkiln.runtime.container import ContainerSpec
 
 
@@ -23,7 +23,12 @@ class Launcher(Protocol):
 
 Runtime = Callable[[Project, ContainerSpec, bool], AbstractContextManager[Launcher]]
 
-RUNTIMES: dict[str, Runtime] = {"apptainer": apptainer.launcher, "docker": docker.launcher, "host": host.launcher}
+RUNTIMES: dict[str, Runtime] = {
+    "apptainer": apptainer.launcher,
+    "docker": docker.launcher,
+    "host": host.launcher,
+    "podman": podman.launcher,
+}
 
 
 def launcher(project: Project, spec: ContainerSpec, *, offline: bool = False) -> AbstractContextManager[Launcher]:

@@ -53,6 +53,11 @@ class Mount:
         quoted = ",".join('"' + field.replace('"', '""') + '"' for field in fields)
         return f"--mount=type=bind,{quoted}{',ro' if self.read_only else ''}"
 
+    @property
+    def pair(self) -> str:
+        """This is how podman and pyxis take it."""
+        return type(self.source)(self)
+
     def here(self) -> "Mount":
         if isinstance(self.source, Deferred):
             return replace(self, source=expand(self.source, os.environ), target=expand(self.target, os.environ))

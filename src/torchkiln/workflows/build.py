@@ -61,7 +61,8 @@ class BuildWorkflow:
     ) -> None:
         """`command` is how the user asked for this, and is repeated in advice."""
         self.project, self.request, self.frozen = project, request, request.locked or request.offline
-        self.output = store.OUTPUTS[one_of("--format", request.format, list(store.OUTPUTS))]
+        self.place = compatibility.find_placement(project, request.lock.site, request.lock.gpu_type)
+        self.output = store.OUTPUTS[one_of("--format", request.format or self.place.site.format, list(store.OUTPUTS))]
         self.compress = one_of("--compress", request.compress or project.settings.compress, COMPRESSIONS)
         if request.lock.upgrade and self.frozen:
             raise UsageError("--upgrade does not go with --locked or --offline", "leave one out")
@@ -70,7 +71,6 @@ class BuildWorkflow:
         self.lock_plans = plan_locks(project, request.lock, frozen=self.frozen)
         self.build_args = parse_assignments("--build-arg", request.build_arg)
         self.bases = {plan.name: self._base_of(plan) for plan in self.lock_plans}
-        self.place = compatibility.find_placement(project, request.lock.site, request.lock.gpu_type)
         list(asked_mounts(without_missing_binds(project)))  # which refuses a wrong --bind
         self.as_a_job = _as_a_job(self.place.site, command)
         for_gpus = [plan for plan in self.lock_plans if plan.flavor.vendor != "cpu"]

@@ -16,7 +16,7 @@ from torchkiln.files import disk_usage, remove_tree
 from torchkiln.image.store import OUTPUTS, current_path
 from torchkiln.project import Project
 
-_STORED_BUILD = re.compile(rf"(.+)-[0-9a-f]{{12}}\.({'|'.join(OUTPUTS)})")
+_STORED_BUILD = re.compile(rf"(.+)-[0-9a-f]{{12}}\.({'|'.join(OUTPUTS)})(?:\.tar)?")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def _caches(project: Project, jobs: dict[str, str]) -> Iterator[Usage]:
     cache = project.cache
     for bucket in Bucket:
         entries = _entries(cache.path(bucket), bucket.pattern)
-        if bucket is Bucket.TOOLCHAIN:
+        if bucket in (Bucket.TOOLCHAIN, Bucket.UNPACKED):
             for path in entries:
                 yield Usage(
                     bucket.title, (path,), "in use" if path == toolchain_prefix(project) else _job_naming(path, jobs)

@@ -28,7 +28,7 @@ from torchkiln.image.store import resolve_store_path
 from torchkiln.project import Project
 from torchkiln.request import AllocationRequest, JobRequest, checked
 from torchkiln.runtime import bash
-from torchkiln.runtime.container import MODELS_MARKER, ContainerSpec, container_spec, gpu_vendor
+from torchkiln.runtime.container import MODELS_MARKER, ContainerSpec, container_spec, gpu_vendor, startable
 from torchkiln.runtime.mounts import expand
 from torchkiln.sites import Site, find_site
 from torchkiln.workflows.images import image_to_run
@@ -93,7 +93,7 @@ def plan_job(
         doctor = tuple("cuda" if job.gpus and gpu_vendor(image) != "cpu" else "cpu" for image in images)
     elif not request.no_check:
         reporter.note("an image that torchkiln did not build has no doctor, so the job does not check its node")
-    container = _container(project, job, images)
+    container, started = _container(project, job, images), [_as_started(project, job.site, each) for each in images]
     if (container.models / MODELS_MARKER).exists() and "HF_HUB_OFFLINE" not in os.environ:
         reporter.note(f"the job uses the models in {container.models}, offline; HF_HUB_OFFLINE=0 lets it connect")
     elif job.site.offline:
@@ -109,8 +109,9 @@ def plan_job(
         name=re.sub(r"[^\w.-]", "_", images[0].manifest.name if images[0].manifest else images[0].path.stem),
         allocation=job,
         container=container,
-        runtime=bash.node_runtime(project, container, on_cluster=slurm.available()),
-        images=tuple(resolve_store_path(project, image) for image in images),
+        runtime=_job_runtime(project, container, len(images)),
+        images=tuple(image.path for image in started),
+        tags={image.path: image.manifest.tag for image in started if image.manifest},
         work=work,
         doctor=doctor,
         folder=project.cwd,
@@ -118,6 +119,23 @@ def plan_job(
         commit=commit,
         clean=not working_copy.has_edits(project) if commit else None,
     )
+
+
+def _job_runtime(project: Project, container: ContainerSpec, image_count: int) -> bash.NodeRuntime:
+    """A .sqsh file goes to pyxis, unless the site has Apptainer, or this Slurm is seen to lack pyxis."""
+    named = project.settings.runtime or container.site.runtime
+    may_have_pyxis = named in ("enroot", "pyxis") or (named == "auto" and not slurm.available())
+    if container.image.kind == "sqsh" and (may_have_pyxis or (named == "auto" and slurm.has_pyxis())):
+        if image_count > 1:
+            raise InputError("pyxis runs one image in a step, so images cannot take turns", "submit them one by one")
+        runtime = bash.NodeRuntime("pyxis")
+    else:
+        runtime = bash.node_runtime(project, container, on_cluster=slurm.available())
+    if runtime.family in ("pyxis", "podman"):
+        for mount in (mount for mount in container.mounts if not mount.is_plain):
+            message = f"{runtime.family} cannot mount {mount.source}, as its path has a comma, a colon or a quote"
+            raise InputError(message, "rename the folder")
+    return runtime
 
 
 def plan_shell(
@@ -166,6 +184,9 @@ def _allocate(
         refuse([*found, *allocation.problems(job)])
     for caution in allocation.cautions(job):
         project.reporter.warn(caution)
+    if site.format in ("sqsh", "oci") and any(image.kind not in (site.format, "env") for image in images):
+        right = f"to be safe, build with --format {site.format} and give --image NAME:{site.format}"
+        project.reporter.warn(f"{site.title} runs {site.runtime}, and this job will try Apptainer; {right}")
     if job.gpus and not for_gpus:
         project.reporter.warn("this image's torch is CPU only, so the job's GPUs will be paid for and idle")
     if cost := cost_of(job):
@@ -186,14 +207,18 @@ def _with_live_partitions(site: Site) -> Site:
 def _container(project: Project, job: Allocation, images: Sequence[Image]) -> ContainerSpec:
     """Describe the job's container. It names the stored build, so that a later build cannot change a queued job."""
     if len({image.runtime for image in images}) > 1:
-        raise InputError("one job cannot mix images and plain environments", "submit them one kind at a time")
+        raise InputError("one job cannot mix images of these formats", "submit them one kind at a time")
     vendors = set(map(gpu_vendor, images)) - {"cpu"}
     if not all(image.manifest for image in images):
         vendors = {"amd" if any(gpu.startswith("gfx") for gpu in job.place.gpus.values()) else "nvidia"}
-    stored = replace(images[0], path=resolve_store_path(project, images[0]))
+    stored, account = _as_started(project, job.site, images[0]), job.resources.account
     site = job.site.for_a_job(job.resources.nodes)
     for path in (resolve_store_path(project, image) for image in images if image.runtime == "apptainer"):
         if site.image_dir and not Path(expand(site.image_dir, os.environ), path.name).is_file():
             copy = f"{site.image_command} {shlex.quote(str(path))}"
             project.reporter.warn(f"{site.title} starts only images in {site.image_dir}; unless it is there: {copy}")
-    return container_spec(project, site, stored, gpu=min(vendors, default="cpu"), account=job.resources.account)
+    return container_spec(project, site, stored, gpu=min(vendors, default="cpu"), account=account, in_a_job=True)
+
+
+def _as_started(project: Project, site: Site, image: Image) -> Image:
+    return startable(project, site, replace(image, path=resolve_store_path(project, image)), in_a_job=True)

@@ -35,7 +35,7 @@ class _Wrapped(Record):
 
 
 def programs_of(project: Project, image: Image) -> list[str]:
-    if image.tag or not image.manifest:
+    if image.tag or not image.manifest or image.manifest.kind == "oci":
         raise InputError(f"{project.label(image.path)} cannot be wrapped", "build a SIF or a plain environment")
     if "programs" in image.manifest.absent_fields:
         raise InputError(f"{project.label(image.path)} is from before `wrap`", image.manifest.rebuild_command)

@@ -79,7 +79,7 @@ def _next_command(project: Project, build: BuildResult) -> str:
     if build.image.runtime == "host":
         return f"source {shlex.quote(f'{path}/bin/activate')} && {shlex.join(command)}"
     # A compute node needs only its own runtime; here, ours may be the only one.
-    if build.image.runtime == "apptainer" and (site or _awaits_gpu(build)):
+    if build.image.kind == "sif" and (site or _awaits_gpu(build)):
         flags = GPU_FLAGS[build.plan.lock.variant.vendor]
         return shlex.join([site[0].name if site else "apptainer", "exec", *flags, path, *command])
     return f"{program_name()} run --image {reference(build.plan.name, build.image.kind)} -- {shlex.join(command)}"

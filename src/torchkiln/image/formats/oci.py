@@ -2,9 +2,9 @@
 
 import stat
 import tarfile
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path, PurePosixPath
 
 from torchkiln.files import read_chunks
 from torchkiln.image.formats.file import File
@@ -12,6 +12,18 @@ from torchkiln.platforms import Platform
 
 _EPOCH = "1970-01-01T00:00:00Z"
 _END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
+
+
+def group_files(files: Sequence[File], group_of: Callable[[str], str]) -> dict[str, list[File]]:
+    """Sort the files into layers by the package that owns each. Every layer gets the folders that it needs."""
+    by_path, group_of = {file.path: file for file in files}, cache(group_of)
+    groups: dict[str, dict[str, File]] = {}
+    for file in files:
+        group = groups.setdefault(group_of(file.layer), {})
+        if file.path.rpartition("/")[0] not in group:
+            group |= {str(each): by_path[str(each)] for each in reversed(PurePosixPath(file.path).parents[:-1])}
+        group[file.path] = file
+    return {name: list(group.values()) for name, group in groups.items()}
 
 
 def tar_chunks(files: Iterable[File]) -> Iterator[bytes]:

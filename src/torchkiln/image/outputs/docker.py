@@ -8,16 +8,17 @@ import hashlib
 import json
 import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from torchkiln.files import write_atomic
 from torchkiln.image.assembly import BASE_LAYER, Assembly
 from torchkiln.image.formats import oci
 from torchkiln.image.formats.file import File
-from torchkiln.image.manifest import MANIFEST_FILE, PREFIX, RECORDS
+from torchkiln.image.manifest import MANIFEST_FILE, RECORDS
 from torchkiln.image.outputs.image import Image
+from torchkiln.image.outputs.variables import VARIABLES
 from torchkiln.image.packages.shipped import DOCKER_ENTRYPOINT
 from torchkiln.lock.model import Lock
 from torchkiln.net import docker_daemon
@@ -28,15 +29,13 @@ from torchkiln.spec.rules import matches
 FOREIGN = "docker-daemon:"
 """This goes before the name of any image in the daemon, to make an image argument of it."""
 
+_LAYERS: tuple[str, ...] = ("base", "torch stack", "environment")
 _TORCH_STACK = re.compile(r"pip:(torch(vision|audio)?|nvidia.*|.*triton.*)|pytorch|torchvision|torchaudio|mkl")
-_VARIABLES = (
-    f"PATH={PREFIX}/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
-    *("LANG=C.UTF-8", "PYTHONNOUSERSITE=1", "NVIDIA_DRIVER_CAPABILITIES=compute,utility"),
-)
 
 
 class DockerImage(Image):
     kind, runtime, size_over_layers = "docker", "docker", 0
+    has_entrypoint = True
 
     @classmethod
     def check_host(cls, lock: Lock | None) -> None:
@@ -44,7 +43,8 @@ class DockerImage(Image):
 
     @classmethod
     def write(cls, project: Project, assembly: Assembly, path: Path) -> None:
-        groups = _group_files(list(assembly.tree.files()))
+        found = oci.group_files(list(assembly.tree.files()), _group_of)
+        groups = {name: found[name] for name in _LAYERS if name in found}
         total = sum(file.size for files in groups.values() for file in files)
         with project.reporter.stage("Loading into Docker", total, in_bytes=True) as bar:
             docker_daemon.load(oci.tar_chunks(_archive(assembly, cls(path, assembly.manifest).tag, groups, bar)))
@@ -71,7 +71,7 @@ class DockerImage(Image):
     def tag(self) -> str:
         if not self.manifest:
             return str(self.path).removeprefix(FOREIGN)
-        return f"torchkiln/{re.sub('[^a-z0-9]+', '-', self.manifest.name.lower()).strip('-')}:{self.manifest.id}"
+        return self.manifest.tag
 
     def link_as(self, short_name: Path) -> None:
         super().link_as(short_name)
@@ -82,17 +82,10 @@ class DockerImage(Image):
         super().remove()
 
 
-def _group_files(files: Sequence[File]) -> dict[str, list[File]]:
-    """Sort the files into Docker's layers by the package that owns each. Every layer gets the folders that it needs."""
-    by_path = {file.path: file for file in files}
-    groups: dict[str, dict[str, File]] = {"base": {}, "torch stack": {}, "environment": {}}
-    for file in files:
-        in_stack = _TORCH_STACK.fullmatch(file.layer) or matches("conda.cuda", file.layer)
-        group = groups["base" if file.layer == BASE_LAYER else "torch stack" if in_stack else "environment"]
-        if file.path.rpartition("/")[0] not in group:
-            group |= {str(each): by_path[str(each)] for each in reversed(PurePosixPath(file.path).parents[:-1])}
-        group[file.path] = file
-    return {name: list(group.values()) for name, group in groups.items() if group}
+def _group_of(package: str) -> str:
+    if _TORCH_STACK.fullmatch(package) or matches("conda.cuda", package):
+        return "torch stack"
+    return "base" if package == BASE_LAYER else "environment"
 
 
 def _archive(assembly: Assembly, tag: str, groups: dict[str, list[File]], bar: Bar) -> Iterator[File]:
@@ -108,7 +101,7 @@ def _archive(assembly: Assembly, tag: str, groups: dict[str, list[File]], bar: B
     for name, files in groups.items():
         yield File(f"{name}.tar", stat.S_IFREG | 0o644, oci.tar_size(files), chunks=partial(layer, name))
     labels = assembly.manifest.labels
-    settings = {"Env": _VARIABLES, "Entrypoint": [f"/{DOCKER_ENTRYPOINT}"], "Cmd": ["python"], "Labels": labels}
+    settings = {"Env": VARIABLES, "Entrypoint": [f"/{DOCKER_ENTRYPOINT}"], "Cmd": ["python"], "Labels": labels}
     config = oci.image_config(assembly.platform, settings, {name: each.hexdigest() for name, each in digests.items()})
     index = [{"Config": "config.json", "RepoTags": [tag], "Layers": [f"{name}.tar" for name in groups]}]
     for name, content in (("config.json", config), ("manifest.json", index)):

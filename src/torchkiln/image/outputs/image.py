@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -22,13 +23,21 @@ class Image(ABC):
     """An image that torchkiln did not build has none."""
 
     kind: ClassVar[str]
-    """This is its name after --format, and the suffix of its path."""
+    """This is its name after --format."""
     runtime: ClassVar[str]
     """This entry of the table in runtime/launch.py starts it."""
     has_base: ClassVar[bool] = True
+    has_entrypoint: ClassVar[bool] = False
+    """Its runtime does not read Apptainer's scripts, so a script of ours sets the variables."""
+    is_one_file: ClassVar[bool] = False
     keeps_compression: ClassVar[bool] = False
     size_over_layers: ClassVar[float]
     """It takes about this many times the size of its layers in out/."""
+
+    @classmethod
+    def own_records(cls, manifest: Manifest) -> dict[str, str]:
+        """Return the files that only this output has and that describe the whole image, by their paths in it."""
+        return {}
 
     @classmethod  # noqa: B027
     def check_host(cls, lock: Lock | None) -> None:
@@ -55,8 +64,8 @@ class Image(ABC):
         """Yield all of the image's files. `work` is an empty folder for unpacking them."""
 
     @property
-    @abstractmethod
-    def size(self) -> int: ...
+    def size(self) -> int:
+        return self.path.stat().st_size
 
     @property
     def is_whole(self) -> bool:
@@ -70,7 +79,12 @@ class Image(ABC):
     def link_as(self, short_name: Path) -> None:
         """Give a stored build its short name. Whoever has the old one open keeps it."""
         with replacing(short_name) as draft:
-            draft.symlink_to(self.path.relative_to(short_name.parent))
+            # A hard link can be copied like any file, but some file systems have none.
+            with suppress(OSError):
+                if self.is_one_file:
+                    draft.hardlink_to(self.path)
+            if not draft.exists():
+                draft.symlink_to(self.path.relative_to(short_name.parent))
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)

@@ -11,6 +11,7 @@ from torchkiln.image.outputs.image import Image
 
 BASE_LOCK = f"{RECORDS}/base"
 DOCKER_ENTRYPOINT = ".singularity.d/docker-entrypoint"
+_ENROOT_START = "etc/rc"
 # Another base keeps its own system files and its entry point.
 _ON_ANY_BASE = (".singularity.d/env/96-torchkiln.sh", ".singularity.d/test", ".singularity.d/runscript.help")
 
@@ -23,13 +24,16 @@ def shipped_files() -> dict[str, bytes]:
         **read_folder(CONTAINERS / "base", BASE_LOCK),
         **read_folder(BENCH, f"{RECORDS}/bench", "*.py"),
         DOCKER_ENTRYPOINT: (CONTAINERS / "docker/entrypoint").read_bytes(),
+        _ENROOT_START: (CONTAINERS / "enroot/rc").read_bytes(),
     }
 
 
 def belongs_in(path: str, output: type[Image], *, builtin_base: bool) -> bool:
     """Return whether a shipped file goes into an image of this output."""
     if path == DOCKER_ENTRYPOINT:
-        return output.runtime == "docker"
+        return output.has_entrypoint
+    if path == _ENROOT_START:
+        return output.kind == "sqsh"
     in_environment = path.startswith(ENVIRONMENT) and not path.startswith(BASE_LOCK)
     return in_environment or (output.has_base and (builtin_base or path in _ON_ANY_BASE))
 

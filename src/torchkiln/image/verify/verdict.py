@@ -1,18 +1,19 @@
 """Assembling an image again from its own inputs, and judging the original by that."""
 
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 from torchkiln.errors import InputError
-from torchkiln.files import sha256_file
+from torchkiln.files import fingerprint, sha256_file
 from torchkiln.image.assemble import assemble
 from torchkiln.image.assembly import Assembly
 from torchkiln.image.formats import sif
+from torchkiln.image.formats.oci_archive import read_archive
 from torchkiln.image.manifest import ENVIRONMENT
 from torchkiln.image.outputs.image import Image
-from torchkiln.image.outputs.sif import SifImage
 from torchkiln.image.packages.relocation import relocate
 from torchkiln.image.packages.shipped import BASE_LOCK
 from torchkiln.image.plan import BuildPlan
@@ -23,6 +24,7 @@ from torchkiln.image.verify.trust import require_trust
 from torchkiln.project import Project
 from torchkiln.records import Record
 
+_TITLES = {"sif": "SIF", "oci": "archive"}
 _BYTECODE = r".*/__pycache__(/[^/]+\.pyc)?"
 _MADE_BY_DOCKER = r"\.dockerenv|dev/.*|etc/(hostname|hosts|mtab|resolv\.conf)"
 _INSTALLERS_RECORDS = r".*/(conda-meta/.*|__clobbers__.*|RECORD)|\.singularity\.d/(labels\.json|Singularity)"
@@ -33,7 +35,7 @@ class Verdict(Record):
     same: bool
     method: Literal["bytes", "files"] = "files"
     sha256: str | None = None
-    """A SIF that was compared by its bytes has this sha256 when it is unsigned. For any other SIF it is the file's."""
+    """A file that was compared by its bytes has this sha256 when it is unsigned. Any other has its own here."""
     differences: list[str]
     cautions: list[str]
     """These say what could not be checked."""
@@ -55,8 +57,8 @@ def verify(project: Project, image: Image, *, offline: bool, trust: bool) -> Ver
             require_trust(project, plan, label)
         assembly = assemble(project, plan, work.resolve(), offline=offline, cached=False, redo=manifest)
         again = None
-        if isinstance(image, SifImage):
-            SifImage.write(project, assembly, again := work / "again.sif")
+        if image.is_one_file:
+            image.write(project, assembly, again := work / "again")
         with project.reporter.stage("Comparing"):
             return _judge(project, image, recorded, plan, assembly, again)
 
@@ -66,7 +68,7 @@ def _judge(
 ) -> Verdict:
     from_source = [package.name for package in plan.lock.record.pip if package.from_source]
     by_bytes = bool(again) and plan.inputs == recorded.inputs and not from_source
-    objects = _differing_objects(image.path, again, plan) if again else []
+    objects = _differing_objects(image, again, plan) if again else []
     exempt = {} if by_bytes else dict(_exemptions(plan, recorded))
     differences = []
     if sif.FILE_SYSTEM in objects or not by_bytes:
@@ -84,15 +86,24 @@ def _judge(
         same=not (differences or objects),
         method="bytes" if by_bytes else "files",
         sha256=sha256_file(again if by_bytes else image.path) if again else None,
-        differences=differences + [f"the SIF's {name} differs" for name in objects],
+        differences=differences + [f"the {_TITLES.get(image.kind, 'file')}'s {name} differs" for name in objects],
         cautions=[*filter(None, exempt.values()), *cautions],
     )
 
 
-def _differing_objects(image: Path, again: Path, plan: BuildPlan) -> list[str]:
-    theirs, ours = sif.object_digests(image), sif.object_digests(again)
+def _differing_objects(image: Image, again: Path, plan: BuildPlan) -> list[str]:
+    theirs, ours = (_object_digests(image.kind, path) for path in (image.path, again))
     unknown = [sif.INSPECT_METADATA] if plan.base else []  # it repeats the base's scripts
     return [name for name in theirs | ours if theirs.get(name) != ours.get(name) and name not in unknown]
+
+
+def _object_digests(kind: str, path: Path) -> dict[str, str]:
+    if kind == "sif":
+        return sif.object_digests(path)
+    digests = {sif.FILE_SYSTEM: sha256_file(path)}
+    if kind == "oci":  # its variables and its entry point are in no file
+        digests["configuration"] = fingerprint(json.loads(read_archive(path).config.file.read()).get("config"))
+    return digests
 
 
 def _exemptions(plan: BuildPlan, recorded: RecordedInputs) -> Iterator[tuple[str, str]]:

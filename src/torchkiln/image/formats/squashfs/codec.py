@@ -24,12 +24,14 @@ class Codec:
         self._own = threading.local()
         deflate = _load(libraries / "libdeflate.so.0")
         self._crc = _function(deflate.libdeflate_crc32, c_uint32, c_uint32, c_char_p, c_size_t)
+        allocate = _function(deflate.libdeflate_alloc_compressor, c_void_p, c_int)
+        self._deflater: Callable[[], int] = lambda: allocate(_DEFLATE_LEVEL)
+        self._gzip = _function(deflate.libdeflate_gzip_compress, c_size_t, *_STATE_AND_BUFFERS)
         self._compressor: Callable[[], int]
         self._compress: Callable[[int, bytes, Any], int]
         if name == "gzip":
-            allocate = _function(deflate.libdeflate_alloc_compressor, c_void_p, c_int)
             run = _function(deflate.libdeflate_zlib_compress, c_size_t, *_STATE_AND_BUFFERS)
-            self._compressor = lambda: allocate(_DEFLATE_LEVEL)
+            self._compressor = self._deflater
             self._compress = lambda state, data, out: run(state, data, len(data), out, len(out))
             self._decompressor = _function(deflate.libdeflate_alloc_decompressor, c_void_p)
             self._inflate = _function(deflate.libdeflate_zlib_decompress, c_int, *_STATE_AND_BUFFERS, c_void_p)
@@ -52,6 +54,11 @@ class Codec:
         # A failure is 0 in libdeflate, and a huge number in zstd.
         return ctypes.string_at(own.buffer, size) if 0 < size < len(data) else None
 
+    def gzip_member(self, data: bytes) -> bytes:
+        """Return up to a block as a gzip file. Several of them, end to end, are a gzip file too."""
+        own = self._thread_state()
+        return ctypes.string_at(own.buffer, self._gzip(own.deflater, data, len(data), own.buffer, len(own.buffer)))
+
     def decompress(self, data: bytes) -> bytes:
         own, size = self._thread_state(), c_size_t()
         if self.name == "gzip":
@@ -66,6 +73,7 @@ class Codec:
         own = self._own
         if not hasattr(own, "buffer"):
             own.compressor, own.decompressor = self._compressor(), self._decompressor()
+            own.deflater = own.compressor if self.name == "gzip" else self._deflater()
             own.buffer = ctypes.create_string_buffer(2 * BLOCK)
         return own
 

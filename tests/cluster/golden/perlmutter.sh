@@ -1,0 +1,256 @@
+#!/bin/bash
+#SBATCH --job-name=cu128
+#SBATCH --open-mode=append
+#SBATCH --qos=regular
+#SBATCH --constraint=gpu
+#SBATCH --account=m1_g
+#SBATCH --nodes=2
+#SBATCH --ntasks=2
+#SBATCH --cpus-per-task=128
+#SBATCH --gpus-per-node=4
+#SBATCH --time=1:00:00
+#SBATCH --chdir=/project
+#SBATCH --output=/project/logs/cu128-%j.log
+# Written by torchkiln, and yours to edit. It needs no torchkiln on the node.
+# shellcheck disable=SC2016,SC2317  # the commands' own quoting; functions that only srun calls
+
+KILN_JOB=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+KILN_RESTARTS=${SLURM_RESTART_COUNT:-0} KILN_TIMER=
+# Through this folder the script talks to its tasks, and tells `torchkiln jobs` how the job ended.
+export KILN_STATE=/project/logs/.jobs/cu128-$KILN_JOB
+((KILN_RESTARTS)) || rm -rf "$KILN_STATE"
+mkdir -p "$KILN_STATE/helpers" "$KILN_STATE/bin"
+rm -f "$KILN_STATE"/{warned,code,requeue}
+: >"$KILN_STATE/signals"
+echo RUNNING >"$KILN_STATE/ending"
+echo "job $KILN_JOB starts run $((KILN_RESTARTS + 1)) with "cu128-0.oci.tar
+
+is_running() { [[ $(<"$KILN_STATE/ending") == RUNNING ]]; }
+
+requeue() {
+    local before
+    before=$(<"$KILN_STATE/ending")
+    echo REQUEUED >"$KILN_STATE/ending"
+    echo "job $KILN_JOB goes back in the queue"
+    scontrol requeue "$KILN_JOB" || echo "$before" >"$KILN_STATE/ending"
+}
+
+# Records it if Slurm is stopping the job.
+ask_slurm() {
+    local state
+    is_running || return 0
+    case $(scontrol --oneliner show job "$KILN_JOB") in
+    *" Reason=TimeLimit "* | *" JobState=TIMEOUT "*) state=TIMEOUT ;;
+    *" PreemptTime="[0-9]* | *" JobState=PREEMPTED "*) state=PREEMPTED ;;
+    *" JobState=RUNNING "*) return 0 ;;
+    *" JobState="*) state=CANCELLED ;;
+    *) [[ ${1-} == TERM ]] || return 0; state=UNKNOWN ;;
+    esac
+    echo "$state" >"$KILN_STATE/ending"
+}
+
+# A signal that only this shell got is left for each task to pick up.
+pass_on() {
+    [[ $1 != TERM ]] || ask_slurm TERM # this cannot wait for the program, since SIGKILL may come first
+    ! is_running || printf '%s ' "$(kill -l "$1")" >>"$KILN_STATE/signals"
+}
+for signal in HUP INT TERM USR1 USR2; do
+    # shellcheck disable=SC2064
+    trap "pass_on $signal" "$signal"
+done
+
+# Lightning and submitit call `scontrol requeue`, and an image has no Slurm. This stands in for it.
+printf '%s\n' '#!/bin/sh' '[ "$1" = requeue ] || { echo "scontrol: only requeue works in an image" >&2; exit 1; }' \
+    ': >"${0%/*}/../requeue"' >"$KILN_STATE/bin/scontrol"
+chmod +x "$KILN_STATE/bin/scontrol"
+(
+    trap : HUP USR1 USR2
+    until [[ -e $KILN_STATE/requeue ]]; do sleep 1 & wait $!; done
+    rm "$KILN_STATE/requeue"
+    trap '' TERM
+    ask_slurm
+    ! is_running || requeue
+) &
+KILN_LISTENER=$!
+
+finish() {
+    local code=$? ending helper
+    set +e
+    for helper in "$KILN_LISTENER" $KILN_TIMER; do kill "$helper" && wait "$helper"; done 2>/dev/null
+    [[ $code != 0 || ! -s $KILN_STATE/code ]] || code=$(<"$KILN_STATE/code")
+    ask_slurm
+    ! is_running || on_each_node 'rm -rf "$KILN_CACHE"' --kill-on-bad-exit=0
+    rm -rf "${KILN_CACHE-}"
+    [[ ! -e $KILN_STATE/requeue ]] || ! is_running || requeue
+    if is_running; then
+        { ((code)) && echo "FAILED $code" || echo "COMPLETED 0"; } >"$KILN_STATE/ending"
+        echo "job $KILN_JOB ended with exit code $code"
+        exit "$code"
+    fi
+    ending=$(<"$KILN_STATE/ending")
+    echo "job $KILN_JOB was stopped: $ending"
+    [[ $ending == TIMEOUT ]] && exit 124 || exit 143
+}
+trap finish EXIT
+
+set -euo pipefail
+
+export KILN_IMAGE=/project/out/builds/cu128-0.oci.tar
+export KILN_CACHE=/tmp/torchkiln-$UID-${SLURM_JOB_ID:-$$}
+export KILN_RUNTIME=podman-hpc
+
+# Prints SOURCE:TARGET for each thing that the program must see.
+mounts() {
+    local +x name named='^(TMP|TEMP|[A-Z_]*(TMPDIR|CACHE|SCRATCH)[A-Z_]*|(HF|TORCH)_HOME|TORCH_EXTENSIONS_DIR|MIOPEN_USER_DB_PATH|[A-Z0-9_]*(CA_BUNDLE|CA_CERTS|CAINFO|CERT_FILE|CERT_DIR|_CERT|ROOTS_FILE_PATH))$'
+    local +x system='^/(opt|var)?/*$|^/(usr|etc|proc|sys|dev|bin|sbin|lib|lib32|lib64|opt/env)(/|$)'
+    {
+        [[ ! -e /global/cfs ]] || echo /global/cfs:/global/cfs
+        [[ ! -e /pscratch ]] || echo /pscratch:/pscratch
+        [[ ! -e /project ]] || echo /project:/project
+        [[ ! -e /cache/huggingface ]] || echo /cache/huggingface:/cache/huggingface
+        echo /tmp:/tmp
+        echo "${KILN_CACHE%/*}:${KILN_CACHE%/*}"
+        # A variable that names a temporary folder, a cache or a CA bundle must lead there inside too.
+        for name in HOME PWD $(compgen -e); do
+            if [[ ($name =~ $named || $name =~ ^(HOME|PWD)$) && $name != KILN_* && ${!name-} == /* && ${!name} != *[,:]* && -e ${!name} ]]; then
+                [[ -d ${!name} && ${!name} =~ $system ]] || echo "${!name}:${!name}"
+            fi
+        done
+    } | LC_ALL=C sort -s -u -t: -k2,2
+}
+
+# Replaces this process with a command in the image. It is called inside each step, where Slurm sets the GPU mask.
+in_image() {
+    # Jobs corrupt kernel caches that they share over a network, so these stay on the node.
+    mkdir -p "$KILN_CACHE"
+    export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$KILN_CACHE/triton}
+    export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$KILN_CACHE/inductor}
+    export TORCH_EXTENSIONS_DIR=${TORCH_EXTENSIONS_DIR:-$KILN_CACHE/extensions}
+    export MIOPEN_USER_DB_PATH=${MIOPEN_USER_DB_PATH:-$KILN_CACHE/miopen}
+    export MIOPEN_CUSTOM_CACHE_DIR=${MIOPEN_CUSTOM_CACHE_DIR:-$KILN_CACHE/miopen}
+    # +x leaves the program the user's own variables of these names.
+    local +x models=/cache/huggingface
+    if [[ -e $models/.torchkiln ]]; then # models have been downloaded for use with no network
+        export HF_HOME=$models HF_HUB_CACHE=$models/hub HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
+    fi
+    export -n "${!KILN_@}"
+    local +x name tag options=(--rm --interactive --pull=never --log-driver=none --env-host --workdir="$PWD")
+    case $KILN_IMAGE in
+    /project/out/builds/cu128-0.oci.tar) tag=localhost/torchkiln/cu128:0 ;;
+    esac
+    # The tasks of a node share podman's store, and the first one fills it.
+    "$KILN_RUNTIME" image exists "$tag" || flock "/tmp/torchkiln-$UID.podman" \
+        sh -c '"$0" image exists "$1" || "$0" load --quiet --input "$2" >&2' "$KILN_RUNTIME" "$tag" "$KILN_IMAGE"
+    # The program stays in the job's control group, with the host's network, shared memory and limits.
+    options+=(--network=host --ipc=host --cgroups=disabled --ulimit=host --security-opt=label=disable)
+    [[ ! -t 0 || ! -t 1 ]] || options+=(--tty)
+    [[ ! -e /dev/nvidiactl ]] || options+=(--gpu)
+    while IFS= read -r name; do options+=(--volume="$name"); done < <(mounts)
+    unset PYTHONPATH PYTHONHOME VIRTUAL_ENV BASH_ENV "${!LC_@}"
+    exec "$KILN_RUNTIME" run "${options[@]}" --nccl "$tag" "$@"
+}
+
+# Slurm signals every process, and the one that serves the image's files must outlive the program.
+for helper in squashfuse_ll squashfuse fuse-overlayfs; do
+    real=$(command -v "$helper") || continue
+    printf '#!/bin/bash\ntrap "" HUP INT TERM USR1 USR2\nexec %q "$@"\n' "$real" >"$KILN_STATE/helpers/$helper"
+    chmod +x "$KILN_STATE/helpers/$helper"
+done
+PATH=$KILN_STATE/helpers:$PATH
+
+# These functions run in the image, under its sh. `supervise STATE COMMAND...` is a container's first process.
+supervise() {
+    KILN_STATE=$1 KILN_SIGNALLED=
+    shift
+    trap KILN_SIGNALLED=1 HUP INT TERM USR1 USR2 # the runtime repeats signals that the program has had from Slurm
+    relay_signals </dev/null >/dev/null 2>&1 &
+    (PATH=$PATH:$KILN_STATE/bin TORCHKILN_TASK=$$. && export TORCHKILN_TASK && exec "$@")
+    set -- $?
+    kill -s ALRM $! && wait $! 2>/dev/null
+    [ -n "$KILN_SIGNALLED" ] || [ -s "$KILN_STATE/signals" ] || return "$1"
+    # A shell or a launcher dies of the signal while its children are still saving, and the image ends with us.
+    while [ "$1" -gt 128 ] && [ -n "$(processes)" ]; do sleep 1; done
+    # srun and torchrun answer a failure by killing the other ranks, which may be saving too.
+    [ "$1" = 0 ] || echo "$1" >"$KILN_STATE/code"
+}
+
+processes() { grep -lsF "TORCHKILN_TASK=$$." /proc/[0-9]*/environ | sed 's/[^0-9]//g'; }
+
+# Whether process $1 has a handler for signal $2. A data loader's worker is a mere fork, and has only inherited it.
+handles() {
+    read -r stat <"/proc/$1/stat" || return
+    # shellcheck disable=SC2086
+    set -- "$(sed -n 's/^SigCgt:.*\(.\{8\}\)$/0x\1/p' "/proc/$1/status")" "$2" ${stat##*) }
+    [ $((${1:-0} >> ($2 - 1) & 1)) = 1 ] && [ $(($9 & 64)) = 0 ]
+}
+
+# Gives the batch shell's signals to the processes that handle them, or to all if none does.
+relay_signals() {
+    trap 'date +%s >"$KILN_STATE/warned"' USR1
+    trap : HUP TERM USR2
+    trap exit ALRM
+    age=0 passed=0 told=
+    while :; do
+        sleep 1 &
+        wait $!
+        age=$((age + 1))
+        read -r signals <"$KILN_STATE/signals"
+        # shellcheck disable=SC2086
+        set -- $signals
+        [ $# -gt "$passed" ] || continue
+        shift "$passed"
+        for pid in $(processes); do
+            case "$told " in *" $pid "*) continue ;; esac
+            handles "$pid" "$1" || continue
+            [ "$1" != 10 ] || date +%s >"$KILN_STATE/warned"
+            kill "-$1" "$pid"
+            told="$told $pid"
+        done
+        [ -n "$told" ] || for pid in $(processes); do kill "-$1" "$pid"; done
+        passed=$((passed + 1)) told=
+    done
+}
+
+supervisor() { echo "$(declare -f supervise processes handles relay_signals)"'; supervise "$@"'; }
+
+# Runs a function of this script once on each node. Further arguments are options for srun.
+on_each_node() {
+    srun --nodes=2 --ntasks=2 --ntasks-per-node=1 --cpus-per-task=128 --gpus-per-node=4 --export=ALL --wait=0 \
+        --kill-on-bad-exit=1 "${@:2}" bash -c "$(declare -f); set -eu; $1" &
+    wait_for $!
+}
+
+# A signal ends a plain wait, and this one goes on.
+wait_for() {
+    while kill -0 "$1" 2>/dev/null; do wait "$1" || true; done
+    wait "$1"
+}
+
+# A bad node fails here, in seconds.
+check() {
+    trap '' USR1
+    (in_image torchkiln-doctor --device cuda)
+}
+on_each_node check --kill-on-bad-exit=0
+
+# The ranks meet on the first node. Slurm knows its address even where its name does not resolve.
+first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+MASTER_ADDR=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
+
+# This is torchrun, less its answer to signals: it would die of SIGUSR1, and kill its ranks 30 s after SIGTERM.
+export KILN_TORCHRUN='
+import signal, sys
+sys.path = [folder for folder in sys.path if folder]
+from torch.distributed import run
+from torch.distributed.elastic.multiprocessing import api
+api._terminate_process_handler = ignore = lambda *_: None
+signal.signal(signal.SIGUSR1, ignore), signal.signal(signal.SIGUSR2, ignore)
+run.main([word.replace("$", "$$") for word in sys.argv[1:]])  # it fills in $variables'
+
+task() {
+    in_image python3 -c "$KILN_TORCHRUN" --nnodes=2 --nproc_per_node=4 --node_rank="$SLURM_NODEID" \
+        --master_addr="$MASTER_ADDR" --master_port="$MASTER_PORT" --no_python -- sh -c "$(supervisor)" sh "$KILN_STATE" \
+python3 -u train.py --note 'it'"'"'s $HOME'
+}
+on_each_node task
