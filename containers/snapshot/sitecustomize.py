@@ -3,6 +3,7 @@
 Modules keep their paths in the working folder, since programs find their data and outputs through __file__.
 """
 
+import io
 import os
 import sys
 from importlib.machinery import (
@@ -68,15 +69,25 @@ def _content(path):
         return file.read()
 
 
-def _start_again_if_the_script_has_changed():
-    """Python opens the main script itself, where no finder has a say."""
-    copy = _both(getattr(sys, "argv", [""])[0])[1]
-    if os.path.isfile(copy) and _content(sys.argv[0]) != _content(copy):
+def _run_the_copy_of_the_script():
+    """Python opens the main script itself, where no finder has a say, so it is started again if that has changed."""
+    script = getattr(sys, "argv", [""])[0]
+    working, copy = _both(script)
+    if script == copy != "":
+        sys.argv[0] = sys.modules["__main__"].__file__ = working
+    elif os.path.isfile(copy) and _content(script) != _content(copy):
         words = _content("/proc/self/cmdline").split(b"\0")[:-1]
         words[-len(sys.argv)] = copy
         os.execv(sys.executable, words)
 
 
-_start_again_if_the_script_has_changed()
+def _open_code(path):
+    """runpy reads scripts with this, and multiprocessing has it read the main one again in each worker."""
+    copy = _both(path)[1]
+    return open(copy if os.path.isfile(copy) else path, "rb")
+
+
+_run_the_copy_of_the_script()
+io.open_code = _open_code
 sys.path_hooks.insert(0, _Finder)
 sys.path_importer_cache.clear()

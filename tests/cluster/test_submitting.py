@@ -54,6 +54,12 @@ def test_a_job_on_another_cluster_is_followed_there(user):
     assert "squeue --clusters=other" in asked
 
 
+def test_an_option_for_sbatch_may_have_the_name_of_one_of_ours(user):
+    user.write("image/.singularity.d/runscript", "")
+    script = user("submit", "--image", "image", "--script-only", "--sbatch=--requeue", "--", "true").stdout
+    assert "\n#SBATCH --requeue\n" in script
+
+
 def test_a_site_is_known_by_slurms_name_for_it(user, project):
     stand_in(user, scontrol="echo 'ClusterName             = lumi'")
     assert user.json("flavors")["site"] == "lumi"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.slurm import UNCHECKED, as_if_forgotten, await_end, await_log, log_of, submitted
+from tests.support.slurm import UNCHECKED, as_if_forgotten, await_end, await_log, log_of, submitted, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +24,12 @@ def _programs(me):
         ([], (*SAVER, "0"), "SIGTERM", ("CANCELLED", 143)),
         (["--signal=USR1"], (*SAVER, "5"), "SIGUSR1", ("FAILED", 5)),
         (["--signal=USR1"], ("sh", "-c", "python saver.py 0; echo more"), "SIGUSR1", ("FAILED", 138)),
-        (["--batch", "--signal=USR1"], ("sh", "-c", "python saver.py 0 && exit 6"), "SIGUSR1", ("FAILED", 6)),
+        (
+            ["--batch", "--signal=USR1"],
+            ("bash", "-c", "trap 'echo tidy' EXIT; python saver.py 0 && exit 6"),
+            "SIGUSR1",
+            ("FAILED", 6),
+        ),
     ],
 )
 def test_a_signal_reaches_the_program_once_and_its_image_stays_readable(me, how, command, signal, ending):
@@ -43,6 +48,15 @@ def test_every_rank_saves_though_another_has_exited_with_an_error(me):
     me.shell("scancel", "--batch", "--signal=USR1", number)
     assert await_end(me, number)["exit_code"] == 9
     assert (log_of(me, number).count("got SIGUSR1"), log_of(me, number).count("saved")) == (4, 4)
+
+
+def test_a_sweep_stops_at_the_warning_and_then_runs_only_what_is_left(me):
+    me.write("left.txt", 'echo first\n[ -n "$SLURM_RESTART_COUNT" ] || python saver.py 0\nsleep 4; echo last\n')
+    number = submitted(me, "--each", "left.txt", "--requeue=1")
+    wait_until(lambda: "ready" in "".join(path.read_text() for path in me.folder.glob(f"logs/cpu-{number}/2.log")))
+    me.shell("scancel", "--batch", "--signal=USR1", number)
+    assert await_end(me, number)["state"] == "COMPLETED"
+    assert re.findall(r"command (\d) starts", log_of(me, number)) == ["1", "2", "2", "3"]
 
 
 def test_training_reaches_its_last_step_through_two_requeues(me):

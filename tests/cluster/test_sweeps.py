@@ -25,12 +25,14 @@ def test_an_array_runs_a_line_in_each_task_and_names_the_failed(me):
 def test_an_array_that_is_cancelled_while_it_waits(me):
     number = submitted(me, "--array=1-9:2", "--sbatch=--hold", "--", "true")
     assert "no log yet" in me("logs", number).stderr
+    assert me.json("jobs", "--cancel", f"{number}_9")["jobs"][0]["tasks"] == {"PENDING": 4, "CANCELLED": 1}
     assert me.json("jobs", "--cancel", number)["jobs"][0]["tasks"] == {"CANCELLED": 5}
     assert as_if_forgotten(me, number)["state"] == "CANCELLED"
 
 
 TRAIN = """import pathlib, sys, helper, mine.part
-here = pathlib.Path(helper.__file__).parent
+here = pathlib.Path(__file__).parent
+assert here.samefile(pathlib.Path(helper.__file__).parent)
 seen = ["old", helper.AGE, mine.part.AGE, open("config.yaml").read(), (here / "data.bin").stat().st_size]
 (here / "output").mkdir(exist_ok=True)
 (here / "output" / sys.argv[1]).write_text(str(seen))

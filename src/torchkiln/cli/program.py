@@ -26,7 +26,9 @@ class _Isolated(Config):
 
 class KilnProgram(Program):
     def parse_tasks(self) -> None:
-        self.core.unparsed = list(self._with_lists_as_flags(self.core.unparsed))
+        # Invoke would take the value of --sbatch=--requeue for our own option of that name.
+        words = [re.sub("^--sbatch=-", "--sbatch= -", word) for word in self.core.unparsed]
+        self.core.unparsed = list(self._with_lists_as_flags(words))
         try:
             super().parse_tasks()
             for context in filter(_option_as_argument, self.tasks):

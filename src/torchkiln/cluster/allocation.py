@@ -215,12 +215,14 @@ def cautions(allocation: Allocation) -> Iterator[str]:
         yield f"{site.title} needs --account" + f", in the form {site.account_form}" * (site.account_form != "*")
     if site.partitions and resources.partition not in (*site.partitions, ""):
         yield f"no partition {resources.partition} is known at {site.title}, so its limits are not checked"
+    if {"--ntasks", "-n"} & set(dict(resources.extra)):
+        yield "--ntasks does not start more tasks of the command; --task-per-gpu or --ntasks-per-node does"
     if resources.warn >= (resources.seconds or resources.warn + 1):
         yield f"the warning is due {resources.warn} s before the limit, and so at the start; shorten it with --warn"
     if limits.whole_nodes and (idle := limits.gpus_per_node - allocation.gpus) > 0:
         yield (
             f"{idle} of each node's {limits.gpus_per_node} GPUs are paid for and idle; "
-            "--each FILE or --distributed would use them all"
+            "with no --gpus, --each FILE or --distributed would use them all"
         )
 
 

@@ -12,6 +12,10 @@ RECORDS = ".jobs"
 """This folder, beside the logs, has a record of each job and a folder for its script."""
 _TAIL_BYTES = 1 << 20
 _OUT_OF_MEMORY = r"(?im)^\S*\s*(slurmstepd|srun|error)\S*: .*(oom.kill event|: Out Of Memory$|exceeded .*memory limit)"
+_KILLED = {
+    137: "it was killed with SIGKILL, as happens when memory runs out",
+    138: "it had no handler for SIGUSR1, which --warn sends",
+}
 _NO_LAST_WORD = {
     "RUNNING": "it was killed before it could say why, and Slurm has forgotten it",
     "REQUEUED": "it left the queue before its next run, and Slurm has forgotten it",
@@ -43,9 +47,7 @@ def ending(log: Path, slurms_word: Status | None = None) -> Status:
     if slurms_word and not (recorded and (end.state, end.code) == (recorded.state, recorded.code)):
         with suppress(OSError):
             write_atomic(state_folder(log) / "ending", f"{end.state} {'' if end.code is None else end.code}\n")
-    if (end.state, end.code) == ("FAILED", 137):
-        return replace(end, reason="it was killed with SIGKILL, as happens when memory runs out")
-    return end
+    return replace(end, reason=_KILLED.get(end.code or 0, end.reason)) if end.state == "FAILED" else end
 
 
 def _from_the_log(log: Path, recorded: Status | None) -> Status:

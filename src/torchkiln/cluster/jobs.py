@@ -91,11 +91,26 @@ def find_job(project: Project, wanted: str) -> tuple[Job, int | None]:
     """Return the job that an id names, or with no id the newest, and the task if the id is written as 4711_3."""
     number, _, task = wanted.partition("_")
     for job in reversed(all_jobs(project)):
-        if number in (job.id, "") and (not task or task in map(str, job.logs(project))):
+        if number in (job.id, ""):
+            if task and task not in map(str, job.logs(project) if job.array else ()):
+                raise InputError(f"job {job.id} has no task {task}", f"its tasks are {job.array or 'not numbered'}")
             return job, int(task) if task.isdecimal() else None
     if not wanted:
         raise InputError("no job has been submitted from here", "`torchkiln submit` starts one")
     raise InputError(f"job {wanted} was not submitted from here", "`torchkiln jobs` lists those that were")
+
+
+def cancel(project: Project, job: Job, task: int | None, *, dry_run: bool) -> bool:
+    """Cancel a job or one of its tasks. Return False if it was over already."""
+    statuses = task_statuses(project, job, slurm.queued(job.cluster))
+    active = {index: now for index, now in statuses.items() if task in (index, None) and not now.over}
+    if not dry_run and (active or any(now.state == "UNKNOWN" for now in statuses.values())):
+        slurm.cancel(job.id if task is None else f"{job.id}_{task}", job.cluster)
+        # One that is waiting has no script to record this, and Slurm keeps no trace of an array's.
+        logs = job.logs(project)
+        for index in (index for index, now in active.items() if now.state == "PENDING"):
+            ending(logs[index], Status("CANCELLED"))
+    return bool(active)
 
 
 def task_statuses(project: Project, job: Job, queue: Mapping[str, Tasks]) -> Tasks:

@@ -10,6 +10,7 @@ from torchkiln.errors import InputError, UsageError
 from torchkiln.request import AllocationRequest, JobRequest, checked
 
 _USUAL_WARNING, _LONGEST_WARNING = 120, 65535
+_RIVALS = {"warn": ("--signal",), "requeue": ("--signal", "--no-requeue"), "array": ("--array", "-a")}
 _KNOWN = {"--qos": "qos", "-q": "qos", "--constraint": "constraint", "-C": "constraint", "--ntasks-per-node": "tasks"}
 
 
@@ -45,8 +46,8 @@ def parse_job_resources(request: JobRequest) -> ResourceRequest:
     requeue = checked("--requeue", request.requeue, "[0-9]{0,4}", "give the most times that the job may be requeued")
     warn = _warning(request.warn) if request.warn else _USUAL_WARNING if requeue else 0
     passed = dict(resources.extra)
-    for name, flag in (("--signal", "warn"), ("--no-requeue", "requeue"), ("--array", "array"), ("-a", "array")):
-        if name in passed and getattr(request, flag):
+    for flag, names in _RIVALS.items():
+        if getattr(request, flag) and (name := next((name for name in names if name in passed), "")):
             raise UsageError(f"--{flag} does not go with --sbatch={name}", "give one of them")
     if request.array:
         parse_indices(checked("--array", request.array))

@@ -11,7 +11,7 @@ from torchkiln.dockerfile.context import Context, read_context
 from torchkiln.dockerfile.emit import emit
 from torchkiln.dockerfile.syntax import parse_dockerfile
 from torchkiln.dockerfile.translate import Resolve, Translation
-from torchkiln.errors import ToolFailed, Unavailable
+from torchkiln.errors import InputError, ToolFailed, Unavailable
 from torchkiln.net.registry import Reference, describe
 from torchkiln.project import Project
 from torchkiln.text import read_text
@@ -58,6 +58,8 @@ def convert_file(
     """Convert a file. The default context is the folder, at or above it, that has most of what it copies."""
     label = project.label(dockerfile)
     text, resolve = read_text(dockerfile, label, verbatim=True), cache(resolve)
+    if context and not context.is_dir():
+        raise InputError(f"the context {project.label(context)} is not a folder", "check the path")
     outcomes = []
     for folder in [context] if context else _possible_contexts(project, dockerfile):
         ours = [str(path.relative_to(folder)) for path in also_ignored if path.is_relative_to(folder)]
@@ -73,12 +75,14 @@ def convert_file(
 
 
 def _possible_contexts(project: Project, dockerfile: Path) -> list[Path]:
-    """The likeliest comes first. People build docker/Dockerfile from the top of their repository."""
+    """The likeliest comes first. People build docker/Dockerfile from the top, and a service from its own folder."""
     folder = dockerfile.parent.resolve()
     above = [folder, *folder.parents]
     top = next((each for each in above if (each / ".git").exists()), project.root if project.root in above else folder)
     within = above[: above.index(top) + 1]
-    return list(dict.fromkeys([project.cwd, *within] if project.cwd in above else [*within, project.cwd]))
+    is_for_recipes = re.search(r"(?i)docker|container|deploy|\bci\b", str(folder.relative_to(top)))
+    first = [project.cwd if project.cwd in within[1:] else top] if is_for_recipes else []
+    return list(dict.fromkeys([*first, *within, project.cwd]))
 
 
 def _lacking(outcome: Converted) -> int:

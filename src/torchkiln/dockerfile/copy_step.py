@@ -39,9 +39,11 @@ class Files:
         """Bring a source in from the context or from `origin`, and return the shell words for it."""
         path = _inside(source)
         if origin:
-            place = self._import(stage, instruction, path, origin)
-            names = glob_words("*") if has_wildcard(path) else [quote(posixpath.basename(path))]
-            return [f"{place}/{each}" for each in names] if path != "." else [place]
+            # Apptainer would match a pattern on the host, and skip hidden files, so its folder is taken whole.
+            taken = path if _fixed_part(path) == "." else _fixed_part(path)
+            place = self._import(stage, instruction, taken, origin)
+            rest = "*" if has_wildcard(taken) else path.removeprefix(posixpath.dirname(taken)).lstrip("/")
+            return [f"{place}{word}" for word in _words(rest)]
         self._check(stage, instruction, path)
         stage.parked += [f".{word}" for word in _words(path)]
         return [f'"$kiln"/context{word}' for word in _words(path)]
@@ -49,7 +51,7 @@ class Files:
     def select(self, stage: Stage, instruction: Instruction, source: str, origin: str, place: str) -> list[str]:
         """Do as `park` does for a step with --parents or --exclude, whose files are gathered in `place`."""
         path, parents = _inside(source), dict(instruction.flags).get("parents", "false") != "false"
-        fixed = "/".join(takewhile(lambda part: not has_wildcard(part), path.split("/"))) or "."
+        fixed = _fixed_part(path)
         if origin:
             root = self._import(stage, instruction, fixed, origin, within=posixpath.dirname(fixed))
         else:
@@ -74,7 +76,11 @@ class Files:
 
     def _check(self, stage: Stage, instruction: Instruction, path: str) -> None:
         stage.sources.append(path)
-        if not self.context.matches(path):
+        found, selects = self.context.matches(path), {"parents", "exclude"} & set(dict(instruction.flags))
+        for link in (each for each in found if each.is_symlink()):
+            if selects or link.readlink().is_absolute() or (link.parent / link.readlink()).is_symlink():
+                stage.warn(instruction, f"the link {link.name} is not followed as Docker would; name what it leads to")
+        if not found:
             problem = "matches nothing in the context" if has_wildcard(path) else "is not in the context"
             stage.warn(instruction, f"{path} {problem}, or .dockerignore hides it; --context names another folder")
 
@@ -90,6 +96,10 @@ class Files:
 
 def _inside(source: str) -> str:
     return posixpath.normpath(f"/{source}").lstrip("/") or "."
+
+
+def _fixed_part(path: str) -> str:
+    return "/".join(takewhile(lambda part: not has_wildcard(part), path.split("/"))) or "."
 
 
 def _words(path: str) -> list[str]:

@@ -25,7 +25,8 @@ _FEATURES = {
     "library path": r"LD_LIBRARY_PATH=",
     # These programs give files to other users, and a script may call any of them.
     "one id": r"\b(apt(-get)?|dpkg|(micro)?dnf|yum|rpm|zypper|chown|chgrp|(user|group)(add|mod)|add(user|group)|tar)\b"
-    r"|\binstall .*-[og] |\.(ba)?sh\b",
+    r"|\binstall .*-[og] |\.(ba)?sh\b|\| *(sudo )?(ba)?sh\b|\bmake\b.* install"
+    r"|(?:'|&& |; |sh |run \S+ )\.?/(?!bin/)\w",
 }
 
 

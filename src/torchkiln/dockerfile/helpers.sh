@@ -42,7 +42,7 @@ run() (
     export HOME="${HOME-${kiln_home:-/root}}"; $kiln_as "$@" </dev/null
 )
 
-workdir() { kiln_folder "$1" "$kiln_user"; cd "$1" || exit; }
+workdir() { (kiln_step "$@"; kiln_folder "$2" "$kiln_user"); cd "$2" || exit; }
 
 kiln_folder() (
     new=$(kiln_first_new "$1") #: owner
@@ -64,8 +64,8 @@ kiln_identify() {
 }
 
 kiln_become() (
-    PATH=$kiln_path; kiln_identify "$1"; case $1 in *:*) who=$uid:$gid ;; *) who=${name:-$uid:$gid} ;; esac
-    for way in "chroot --userspec=$who --skip-chdir /" "setpriv --reuid=$uid --regid=$gid --clear-groups" "nsenter -S $uid -G $gid"; do
+    PATH=$kiln_path; kiln_identify "$1"; case $name/$1 in /* | *:*) who=$uid:$gid groups=clear ;; *) who=$name groups=init ;; esac
+    for way in "chroot --userspec=$who --skip-chdir /" "setpriv --reuid=$uid --regid=$gid --$groups-groups" "nsenter -S $uid -G $gid"; do
         [ "$($way env id -u 2>/dev/null)" != "$uid" ] || { echo "$(command -v "${way%% *}") ${way#* } env"; exit; }
     done
     echo "warning: cannot become $1, so root runs this step; switching needs several mapped ids (/etc/subuid)" >&2
@@ -82,11 +82,11 @@ park() (
         case $path in */. | */..) [ "$path" = . ] || continue ;; esac; [ -e "$path" ] || [ -L "$path" ] || continue
         real=./$(realpath -m --relative-base=. "$path"); [ -L "$path" ] && [ -e "$real" ] || real=$path
         find "$path" "$real" -regextype posix-extended -samefile "$kiln_root"/.. -prune -o ! -path . IGNORED -o -print0 >"$kiln"/list
-        kiln_transfer "$kiln"/context
+        kiln_transfer "$kiln"/context --no-same-owner
     done
 )
 
-kiln_transfer() { mkdir -p "$1"; sort -zu "$kiln"/list | { tar --null --no-recursion -T - -cf - || rm "$kiln"/list; } | tar -xpf - --no-same-owner -C "$1"; [ -e "$kiln"/list ]; }
+kiln_transfer() { mkdir -p "$1"; sort -zu "$kiln"/list | { tar --null --no-recursion -T - -cf - || rm "$kiln"/list; } | tar -xpf - --numeric-owner $2 -C "$1"; [ -e "$kiln"/list ]; }
 
 # For --parents and --exclude: takes what passes find's tests from one folder to another.
 kiln_select() ( to=$2; mkdir -p "$1"; cd "$1" || exit; shift 2; find . -regextype posix-extended ! -path . "$@" -print0 >"$kiln"/list; kiln_transfer "$to" )

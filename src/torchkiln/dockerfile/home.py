@@ -5,7 +5,7 @@ import re
 from torchkiln.dockerfile.stage import Stage
 from torchkiln.dockerfile.syntax import Instruction
 
-_NAMES_HOME = r"""(?<![^\s=:>"'])~(?![^/\s])|\$\{?HOME\b|(?<![\w./-])/(root|home/[^/\s]+)/"""
+_NAMES_HOME = r"""(?<![^\s=:>"'])~(?![^/\s;])|\$\{?HOME\b|(?<![\w./-])/(root(?![\w.-])|home/[^/\s]+/)|\bcd *(&&|;)"""
 _INSTALLS_THERE = (
     r"pip\S* install.* --user\b|PIP_USER|\b(conda|mamba) (shell )?init\b|\bpipx install|\buv (tool|python) install"
     r"|git config --global|git lfs install|rustup|astral\.sh/uv|python-poetry\.org"
@@ -13,9 +13,9 @@ _INSTALLS_THERE = (
     r"|from_pretrained|torch\.hub|nltk\.download|(huggingface-cli|\bhf) download"
 )
 # If the home folder is not the one that was copied to /.home, something has been mounted over it.
-_FIND_HOME = """if IMAGE_HOME=$(readlink /.singularity.d/home); then
-    [ "$(stat -c %d:%h "$IMAGE_HOME" 2>&1)" = "$(stat -c %d:%h /.home)" ] ||
-        PATH=$(echo "$PATH" | sed "s,$IMAGE_HOME/,/.home/,g") IMAGE_HOME=/.home
+_FIND_HOME = """if IMAGE_HOME=$(PATH=/usr/bin:/bin; readlink /.singularity.d/home); then
+    (PATH=/usr/bin:/bin; [ "$(stat -c %d:%h "$IMAGE_HOME" 2>&1)" = "$(stat -c %d:%h /.home)" ]) ||
+        PATH=$(echo "$PATH" | /bin/sed "s,$IMAGE_HOME/,/.home/,g") IMAGE_HOME=/.home
     export IMAGE_HOME PYTHONUSERBASE="${PYTHONUSERBASE:-$IMAGE_HOME/.local}"
 fi"""
 # Caches stay writable, in the caller's home, unless the image has brought models in its own.
@@ -29,6 +29,8 @@ def note_use(stage: Stage, instruction: Instruction) -> None:
     if instruction.keyword not in ("RUN", "COPY", "ADD", "ENV", "WORKDIR"):
         return
     text = "\n".join([instruction.text, *(heredoc.content for heredoc in instruction.heredocs)])
+    if instruction.keyword in ("COPY", "ADD"):
+        text = instruction.text.split()[-1]  # only the destination is in this image
     text = re.sub(r"\b(rm|useradd|adduser|chown) [^&;|\n]*", "", text)  # tidying up puts nothing there
     in_home = instruction.keyword != "ENV" and stage.workdir and stage.workdir.text
     # pip falls back on the home folder for a user who cannot write to Python's own.

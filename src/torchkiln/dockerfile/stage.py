@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchkiln.dockerfile.quoting import comment
+from torchkiln.dockerfile.quoting import comment, quote
 from torchkiln.dockerfile.syntax import Instruction
 from torchkiln.dockerfile.words import DeferredExpansion, ExpansionError, Value, expand, literal
 
@@ -108,10 +108,15 @@ class Stage:
             self.post.append("\n".join([f"{lines[0]} {comment(str(instruction.origin))}", *lines[1:]]))
             self.settings += lines
 
-    def start_from_files(self) -> None:
+    def enter_workdir(self, instruction: Instruction) -> None:
+        if self.workdir:
+            self.post.append(f"workdir {quote(str(instruction.origin))} {self.workdir.shell()}")
+
+    def start_from_files(self, instruction: Instruction) -> None:
         """Make this copy of a stage start from that stage's files, instead of repeating its steps."""
         self.parent, self.lineage, self.post = self.name, (), list(self.settings)
         self.imports, self.parked, self.setup = [], [], []
+        self.enter_workdir(instruction)
 
     def warn(self, instruction: Instruction, message: str) -> None:
         self.warnings.append(f"{message} ({instruction.origin})")

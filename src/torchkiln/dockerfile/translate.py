@@ -138,7 +138,7 @@ class Translation:
             stage = copy.deepcopy(parent)
             if parent_number in self.shared:
                 self.needed.setdefault(parent.name, parent)
-                stage.start_from_files()
+                stage.start_from_files(start)
         else:
             stage = self._from_image(start, image)
         stage.name = self._names[number] or f"stage-{number}"
@@ -168,7 +168,7 @@ class Translation:
         lines = [f"export HOME={quote(stage.base_env['HOME'])}"] if "HOME" in stage.base_env else []
         if folder := config.get("WorkingDir"):
             stage.workdir = literal(folder)
-            lines.append(f"workdir {quote(folder)}")
+            stage.enter_workdir(instruction)
         if (user := config.get("User")) and user not in ("root", "0"):
             stage.user = instruction
             lines.append(f"kiln_user={quote(user)}")

@@ -73,7 +73,8 @@ def add_label(stage: Stage, instruction: Instruction, name: str, text: str | Non
 def set_workdir(stage: Stage, instruction: Instruction) -> None:
     kept: list[str] = []
     stage.workdir = stage.freeze(absolute(stage, instruction, stage.value(instruction, instruction.text)), kept)
-    stage.set(instruction, *kept, f"workdir {stage.workdir.shell()}")
+    stage.set(instruction, *kept)
+    stage.enter_workdir(instruction)
     stage.environment += [f"export {line}" for line in kept]  # the runscript needs it too
     stage.workdir_set_by = instruction
 

@@ -42,6 +42,8 @@ def plan_submission(project: Project, request: JobRequest, command: Sequence[str
     if request.distributed or (request.each and not request.array):
         if request.task_per_gpu:
             raise UsageError("--each and --distributed start a process for each GPU", "leave out --task-per-gpu")
+        if resources.tasks_per_node > 1:
+            project.reporter.warn("--ntasks-per-node is left out, since --gpus gives the number of processes here")
         resources = replace(resources, tasks_per_node=1)
     name = checked(
         "--job-name", request.job_name, r"(\w[\w.+-]*)?", "use letters, digits, dots, dashes and underscores"
@@ -73,7 +75,8 @@ def _snapshot(project: Project, image: Image, command: Sequence[str]) -> Snapsho
     for package in (package for package in packages if package.file.startswith("../")):
         project.reporter.warn(f"{package.name} lies outside the project, so it is not in the snapshot")
     if image.runtime == "host":
-        project.reporter.warn("a plain environment has no mounts, so only Python's files come from the snapshot")
+        limit = "only Python's files come from the snapshot, and none if the command replaces PYTHONPATH"
+        project.reporter.warn(f"a plain environment has no mounts, so {limit}")
     snapshot = take_snapshot(project, store, packages, command)
     project.reporter.note(f"snapshot: {len(snapshot.files)} files of code, in {project.label(snapshot.code)}")
     return snapshot

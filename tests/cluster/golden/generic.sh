@@ -17,7 +17,7 @@ KILN_RESTARTS=${SLURM_RESTART_COUNT:-0} KILN_TIMER=
 export KILN_STATE=/project/logs/.jobs/cu121-$KILN_JOB
 ((KILN_RESTARTS)) || rm -rf "$KILN_STATE"
 mkdir -p "$KILN_STATE/helpers" "$KILN_STATE/bin"
-rm -f "$KILN_STATE"/{warned,code,requeue}
+rm -f "$KILN_STATE"/{warned,code,requeue} "$KILN_STATE"/handled-*
 : >"$KILN_STATE/signals"
 echo RUNNING >"$KILN_STATE/ending"
 echo "job $KILN_JOB starts run $((KILN_RESTARTS + 1)) with "cu121-0.sif
@@ -62,7 +62,11 @@ printf '%s\n' '#!/bin/sh' '[ "$1" = requeue ] || { echo "scontrol: only requeue 
 chmod +x "$KILN_STATE/bin/scontrol"
 (
     trap : HUP USR1 USR2
-    until [[ -e $KILN_STATE/requeue ]]; do sleep 1 & wait $!; done
+    until [[ -e $KILN_STATE/requeue ]]; do
+        kill -0 $$ || exit
+        sleep 1 &
+        wait $!
+    done
     rm "$KILN_STATE/requeue"
     trap '' TERM
     ask_slurm
@@ -73,7 +77,7 @@ KILN_LISTENER=$!
 finish() {
     local code=$? ending helper
     set +e
-    for helper in "$KILN_LISTENER" $KILN_TIMER; do kill "$helper" && wait "$helper"; done 2>/dev/null
+    for helper in "$KILN_LISTENER" ${KILN_TIMER:+"$KILN_TIMER"}; do kill "$helper" && wait "$helper"; done 2>/dev/null
     [[ $code != 0 || ! -s $KILN_STATE/code ]] || code=$(<"$KILN_STATE/code")
     ask_slurm
     rm -rf "${KILN_CACHE-}"
@@ -153,7 +157,6 @@ wait_for() {
 
 # A bad node fails here, in seconds.
 check() {
-    trap '' USR1
     (in_image torchkiln-doctor --device cuda)
 }
 on_each_node check --kill-on-bad-exit=0

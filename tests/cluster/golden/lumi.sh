@@ -19,7 +19,7 @@ KILN_RESTARTS=${SLURM_RESTART_COUNT:-0} KILN_TIMER=
 export KILN_STATE=/project/logs/.jobs/rocm6.2-$KILN_JOB
 ((KILN_RESTARTS)) || rm -rf "$KILN_STATE"
 mkdir -p "$KILN_STATE/helpers" "$KILN_STATE/bin"
-rm -f "$KILN_STATE"/{warned,code,requeue}
+rm -f "$KILN_STATE"/{warned,code,requeue} "$KILN_STATE"/handled-*
 : >"$KILN_STATE/signals"
 echo RUNNING >"$KILN_STATE/ending"
 echo "job $KILN_JOB starts run $((KILN_RESTARTS + 1)) with "rocm6.2-0.sif
@@ -64,7 +64,11 @@ printf '%s\n' '#!/bin/sh' '[ "$1" = requeue ] || { echo "scontrol: only requeue 
 chmod +x "$KILN_STATE/bin/scontrol"
 (
     trap : HUP USR1 USR2
-    until [[ -e $KILN_STATE/requeue ]]; do sleep 1 & wait $!; done
+    until [[ -e $KILN_STATE/requeue ]]; do
+        kill -0 $$ || exit
+        sleep 1 &
+        wait $!
+    done
     rm "$KILN_STATE/requeue"
     trap '' TERM
     ask_slurm
@@ -75,7 +79,7 @@ KILN_LISTENER=$!
 finish() {
     local code=$? ending helper
     set +e
-    for helper in "$KILN_LISTENER" $KILN_TIMER; do kill "$helper" && wait "$helper"; done 2>/dev/null
+    for helper in "$KILN_LISTENER" ${KILN_TIMER:+"$KILN_TIMER"}; do kill "$helper" && wait "$helper"; done 2>/dev/null
     [[ $code != 0 || ! -s $KILN_STATE/code ]] || code=$(<"$KILN_STATE/code")
     ask_slurm
     rm -rf "${KILN_CACHE-}"
@@ -148,23 +152,27 @@ supervise() {
     shift
     trap KILN_SIGNALLED=1 HUP INT TERM USR1 USR2 # the runtime repeats signals that the program has had from Slurm
     relay_signals </dev/null >/dev/null 2>&1 &
-    (PATH=$PATH:$KILN_STATE/bin TORCHKILN_TASK=$$. && export TORCHKILN_TASK && exec "$@")
+    KILN_RELAY=$!
+    # The variable marks the program's processes, and setproctitle is asked not to erase it.
+    (export PATH="$PATH:$KILN_STATE/bin" TORCHKILN_TASK=$$. SPT_NOENV=1 && exec "$@")
     set -- $?
-    kill -s ALRM $! && wait $! 2>/dev/null
-    [ -n "$KILN_SIGNALLED" ] || [ -s "$KILN_STATE/signals" ] || return "$1"
-    # A shell or a launcher dies of the signal while its children are still saving, and the image ends with us.
-    while [ "$1" -gt 128 ] && [ -n "$(processes)" ]; do sleep 1; done
+    [ ! -s "$KILN_STATE/signals" ] || KILN_SIGNALLED=1
+    # A shell or a launcher dies of a signal while its children are still saving, and the image ends with us.
+    while [ -n "$KILN_SIGNALLED" ] && [ "$1" -gt 128 ] && [ -n "$(processes)" ]; do sleep 1; done
+    kill -s ALRM "$KILN_RELAY" && wait "$KILN_RELAY" 2>/dev/null
+    [ -n "$KILN_SIGNALLED" ] || return "$1"
     return "$1"
 }
 
 processes() { grep -lsF "TORCHKILN_TASK=$$." /proc/[0-9]*/environ | sed 's/[^0-9]//g'; }
 
 # Whether process $1 has a handler for signal $2. A data loader's worker is a mere fork, and has only inherited it.
+# One that catches even SIGVTALRM (26) catches everything, as a shell with an EXIT trap does, only to die of it.
 handles() {
     read -r stat <"/proc/$1/stat" || return
     # shellcheck disable=SC2086
     set -- "$(sed -n 's/^SigCgt:.*\(.\{8\}\)$/0x\1/p' "/proc/$1/status")" "$2" ${stat##*) }
-    [ $((${1:-0} >> ($2 - 1) & 1)) = 1 ] && [ $(($9 & 64)) = 0 ]
+    [ $((${1:-0} >> ($2 - 1) & 1)) = 1 ] && [ $(($1 >> 25 & 1)) = 0 ] && [ $(($9 & 64)) = 0 ]
 }
 
 # Gives the batch shell's signals to the processes that handle them, or to all if none does.
@@ -172,7 +180,8 @@ relay_signals() {
     trap 'date +%s >"$KILN_STATE/warned"' USR1
     trap : HUP TERM USR2
     trap exit ALRM
-    age=0 passed=0 told=
+    age=0 passed=0 told='' waited=0
+    passed=$(wc -w <"$KILN_STATE/signals") # those were for earlier commands
     while :; do
         sleep 1 &
         wait $!
@@ -186,11 +195,13 @@ relay_signals() {
             case "$told " in *" $pid "*) continue ;; esac
             handles "$pid" "$1" || continue
             [ "$1" != 10 ] || date +%s >"$KILN_STATE/warned"
+            : >"$KILN_STATE/handled-$passed"
             kill "-$1" "$pid"
             told="$told $pid"
         done
-        [ -n "$told" ] || for pid in $(processes); do kill "-$1" "$pid"; done
-        passed=$((passed + 1)) told=
+        [ $((waited += 1)) -gt 2 ] || continue # another rank may be the only one with a handler
+        [ -e "$KILN_STATE/handled-$passed" ] || for pid in $(processes); do kill "-$1" "$pid"; done
+        passed=$((passed + 1)) told='' waited=0
     done
 }
 
@@ -211,7 +222,6 @@ wait_for() {
 
 # A bad node fails here, in seconds.
 check() {
-    trap '' USR1
     (in_image torchkiln-doctor --device cuda)
 }
 on_each_node check --kill-on-bad-exit=0
@@ -238,8 +248,9 @@ work() {
         [[ ! -e $KILN_LOGS/$n.exit ]] || continue # it ended before the job was requeued
         mkdir "$KILN_LOGS/.taken/$n" 2>/dev/null || continue
         echo "command $n starts on $SLURMD_NODENAME${1:+, GPU $1}"
-        (in_image sh -c "$(supervisor)" sh "$KILN_STATE" sh "$KILN_LOGS/$n.sh") \
+        (in_image sh -c "$(supervisor)" torchkiln "$KILN_STATE" sh -c "$(<"$KILN_LOGS/$n.sh")") \
             </dev/null >>"$KILN_LOGS/$n.log" 2>&1 && code=0 || code=$?
+        [[ " $(<"$KILN_STATE/signals")" != *" 15 "* ]] || stopped=1
         [[ $stopped ]] || echo "$code" >"$KILN_LOGS/$n.exit"
     done
 }

@@ -38,15 +38,17 @@ def jobs(project: Project, cancel: str = "", json: bool = False, dry_run: bool =
     torchkiln jobs --cancel 4711
     """
     from torchkiln.cli.views.jobs import show_jobs
-    from torchkiln.cluster import slurm
-    from torchkiln.cluster.jobs import all_jobs, find_job
+    from torchkiln.cluster import jobs as records
 
-    ours = [find_job(project, cancel)[0]] if cancel else all_jobs(project)
-    if cancel:
-        if not dry_run:
-            slurm.cancel(cancel, ours[0].cluster)
+    if not cancel:
+        show_jobs(project, records.all_jobs(project), json=json)
+        return
+    job, task = records.find_job(project, cancel)
+    if records.cancel(project, job, task, dry_run=dry_run):
         project.reporter.note(f"{'would cancel' if dry_run else 'cancelled'} job {cancel}")
-    show_jobs(project, ours, json=json)
+    else:
+        project.reporter.note(f"job {cancel} is over already")
+    show_jobs(project, [job], json=json)
 
 
 @command(
