@@ -13,6 +13,7 @@ from torchkiln import process
 from torchkiln.cli import collection
 from torchkiln.cli.command import command, passthrough_args
 from torchkiln.cli.program import adopt_invoke
+from torchkiln.platforms import find_platform
 from torchkiln.project import Project
 
 adopt_invoke()
@@ -41,15 +42,15 @@ def lint(project: Project) -> int:
     return max(_python("ruff", "check"), _python("ruff", "format", "--check"), _python("mypy"))
 
 
-@command()
-def pins(project: Project) -> None:
+@command(platform="linux-x86_64 or linux-aarch64.")
+def pins(project: Project, platform: str = "linux-x86_64") -> None:
     """Solve the locks of the toolchain and the base again.
 
     torchkiln pins
     """
     from torchkiln.lock.shipped_locks import refresh_pins
 
-    refresh_pins(project)
+    refresh_pins(project.for_platform(find_platform(platform)))
 
 
 @command(flavor="One whose starter lock is committed.")

@@ -13,6 +13,20 @@ from typing import Any, Mapping
 
 from .masks import MASKS
 
+_GRACE = "jep106:036b:0241"
+_ARM_CORES = {
+    ("0x41", "0xd0c"): "Arm Neoverse N1",
+    ("0x41", "0xd40"): "Arm Neoverse V1",
+    ("0x41", "0xd49"): "Arm Neoverse N2",
+    ("0x41", "0xd4f"): "Arm Neoverse V2",
+    ("0x41", "0xd84"): "Arm Neoverse V3",
+    ("0x41", "0xd85"): "Arm Cortex-X925",
+    ("0x41", "0xd87"): "Arm Cortex-A725",
+    ("0x41", "0xd8e"): "Arm Neoverse N3",
+    ("0x46", "0x001"): "Fujitsu A64FX",
+    ("0xc0", "0xac3"): "AmpereOne",
+}
+
 
 def manifest() -> dict[str, Any]:
     """Empty outside an environment that torchkiln built."""
@@ -21,14 +35,27 @@ def manifest() -> dict[str, Any]:
 
 
 def host() -> dict[str, Any]:
-    cpu = re.search(r"^model name\s*: (.*)", read(Path("/proc/cpuinfo")), re.MULTILINE)
     return {
         "name": socket.gethostname(),
-        "cpu": cpu.group(1) if cpu else platform.machine(),
+        "cpu": cpu_name(),
+        "machine": platform.machine(),
+        "page_size": os.sysconf("SC_PAGE_SIZE"),
         "cores": usable_cores(),
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
         "gpu_masks": {name: os.environ[name] for name in MASKS if name in os.environ},
     }
+
+
+def cpu_name(root: Path = Path("/")) -> str:
+    """An Arm kernel gives only the numbers of the core's maker and design."""
+    info = read(root / "proc/cpuinfo")
+    designs = re.findall(r"CPU implementer\s*: (\w+)[^$]*?CPU part\s*: (\w+)", info)
+    cores = " and ".join(dict.fromkeys(_ARM_CORES.get(each, "Arm core {}:{}".format(*each)) for each in designs))
+    if cores:
+        is_grace = read(root / "sys/devices/soc0/soc_id").strip() == _GRACE
+        return f"NVIDIA Grace ({cores})" if is_grace else cores
+    model = re.search(r"^model name\s*: (.*)", info, re.MULTILINE)
+    return model.group(1) if model else platform.machine()
 
 
 def container() -> str | None:
@@ -69,8 +96,15 @@ def spare_memory() -> int | None:
     """The job's share, or outside a job half of what is free."""
     per_node = _count(os.environ, "SLURM_MEM_PER_NODE")
     allocated = per_node or _count(os.environ, "SLURM_MEM_PER_CPU") * _count(os.environ, "SLURM_CPUS_ON_NODE")
-    free = re.search(r"MemAvailable:\s+(\d+)", read(Path("/proc/meminfo")))
-    return allocated << 20 or (int(free.group(1)) * 1024 // 2 if free else None)
+    return allocated << 20 or free_host_memory() // 2 or None
+
+
+def free_host_memory(root: Path = Path("/")) -> int:
+    """On a Grace superchip the kernel counts the GPUs' memory too, as NUMA nodes that have no CPU."""
+    nodes = listing(root / "sys/devices/system/node", "node[0-9]*")
+    of_gpus = "".join(read(node / "meminfo") for node in nodes if not read(node / "cpulist").strip())
+    available = sum(map(int, re.findall(r"MemAvailable:\s+(\d+)", read(root / "proc/meminfo"))))
+    return max(0, available - sum(map(int, re.findall(r"MemFree:\s+(\d+)", of_gpus)))) << 10
 
 
 def torch_build(torch: Any) -> dict[str, Any]:

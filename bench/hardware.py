@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import platform
 import re
-from typing import Sequence
+from typing import Any, Sequence
 
 from .facts import numbers
 
@@ -32,6 +33,8 @@ SUGGESTIONS = {
 }
 """Flavors to suggest, the best first, with the GPUs that they are compiled for."""
 
+ARM_SUGGESTIONS = {"cu126": "sm_80 sm_90", "cu130": "sm_80 sm_90 sm_100 sm_110 sm_120"}
+
 # Dense TFLOP/s. The first pattern that matches a device's name counts.
 _PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 _PEAKS = {
@@ -44,7 +47,7 @@ _PEAKS = {
     r"\bA100\b": (19.5, 156, 312, 312),
     r"\bL40S\b": (91.6, 183, 362, 362),
     r"H100 PCIe": (51, 378, 756, 756),
-    r"\bH[12]00\b": (67, 494.5, 989, 989),
+    r"\bG?H[12]00\b": (67, 494.5, 989, 989),
     r"MI250X": (47.9, 0, 191.5, 191.5),  # one of a card's two GCDs
     r"MI300X": (163.4, 653.7, 1307, 1307),
 }
@@ -53,6 +56,14 @@ _PEAKS = {
 def peak_tflops(device_name: str, precision: str) -> float | None:
     row = next((row for pattern, row in _PEAKS.items() if re.search(pattern, device_name)), None)
     return (row[_PRECISIONS.index(precision)] or None) if row else None
+
+
+def device_title(device: dict[str, Any]) -> str:
+    """A GH200's name gives the memory of its CPU, as in "NVIDIA GH200 480GB", so the GPU's own is added."""
+    name: str = device["name"]
+    if re.search(r"\bG[HB]\d00\b", name) and device.get("memory"):
+        return f"{name}, with {device['memory'] / 2**30:.0f} GiB of GPU memory"
+    return name
 
 
 def runs_on(compiled: Sequence[str], gpu: str) -> bool:
@@ -68,7 +79,7 @@ def runs_on(compiled: Sequence[str], gpu: str) -> bool:
 
 def fitting_flavor(gpus: Sequence[str], driver_cuda: int | None) -> str | None:
     """One that serves all of these architectures, under a driver for this major version of CUDA."""
-    for flavor, compiled in SUGGESTIONS.items():
+    for flavor, compiled in (ARM_SUGGESTIONS if platform.machine() == "aarch64" else SUGGESTIONS).items():
         too_new = flavor.startswith("cu") and int(flavor[2:4]) > (driver_cuda or 99)
         if not too_new and all(runs_on(compiled.split(), gpu) for gpu in gpus):
             return flavor if gpus or flavor.startswith("cu") else None

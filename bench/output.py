@@ -11,6 +11,7 @@ from typing import Any, Sequence
 from .errors import BenchError
 from .facts import describe_build
 from .findings import Finding
+from .hardware import device_title
 
 # torchkiln leaves this file in a results folder that it made.
 _MARKER = ".torchkiln"
@@ -19,7 +20,7 @@ _MARKER = ".torchkiln"
 def result_text(result: dict[str, Any]) -> str:
     lines = [f"No GPU is in sight ({result['no_gpu']}): these are CPU timings."] if result["no_gpu"] else []
     lines.append(f"{describe_build(result['torch'])}, Python {result['python']}, on {result['host']['name']}")
-    names = {each["id"]: f": {each['name']}" for each in result["devices"]}
+    names = {each["id"]: f": {device_title(each)}" for each in result["devices"]}
     for device in dict.fromkeys(each["device"] for each in result["measurements"]):
         lines.append(device + names.get(device, "") + (f", {result['threads']} threads" if device == "cpu" else ""))
         lines += [_line(each) for each in result["measurements"] if each["device"] == device]

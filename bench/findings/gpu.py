@@ -135,7 +135,7 @@ def _refusal(case: Case) -> Finding | None:
 
 
 def _device(case: Case, device: dict[str, Any]) -> Finding:
-    where, failure, gpu = f"{device['id']} ({device['name']})", device["failure"], device["architecture"]
+    where, failure, gpu = f"{device['id']} ({hardware.device_title(device)})", device["failure"], device["architecture"]
     if not failure:
         return Finding("device-works", "ok", f"{case.torch} runs forward and backward on {where}")
     compiled = case["compiled_for"]

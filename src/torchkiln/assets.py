@@ -8,4 +8,3 @@ _TOP = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parents[1
 BENCH = _TOP / "bench"
 CONTAINERS = _TOP / "containers"
 STARTER = _TOP / "envs"
-TOOLCHAIN_LOCK = CONTAINERS / "toolchain/conda-lock.yml"

@@ -21,10 +21,11 @@ class Bucket(Enum):
     DOWNLOADS = "downloads", "downloads", r"[0-9a-f]{64}"
     LAYERS = "layers", "packed packages", r"\.?[0-9a-f]{64}\.layer.*"
     WHEELS = "wheels", "packages built from source", r"[0-9a-f]{64}"
-    BASES = "bases", "base images", r"[0-9a-f]{24}\.sif|[0-9a-f]{64}\.json"
+    BASES = "bases", "base images", r"[0-9a-f]{24}\.sif|[0-9a-f]{64}(-\w+)?\.json"
     UNPACKED = "unpacked", "unpacked OCI archives", r"[0-9a-f]{24}"
     GIT = "git", "git checkouts", r"[0-9a-f]{16}"
     PROVIDES = "provides", "package listings", r"[0-9a-f]{64}\.json"
+    PINS = "pins", "locks solved at first use", r"[0-9a-f]{64}\.yml"
     TOOL_CACHES = "tool-caches", "the tools' caches", r".+"
     TOOLCHAIN = "toolchain", "toolchain", r"[0-9a-f]{12}"
 

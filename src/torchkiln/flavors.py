@@ -1,8 +1,9 @@
 """Flavors and torch releases, read from flavors.toml."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
+from functools import cache
 from pathlib import Path
 
 import tomli
@@ -10,6 +11,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from torchkiln.errors import InputError, suggest
+from torchkiln.platforms import DEFAULT_PLATFORM, Platform
 
 COMPANIONS = ("torchvision", "torchaudio")
 CORE = ("torch", *COMPANIONS)
@@ -30,6 +32,7 @@ class Variant:
     """One kind of torch build, named as on PyTorch's index: cpu, cu121, rocm6.2."""
 
     name: str
+    platform: Platform = field(default=DEFAULT_PLATFORM, compare=False, repr=False)
 
     @property
     def cuda(self) -> str | None:
@@ -69,7 +72,7 @@ class Variant:
 
     def architectures(self, torch: Version) -> list[str]:
         """Return the GPUs that this release was compiled for, or none if that is not known."""
-        known = _TABLES["variants"].get(self.name, {}).get("gpus", {})
+        known = _TABLES["platforms"].get(self.platform.name, _TABLES)["variants"].get(self.name, {}).get("gpus", {})
         return next((gpus.split() for since, gpus in reversed(known.items()) if torch >= Version(since)), [])
 
 
@@ -85,13 +88,22 @@ class Flavor:
         return self.variants[0].vendor
 
     @property
+    def platform(self) -> Platform:
+        return self.variants[0].platform
+
+    @property
+    def is_absent(self) -> bool:
+        """An absent flavor has builds, but none for its platform."""
+        return self.listed and not self.series
+
+    @property
     def listed(self) -> bool:
         """An unlisted flavor is valid only if PyTorch's index turns out to have it."""
         return self.name in FLAVORS
 
     @property
     def series(self) -> list["Series"]:
-        return [series for series in SERIES if any(variant in series.variants for variant in self.variants)]
+        return [series for series in series_for(self.platform) if set(self.variants) & set(series.variants)]
 
 
 @dataclass(frozen=True)
@@ -108,26 +120,39 @@ class Series:
         return [Version(f"{self.last.major}.{self.last.minor}.{n}") for n in range(self.last.micro + 1)]
 
 
-def _series(last: str, row: dict[str, str]) -> Series:
+@cache
+def series_for(platform: Platform) -> list[Series]:
+    rows = _TABLES["platforms"].get(platform.name, _TABLES)["series"]
+    return [_series(last, _TABLES["series"][last] | row, platform) for last, row in rows.items()]
+
+
+def _series(last: str, row: dict[str, str], platform: Platform) -> Series:
     oldest, newest = (Version(end).minor for end in row["python"].split("-"))
     pythons = tuple(f"3.{minor}" for minor in range(oldest, newest + 1))
-    variants = tuple(Variant(name) for name in ("cpu", *row["variants"].split()))
-    return Series(Version(last), pythons, variants, Variant(row["pypi"]))
+    variants = tuple(Variant(name, platform) for name in ("cpu", *row["variants"].split()))
+    return Series(Version(last), pythons, variants, Variant(row["pypi"], platform))
 
 
-SERIES = [_series(last, row) for last, row in _TABLES["series"].items()]
-FLAVORS = {name: Flavor(name, (Variant(name),)) for name in _TABLES["variants"]}
-FLAVORS["rocm"] = Flavor("rocm", tuple(Variant(name) for name in FLAVORS if Variant(name).rocm))
+@cache
+def flavors_for(platform: Platform) -> dict[str, Flavor]:
+    """Return every listed flavor by its name, with those that are absent on this platform."""
+    variants = [Variant(name, platform) for name in _TABLES["variants"]]
+    rocm = Flavor("rocm", tuple(variant for variant in variants if variant.rocm))
+    return {variant.name: Flavor(variant.name, (variant,)) for variant in variants} | {"rocm": rocm}
+
+
+SERIES = series_for(DEFAULT_PLATFORM)
+FLAVORS = flavors_for(DEFAULT_PLATFORM)
 MAIN_FLAVORS = [name for name in FLAVORS if name in ("cpu", "rocm") or re.fullmatch(r"cu(118|1[2-9]\d)", name)]
 
 
-def find_flavor(name: str) -> Flavor:
+def find_flavor(name: str, platform: Platform = DEFAULT_PLATFORM) -> Flavor:
     name = name.strip().lower()
     if name in FLAVORS:
-        return FLAVORS[name]
+        return flavors_for(platform)[name]
     if not re.fullmatch(r"cu(9\d|[1-9]\d\d)|rocm\d+(\.\d+){1,2}", name):
         raise unknown_flavor(name)
-    variant = Variant(name)
+    variant = Variant(name, platform)
     if variant.rocm and Version(variant.rocm) > _LAST_SELF_CONTAINED_ROCM:
         message = f"{name} is not supported: its torch wheel does not hold the ROCm libraries"
         raise InputError(message, f"use --flavor rocm, which goes up to rocm{_LAST_SELF_CONTAINED_ROCM}")
@@ -145,8 +170,8 @@ def release_day(torch: Version) -> date:
     return day
 
 
-def series_of(torch: Version) -> Series | None:
-    return next((series for series in SERIES if series.last.release[:2] == torch.release[:2]), None)
+def series_of(torch: Version, platform: Platform = DEFAULT_PLATFORM) -> Series | None:
+    return next((series for series in series_for(platform) if series.last.release[:2] == torch.release[:2]), None)
 
 
 def companion_range(name: str, torch: Version, *, any_patch: bool = False) -> SpecifierSet:
@@ -171,5 +196,5 @@ def fits_pypi_variant(name: str, version: Version, variant: Variant) -> bool:
     """Return whether PyPI's wheel of torch or a companion, which carries no tag, can be of this variant."""
     if name != "torch":
         return bool(_TABLES["pypi_companions"].get(f"{name} {version}", variant.name) == variant.name)
-    series = series_of(version)
+    series = series_of(version, variant.platform)
     return series is not None and series.pypi == variant

@@ -1,14 +1,14 @@
 """The folder that a command works in, with its settings, its cache and its ways to the network."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torchkiln.cache import Cache
 from torchkiln.limits import usable_cores
-from torchkiln.platforms import DEFAULT_PLATFORM, Platform
+from torchkiln.platforms import Platform, own_platform
 from torchkiln.reporter import Reporter
 from torchkiln.settings import Settings
 
@@ -22,8 +22,8 @@ class Project:
     root: Path
     settings: Settings
     reporter: Reporter
-    platform: Platform = DEFAULT_PLATFORM
-    """New locks are made for this platform."""
+    platform: Platform = field(default_factory=own_platform)
+    """Packages and base images are looked up for this platform."""
     subfolder: Path = Path()
     """The command was typed here, below the root."""
 
@@ -53,6 +53,13 @@ class Project:
     def jobs(self) -> int:
         """A build may keep this many cores busy."""
         return self.settings.jobs or usable_cores(os.environ)
+
+    def for_platform(self, platform: Platform) -> "Project":
+        if platform == self.platform:
+            return self
+        other = replace(self, platform=platform)
+        vars(other)["http"] = self.http  # which remembers the spec's credentials
+        return other
 
     def label(self, path: Path) -> str:
         """Return a path as the user would type it here."""

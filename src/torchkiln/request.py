@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from torchkiln.errors import InputError, suggest
+from torchkiln.platforms import Platform, own_platform
 
 T = TypeVar("T")
 
@@ -25,6 +26,7 @@ class LockRequest:
     extra: Sequence[str] = _flag("An extra of pyproject.toml; may be repeated.", ())
     group: Sequence[str] = _flag("A dependency group of pyproject.toml; may be repeated.", ())
     name: str = _flag("Takes the flavor's place in names and paths.", "")
+    platform: str = ""
     source: str = _flag("Where torch comes from: auto, pytorch, pypi or conda-forge.", "")
     upgrade: bool = _flag("Solve afresh, with the newest versions and the best source.", False)
     as_of: str = _flag("Lock the packages as they stood on this day (YYYY-MM-DD, or today).", "")
@@ -129,3 +131,9 @@ def parse_assignments(flag: str, words: Sequence[str]) -> dict[str, str]:
 def as_flags(**values: str) -> list[str]:
     """Return the options that were given as flags, to be passed on to another program."""
     return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value]
+
+
+def naming_options(name: str, flavor: str, platform: Platform) -> str:
+    """Return the options with which `lock` and `build` arrive at this name, or else at the flavor's own."""
+    options = f"--flavor {flavor}" + (f" --name {name}" if name not in ("", platform.suffixed(flavor)) else "")
+    return options + (f" --platform {platform.name}" if platform.suffix or platform != own_platform() else "")

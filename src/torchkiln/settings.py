@@ -8,6 +8,7 @@ from string import Template
 from typing import Any
 
 from torchkiln.errors import InputError, suggest
+from torchkiln.platforms import PLATFORMS
 from torchkiln.request import parse_assignments
 from torchkiln.text import Origin, line_of, parse_toml, read_text
 
@@ -36,6 +37,7 @@ class Settings:
     logs_dir: Path
     models_dir: Path
     flavor: str = ""
+    platform: str = ""
     source: str = "auto"
     torch_index: str = "https://download.pytorch.org/whl"
     glibc: str = "2.28"
@@ -222,6 +224,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "image": str,
     "base": str,
     "flavor": str,
+    "platform": _choice(tuple(platform.name for platform in PLATFORMS)),
     "source": _choice(SOURCES),
     "torch_index": _matching(r"(https?|file)://\S+", "write the address before /cu121/, with its https://"),
     "glibc": _matching("|".join(map(re.escape, GLIBCS)), "write 2.17, 2.28 or one of 2.31 to 2.39"),

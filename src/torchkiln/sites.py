@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from torchkiln import process
 from torchkiln.durations import parse_duration
 from torchkiln.errors import InputError, suggest
+from torchkiln.platforms import Platform, find_platform, own_platform
 from torchkiln.project import Project
 from torchkiln.settings import FILE_NAME
 from torchkiln.text import Origin, line_of, read_text
@@ -169,6 +170,11 @@ def find_site(project: Project, name: str = "") -> Site:
             project.reporter.note(f"site: {site.name}, going by {sign}; --site chooses another")
             return site
     return sites["generic"]
+
+
+def target_platform(project: Project, site: Site, given: str = "") -> Platform:
+    """Return the platform to lock and build for: the flag's or the setting's, else the site's, else this host's."""
+    return find_platform(given or project.settings.platform or site.platform or own_platform().name)
 
 
 def _sign_of(site: Site, host_names: list[str]) -> str:

@@ -54,7 +54,9 @@ JOBS = {
 def image(variant, site):
     torch = TorchBuild(version="2.8.0", cuda=Variant(variant).cuda, hip=Variant(variant).rocm)
     fields = {"name": variant, "kind": site.format, "variant": variant, "torch": torch, "compress": "gzip", "id": "0"}
-    manifest = Manifest.model_construct(**fields, packages={}, platform=site.platform or "linux-x86_64")
+    manifest = Manifest.model_construct(
+        **fields, flavor=fields["variant"], packages={}, platform=site.platform or "linux-x86_64"
+    )
     return OUTPUTS[site.format](store_path(Path("/project/out"), variant, site.format, "0"), manifest)
 
 

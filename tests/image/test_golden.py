@@ -19,7 +19,7 @@ from torchkiln.image.outputs.env import PlainEnvironment
 from torchkiln.image.outputs.sif import SifImage
 from torchkiln.image.packages.layers import LayerMaker, LayerSource
 from torchkiln.image.packages.shipped import BASE_LOCK, read_folder
-from torchkiln.image.plan import BuildPlan
+from torchkiln.image.plan import BuildPlan, compressor_of
 from torchkiln.lock.store import read_lock
 from torchkiln.settings import load_settings
 
@@ -31,10 +31,17 @@ SHIPPED = read_folder(CONTAINERS / "first-release/base", BASE_LOCK) | {
 
 
 @pytest.fixture
-def plan(tmp_path):
+def plan(tmp_path, project):
     lock = read_lock(RELEASED / "project/envs/cpu", "envs/cpu")
     return BuildPlan(
-        name="cpu", lock=lock, output=SifImage, out_dir=tmp_path, compiler=False, version="0", shipped=SHIPPED
+        compressor=compressor_of(project, "gzip", offline=True),
+        name="cpu",
+        lock=lock,
+        output=SifImage,
+        out_dir=tmp_path,
+        compiler=False,
+        version="0",
+        shipped=SHIPPED,
     )
 
 

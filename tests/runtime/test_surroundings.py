@@ -57,6 +57,14 @@ def test_the_paths_that_a_user_works_with_lead_somewhere(me, far_away, way, requ
     assert f"data/g\ntmp/t\nsite/s\nca/bundle.pem\n{far_away}/tmp/tmp." in printed
 
 
+@pytest.mark.parametrize("way", ["run", "shell"])
+def test_a_cache_that_was_moved_and_left_a_link_behind(me, far_away, tmp_path, way, request):
+    (tmp_path / "cache").symlink_to(far_away / "data")
+    command, env = ways_in(me, way, request)
+    script = f'cat "$XDG_CACHE_HOME/g" {tmp_path}/cache/g'
+    assert me(*command, "sh", "-c", script, XDG_CACHE_HOME=f"{tmp_path}/cache", **env).stdout == "data/g\n" * 2
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_the_users_variables_win_over_the_sites_and_ours_stay_out(me, way, request):
     command, env = ways_in(me, way, request)

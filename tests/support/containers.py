@@ -64,27 +64,28 @@ def busybox_layer(**files):
     return buffer.getvalue()
 
 
-def debian_layer(cache):
-    """A minimal Debian that trusts what this machine trusts. It is made once, from this machine's own mirror."""
+def debian_layer(cache, architecture="amd64"):
+    """A minimal Debian that trusts what this machine trusts. It is made once, from this machine's own mirror.
+
+    That of another architecture is only unpacked, since its packages' scripts cannot run here.
+    """
     require("debootstrap")
-    layer = cache / "debian.tar"
+    layer = cache / f"debian-{architecture}.tar"
     with (cache / "lock").open("w") as guard:
         fcntl.flock(guard, fcntl.LOCK_EX)  # several test processes want it
         if not layer.exists():
-            _bootstrap(cache, layer)
+            _bootstrap(cache, layer, architecture)
     return layer.read_bytes()
 
 
-def _bootstrap(cache, layer):
+def _bootstrap(cache, layer, architecture):
     ask = ["apt-get", "indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"]
     suite, mirror = min(subprocess.check_output(ask, text=True).splitlines(), key=len).split()
     root = cache / "debian"
     shutil.rmtree(root, ignore_errors=True)
-    subprocess.run(
-        ["debootstrap", "--variant=minbase", "--include=ca-certificates", suite, root, mirror],
-        check=True,
-        stdout=subprocess.DEVNULL,
-    )
+    options = ["--include=ca-certificates"] if architecture == "amd64" else ["--foreign", f"--arch={architecture}"]
+    subprocess.run(["debootstrap", "--variant=minbase", *options, suite, root, mirror], check=True, capture_output=True)
+    (root / "etc/ssl/certs").mkdir(parents=True, exist_ok=True)
     shutil.copy("/etc/ssl/certs/ca-certificates.crt", root / "etc/ssl/certs")
     left_out = ["--exclude=./dev/*", "--exclude=*.deb", "--exclude=./var/lib/apt/lists/*"]
     subprocess.run(["tar", "-cf", cache / "draft.tar", *left_out, "-C", root, "."], check=True)

@@ -27,9 +27,9 @@ def wheel(name, version, *, tag="py3-none-any", requires=(), files=None, scripts
     return f"{module}-{version}-{tag}.whl", buffer.getvalue()
 
 
-def torch_family(variant, release, python, *, built_for=None):
+def torch_family(variant, release, python, *, built_for=None, machine="x86_64"):
     """torch and its companions, as PyTorch's index names them. `built_for` makes a mislabelled torch."""
-    tag = f"cp{python}-cp{python}-linux_x86_64"
+    tag = f"cp{python}-cp{python}-linux_{machine}"
     version, real = f"{release}+{variant}", built_for or variant
     cuda = f"{real[2:-1]}.{real[-1]}" if real.startswith("cu") else None
     hip = f"{real[4:]}.41133" if real.startswith("rocm") else None

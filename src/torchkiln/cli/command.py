@@ -36,6 +36,7 @@ _COMMON_HELP = {
     "bind": "Show a folder in the container: /data, /far/away:/far or /data:/data:ro; may be repeated.",
     "env": "NAME=VALUE for the program; may be repeated.",
     "site": "The cluster's profile: a shipped one, such as lumi or perlmutter, or generic, or your own.",
+    "platform": "linux-x86_64 or linux-aarch64 (Arm). The default is the site's, or else this host's.",
     "gpu_type": "One of the site's GPU types, as in h200.",
     "monitor": "Sample the GPUs' use, and say at the end if they stayed idle.",
     "script_only": "Print the batch script instead of submitting it.",

@@ -8,6 +8,7 @@ from pathlib import Path
 from torchkiln.errors import KilnError
 from torchkiln.flavors import FLAVORS
 from torchkiln.image.store import OUTPUTS, build_names
+from torchkiln.platforms import PLATFORMS
 from torchkiln.project import Project
 from torchkiln.project_root import find_root
 from torchkiln.reporter import Reporter
@@ -29,6 +30,7 @@ def values_after(words: Sequence[str]) -> list[str] | None:
             "--image": build_names(project),
             "--flavor": ["auto", *FLAVORS],
             "--site": load_sites(project) if flag == "--site" else (),
+            "--platform": [platform.name for platform in PLATFORMS],
             "--source": SOURCES,
             "--compress": COMPRESSIONS,
             "--format": OUTPUTS if words[0] == "build" else ("table", "markdown", "csv", "json"),

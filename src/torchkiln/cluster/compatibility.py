@@ -1,17 +1,18 @@
 """Whether a build can work on a site's GPUs, driver and runtime."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from packaging.version import Version
 
 from torchkiln.errors import InputError
-from torchkiln.flavors import FLAVORS, MAIN_FLAVORS, Flavor, Variant
+from torchkiln.flavors import MAIN_FLAVORS, Flavor, Variant, find_flavor, flavors_for
 from torchkiln.gpu_architectures import architecture_of, runs_on, vendor_of
 from torchkiln.image.manifest import Manifest
 from torchkiln.image.outputs.image import Image
+from torchkiln.platforms import DEFAULT_PLATFORM, Platform, find_platform
 from torchkiln.project import Project
-from torchkiln.sites import Site, find_site
+from torchkiln.sites import Site, find_site, target_platform
 
 _VENDORS = {"nvidia": "NVIDIA", "amd": "AMD"}
 # Those that serve the most GPUs and drivers come first.
@@ -31,6 +32,8 @@ class Placement:
     site: Site
     partition: str
     gpu_type: str = ""
+    platform: Platform = DEFAULT_PLATFORM
+    """Flavors are suggested for this platform."""
 
     @property
     def gpus(self) -> dict[str, str]:
@@ -41,10 +44,10 @@ class Placement:
         return {name: gpu for name, gpu in known.items() if gpu}
 
 
-def find_placement(project: Project, site: str, gpu_type: str = "") -> Placement:
+def find_placement(project: Project, site: str, gpu_type: str = "", platform: str = "") -> Placement:
     profile = find_site(project, site)
     gpu_type = profile.gpu_aliases.get(gpu_type, gpu_type)
-    return Placement(profile, profile.partition_for(gpu_type), gpu_type)
+    return Placement(profile, profile.partition_for(gpu_type), gpu_type, target_platform(project, profile, platform))
 
 
 def incompatibility_reason(place: Placement, variant: Variant, torch: Version) -> str:
@@ -64,6 +67,8 @@ def incompatibility_reason(place: Placement, variant: Variant, torch: Version) -
 
 def flavor_incompatibility(place: Placement, flavor: Flavor) -> str:
     """Return what stands against a flavor's newest release, or nothing if some release will do."""
+    if flavor.is_absent:
+        return f"PyTorch has no {flavor.name} build for {flavor.platform.name}"
     builds = [(v, series.last) for series in reversed(flavor.series) for v in flavor.variants if v in series.variants]
     objections = [incompatibility_reason(place, *build) for build in builds or [(flavor.variants[0], Version("0"))]]
     return objections[0] if all(objections) else ""
@@ -72,7 +77,7 @@ def flavor_incompatibility(place: Placement, flavor: Flavor) -> str:
 def best_flavors(place: Placement) -> list[str]:
     """Return the flavors whose newest release suits the site. There are none if its GPUs are not known."""
     names = dict.fromkeys((*_PREFERRED, *MAIN_FLAVORS)) if place.gpus else {}
-    newest = {name: _newest(FLAVORS[name]) for name in names if name != "cpu"}
+    newest = {name: _newest(flavors_for(place.platform)[name]) for name in names if name != "cpu"}
     return [
         name
         for name, build in newest.items()
@@ -90,6 +95,15 @@ def flavor_problems(place: Placement, flavor: Flavor) -> Iterator[Problem]:
         yield Problem(message, _remedy(place, *_newest(flavor)))
 
 
+def platform_problems(site: Site, platform: Platform, flavor: str) -> Iterator[Problem]:
+    if site.platform not in ("", platform.name):
+        option = "" if find_flavor(flavor, find_platform(site.platform)).is_absent else f" --flavor {flavor}"
+        yield Problem(
+            f"the image is for {platform.name} CPUs, and those of {site.title} are {site.platform}",
+            f"build one for them: torchkiln build{option} --platform {site.platform}",
+        )
+
+
 def format_problems(site: Site, output: type[Image], compress: str | None) -> Iterator[Problem]:
     if output.runtime == "docker":
         yield Problem("a cluster's nodes do not run Docker images", "build it with --format sif")
@@ -101,13 +115,11 @@ def format_problems(site: Site, output: type[Image], compress: str | None) -> It
 
 def image_problems(place: Placement, image: Image, *, on_gpus: bool = True) -> Iterator[Problem]:
     if manifest := image.manifest:
-        if place.site.platform not in ("", manifest.platform):
-            yield Problem(
-                f"the image is for {manifest.platform} CPUs, and those of {place.site.title} are {place.site.platform}",
-                "that needs an image for its CPUs",
-            )
-        if on_gpus:
-            yield from torch_problems(place, Variant(manifest.variant), manifest.torch.release)
+        platform = find_platform(manifest.platform)
+        yield from platform_problems(place.site, platform, manifest.flavor)
+        if on_gpus and place.site.platform in ("", platform.name):
+            variant = Variant(manifest.variant, platform)
+            yield from torch_problems(replace(place, platform=platform), variant, manifest.torch.release)
             yield from extension_problems(place, manifest)
         yield from format_problems(place.site, type(image), manifest.compress)
 
@@ -136,12 +148,14 @@ def refuse(problems: list[Problem]) -> None:
 
 
 def _remedy(place: Placement, variant: Variant, torch: Version) -> str:
-    flavors = best_flavors(place) or [name for name in _PREFERRED if not flavor_incompatibility(place, FLAVORS[name])]
+    flavors = best_flavors(place) or [
+        name for name in _PREFERRED if not flavor_incompatibility(place, flavors_for(place.platform)[name])
+    ]
     fixes = [f"{', '.join(flavors)} would work: torchkiln build --flavor {flavors[0]}"] if flavors else []
     types = [
         name
         for name in place.gpus
-        if name and not incompatibility_reason(Placement(place.site, place.partition, name), variant, torch)
+        if name and not incompatibility_reason(replace(place, gpu_type=name), variant, torch)
     ]
     if types:
         fixes.append(f"ask for --gpu-type {' or '.join(types)}")

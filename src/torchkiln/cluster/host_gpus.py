@@ -9,13 +9,14 @@ from torchkiln import process
 from torchkiln.cluster.compatibility import Placement, best_flavors, incompatibility_reason
 from torchkiln.gpu_architectures import architecture_of
 from torchkiln.lock.auto.flavor import Gpus
+from torchkiln.platforms import own_platform
 from torchkiln.sites import Site
 
 
 def gpus_at_hand(site: Placement) -> Gpus:
     of_a_site = bool(site.gpus or site.site.driver)
-    place = site if of_a_site else Placement(_this_host(), "")
-    if not (of_a_site or place.gpus):
+    place = site if of_a_site else Placement(_this_host(), "", platform=site.platform)
+    if not (of_a_site or (place.gpus and place.platform == own_platform())):
         return Gpus()
     title = "the site's GPUs" if of_a_site else f"this host's {' and '.join(place.gpus)}"
     return Gpus(

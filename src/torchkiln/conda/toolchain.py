@@ -4,12 +4,12 @@ import filecmp
 import json
 from pathlib import Path
 
-from torchkiln.assets import TOOLCHAIN_LOCK
 from torchkiln.cache import Bucket
 from torchkiln.claims import scratch
-from torchkiln.conda.lockfile import read_conda_lock
+from torchkiln.conda.first_use import own_lock, own_lock_place
+from torchkiln.conda.lockfile import CondaPackage, read_conda_lock
 from torchkiln.files import fingerprint, sha256_file
-from torchkiln.platforms import host_platform
+from torchkiln.platforms import Platform, host_platform, own_platform
 from torchkiln.project import Project
 
 _COMPLETE = ".complete"
@@ -23,19 +23,24 @@ def tool(project: Project, name: str, *, offline: bool = False) -> Path:
 
 def toolchain(project: Project, *, offline: bool = False) -> Path:
     """Return the toolchain's prefix, having installed or mended it."""
-    host_platform()
+    lock = own_lock(project, "toolchain", host_platform(), offline=offline)
     prefix = toolchain_prefix(project)
     if not _is_whole(prefix):
         with project.cache.lock_path(prefix):
             if not _is_whole(prefix):
-                _install(project, prefix, offline)
+                _install(project, lock, prefix, offline)
     return prefix
 
 
+def tool_package(project: Project, name: str, platform: Platform, *, offline: bool = False) -> CondaPackage:
+    packages = read_conda_lock(own_lock(project, "toolchain", platform, offline=offline))
+    return next(package for package in packages if package.name == name)
+
+
 def toolchain_prefix(project: Project) -> Path:
-    home = project.cache.path(Bucket.TOOLCHAIN)
+    home, lock = project.cache.path(Bucket.TOOLCHAIN), own_lock_place(project, "toolchain", own_platform())
     # The programs have their own path written into them, so a moved cache gets a new copy.
-    return home / fingerprint([sha256_file(TOOLCHAIN_LOCK), str(home.resolve())])[:12]
+    return home / fingerprint([lock.exists() and sha256_file(lock), str(home.resolve())])[:12]
 
 
 def _is_whole(prefix: Path) -> bool:
@@ -57,12 +62,12 @@ def _is_whole(prefix: Path) -> bool:
     return bool(records) and (prefix / _COMPLETE).exists()
 
 
-def _install(project: Project, prefix: Path, offline: bool) -> None:
+def _install(project: Project, lock: Path, prefix: Path, offline: bool) -> None:
     from torchkiln.conda.install import conda_artifact, install_conda, limit_threads  # slow to import
     from torchkiln.net.downloads import fetch
 
     limit_threads(project.jobs)
-    packages = read_conda_lock(TOOLCHAIN_LOCK)
+    packages = read_conda_lock(lock)
     artifacts = [conda_artifact(project, package) for package in packages]
     archives = fetch(project.http, project.cache, artifacts, "Downloading the toolchain", offline=offline)
     with scratch(prefix.parent) as work, project.reporter.stage("Installing the toolchain"):

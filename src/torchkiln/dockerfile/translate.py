@@ -15,12 +15,12 @@ from torchkiln.dockerfile.syntax import Dockerfile, Instruction, parse_dockerfil
 from torchkiln.dockerfile.words import literal
 from torchkiln.errors import InputError, suggest
 from torchkiln.net.registry import Reference
-from torchkiln.platforms import DEFAULT_PLATFORM
+from torchkiln.platforms import own_platform
 
 Resolve = Callable[[Reference], tuple[Reference, dict[str, Any] | None]]
 """This gives the name to build from, and the image's configuration if that can be had."""
 
-_ARCH = DEFAULT_PLATFORM.oci_architecture
+_ARCH = own_platform().oci_architecture
 _PLATFORM = {
     f"{role}{name}": value
     for role in ("TARGET", "BUILD")
@@ -128,7 +128,7 @@ class Translation:
         for flag, value in start.flags:
             platform = self._outer.text(start, value)
             if flag != "platform" or not re.fullmatch(
-                rf"(linux/)?({_ARCH}|{DEFAULT_PLATFORM.machine})(/.*)?|linux|", platform
+                rf"(linux/)?({_ARCH}|{own_platform().machine})(/.*)?|linux|", platform
             ):
                 raise start.refuse(f"FROM --{flag}={platform} cannot be built here", f"only linux/{_ARCH} can")
         image = self._outer.text(start, self._header(start)[0])

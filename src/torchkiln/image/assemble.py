@@ -22,6 +22,7 @@ from torchkiln.image.formats.squashfs.tree import Tree
 from torchkiln.image.manifest import BENCH_ACROSS_NODES, ENVIRONMENT, MANIFEST_FILE, PREFIX, RECORDS, Manifest
 from torchkiln.image.packages import contents
 from torchkiln.image.packages.layers import LayerMaker, LayerSource
+from torchkiln.image.packages.page_size import page_size_cautions
 from torchkiln.image.packages.shipped import write_files
 from torchkiln.image.packages.staging import Staging
 from torchkiln.image.packages.wheels import install_wheel
@@ -67,8 +68,8 @@ def assemble(
             OWN_LAYER,
         ]
         tree = Tree({name: layers[name] for name in order if name in layers}, codec)
-        for clash in contents.module_clashes(tree, plan.lock):
-            project.reporter.warn(clash)
+        for caution in (*contents.module_clashes(tree, plan.lock), *page_size_cautions(tree, plan.lock.platform)):
+            project.reporter.warn(caution)
         manifest = redo or _manifest(plan, tree)
         write_files(_records(plan, tree, manifest), work / "records")
         tree.add(RECORDS_LAYER, write_layer(work / "records", work / "records.layer", codec, pool))
@@ -81,7 +82,7 @@ def _custom_base(maker: LayerMaker) -> dict[str, Layer]:
         return {}
 
     def install(staging: Staging, _: list[Path]) -> None:
-        unpack_base(maker.project, base, staging.root, offline=maker.offline)
+        unpack_base(maker.project.for_platform(maker.plan.lock.platform), base, staging.root, offline=maker.offline)
 
     layers = maker.make([LayerSource(name=BASE_LAYER, inputs=base.identity, install=install, needs_python=False)])
     check_base(maker.project.reporter, Tree(layers, maker.codec), base.label, maker.plan.lock)

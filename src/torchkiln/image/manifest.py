@@ -8,8 +8,9 @@ from packaging.version import Version
 from pydantic import Field
 
 from torchkiln.flavors import Variant
-from torchkiln.platforms import DEFAULT_PLATFORM
+from torchkiln.platforms import DEFAULT_PLATFORM, find_platform
 from torchkiln.records import Model, Record
+from torchkiln.request import naming_options
 from torchkiln.spec.own_package import OwnPackage
 
 ENVIRONMENT = "opt/env"
@@ -115,10 +116,10 @@ class Manifest(Record):
 
     @property
     def rebuild_command(self) -> str:
-        options = f" --name {self.name}" if self.name != self.flavor else ""
+        options = naming_options(self.name, self.flavor, find_platform(self.platform))
         options += f" --format {self.kind}" if self.kind != "sif" else ""
         options += " --include-project" if self.project and self.project.included else ""
-        return f"torchkiln build --flavor {self.flavor}{options}"
+        return f"torchkiln build {options}"
 
     @property
     def tag(self) -> str:

@@ -6,8 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from torchkiln import __version__
-from torchkiln.assets import TOOLCHAIN_LOCK
-from torchkiln.conda.lockfile import read_conda_lock
+from torchkiln.conda.toolchain import tool_package
 from torchkiln.files import fingerprint, sha256
 from torchkiln.image.base.custom import Base
 from torchkiln.image.compile.host import SiteCompiler
@@ -16,6 +15,8 @@ from torchkiln.image.outputs.image import Image
 from torchkiln.image.packages.shipped import belongs_in, shipped_files
 from torchkiln.image.store import store_path
 from torchkiln.lock.model import Lock, SourceBuild
+from torchkiln.platforms import host_platform
+from torchkiln.project import Project
 from torchkiln.records import Record
 
 # Keys and ids hold these numbers in place of the code. tests/image/test_golden.py fails when one must be raised.
@@ -48,6 +49,8 @@ class BuildPlan:
     output: type[Image]
     out_dir: Path
     compress: str = "gzip"
+    compressor: str
+    """This is the sha256 of the toolchain's package that compresses the layers."""
     compiler: bool = True
     base: Base | None = None
     build_variables: dict[str, str] = field(default_factory=dict)
@@ -60,6 +63,11 @@ class BuildPlan:
     """This command runs the same build as a job. It is only advice, and no input."""
     version: str = __version__
     shipped: dict[str, bytes] = field(default_factory=shipped_files)
+
+    @property
+    def is_cross(self) -> bool:
+        """A cross build is for another kind of CPU than the host's, and can run nothing of the image."""
+        return self.lock.platform != host_platform()
 
     @property
     def builtin_base(self) -> bool:
@@ -78,12 +86,6 @@ class BuildPlan:
     @cached_property
     def lock_files(self) -> dict[str, bytes]:
         return {f"{RECORDS}/lock/{name}": text.encode() for name, text in self.lock.texts.items()}
-
-    @cached_property
-    def compressor(self) -> str:
-        """This is the sha256 of the toolchain's package that compresses the layers."""
-        name = {"gzip": "libdeflate", "zstd": "zstd"}[self.compress]
-        return next(package.sha256 for package in read_conda_lock(TOOLCHAIN_LOCK) if package.name == name)
 
     @cached_property
     def inputs(self) -> BuildInputs:
@@ -114,3 +116,8 @@ class BuildPlan:
     def prefix(self) -> Path:
         """The environment is at this path when it runs."""
         return PREFIX if self.output.has_base else self.path
+
+
+def compressor_of(project: Project, compress: str, *, offline: bool) -> str:
+    name = {"gzip": "libdeflate", "zstd": "zstd"}[compress]
+    return tool_package(project, name, host_platform(), offline=offline).sha256

@@ -16,14 +16,17 @@ from torchkiln.image.outputs.image import Image
 from torchkiln.image.outputs.oci import OciArchive
 from torchkiln.image.outputs.sif import SifImage
 from torchkiln.image.outputs.sqsh import SqshImage, is_squashfs
+from torchkiln.platforms import PLATFORMS, own_platform
 from torchkiln.project import Project
 from torchkiln.settings import FILE_NAME
+from torchkiln.sites import find_site, target_platform
 
 OUTPUTS: dict[str, type[Image]] = {
     output.kind: output for output in (SifImage, SqshImage, OciArchive, DockerImage, PlainEnvironment)
 }
 BUILD_NAME = re.compile(r"([\w.-]+)(?::(\w+))?(?:~(\d+))?")
 """This matches a name, its format, and how many builds to go back."""
+_SUFFIX = "|".join(f"{platform.suffix}(?=:|$)" for platform in PLATFORMS if platform.suffix)
 
 
 def reference(name: str, kind: str) -> str:
@@ -37,6 +40,16 @@ def suffix_of(kind: str) -> str:
 
 def current_path(project: Project, name: str, kind: str) -> Path:
     return project.settings.out_dir / f"{name}{suffix_of(kind)}"
+
+
+def local_name(project: Project, name: str, site: str | None = None) -> str:
+    """Return F-aarch64 for F where that is meant. A job gives its `site`, and then this host does not count."""
+    built = {each.partition(":")[0] for each in build_names(project)}
+    if not any(each.suffix and each.suffixed(name) in built for each in PLATFORMS):
+        return name
+    there = target_platform(project, find_site(project, site or ""))
+    platforms = [own_platform(), there] if site is None else [there]
+    return next((each.suffixed(name) for each in platforms if each.suffixed(name) in built), name)
 
 
 def usual_kind(project: Project, name: str) -> str:
@@ -76,14 +89,15 @@ def build_names(project: Project) -> list[str]:
 
 
 def default_image(project: Project) -> str:
-    """Return what --image is when it is left out: the setting, or else the only build. There may be none."""
+    """Return what --image is when it is left out: the setting, or else the only build, for any platform."""
     if given := project.settings.image:
         return project.label(project.root / given) if "/" in given or given.endswith(".sif") else given
     names = build_names(project)
-    return names[0] if len(names) == 1 else ""
+    plain = {re.sub(_SUFFIX, "", name) for name in names}
+    return names[0] if len(names) == 1 else plain.pop() if len(plain) == 1 else ""
 
 
-def find_image(project: Project, argument: str) -> Image:
+def find_image(project: Project, argument: str, site: str | None = None) -> Image:
     """Open the image that an argument names. That is a path, or a build's name: F, F:FORMAT or F~1."""
     if not (argument := argument or default_image(project)):
         known = build_names(project)
@@ -91,7 +105,7 @@ def find_image(project: Project, argument: str) -> Image:
         raise UsageError("which image?", choose if known else "add --image with a path, or build one: torchkiln build")
     if argument.startswith(FOREIGN):
         return DockerImage(Path(argument))
-    given, named = project.cwd / argument, _named_build(project, argument)
+    given, named = project.cwd / argument, _named_build(project, argument, site)
     # A folder that happens to be called "cpu" does not hide the build.
     path = named if named and not given.is_file() else given
     if not path.exists():
@@ -106,10 +120,11 @@ def find_image(project: Project, argument: str) -> Image:
     return image
 
 
-def _named_build(project: Project, argument: str) -> Path | None:
+def _named_build(project: Project, argument: str, site: str | None) -> Path | None:
     if not (found := BUILD_NAME.fullmatch(argument)):
         return None
-    current, back = current_path(project, found[1], found[2] or usual_kind(project, found[1])), int(found[3] or 0)
+    name = local_name(project, found[1], site)
+    current, back = current_path(project, name, found[2] or usual_kind(project, name)), int(found[3] or 0)
     if not (back and current.exists()):
         return current if current.exists() else None
     if back >= len(kept := kept_builds(current)):

@@ -16,6 +16,7 @@ from torchkiln.lock.plan import LockPlan
 from torchkiln.platforms import host_platform
 from torchkiln.process import in_parallel
 from torchkiln.project import Project
+from torchkiln.request import naming_options
 from torchkiln.spec.discovery import STARTER_SPEC, starter_place
 from torchkiln.text import brief
 
@@ -24,8 +25,9 @@ _MOST_SOLVERS, _BYTES_PER_SOLVER = 3, 600 << 20
 
 def require_fresh(project: Project, plan: LockPlan) -> Lock:
     if plan.stale_reason or not plan.existing:
-        name = f" --name {plan.name}" if plan.name != plan.flavor.name else ""
-        hint = f"with a network, run: torchkiln lock --flavor {plan.flavor.name}{name}"
+        hint = (
+            f"with a network, run: torchkiln lock {naming_options(plan.name, plan.flavor.name, plan.flavor.platform)}"
+        )
         raise StaleLock(f"the lock {project.label(plan.folder)} is not up to date: {plan.stale_reason}", hint)
     return plan.existing
 
@@ -71,6 +73,7 @@ def _solve(project: Project, plan: LockPlan) -> tuple[LockPlan, Lock]:
     from torchkiln.lock.builds.solver import solve_builds
 
     host_platform()
+    project = project.for_platform(plan.flavor.platform)
     project.reporter.note(f"locking {plan.name}: {plan.stale_reason}")
     with project.cache.shared_lock(), project.cache.scratch() as work:
         done, lock = solve_plan(project, plan, work)

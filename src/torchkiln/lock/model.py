@@ -12,7 +12,7 @@ from pydantic import Field
 from torchkiln.conda.lockfile import CondaPackage
 from torchkiln.errors import NotLocked
 from torchkiln.flavors import CONDA_NAMES, Variant
-from torchkiln.platforms import DEFAULT_PLATFORM, Platform
+from torchkiln.platforms import DEFAULT_PLATFORM, Platform, find_platform
 from torchkiln.records import Model, Record
 from torchkiln.spec.rules import pypi_name
 
@@ -87,9 +87,12 @@ class SpecChoice(Model):
 class LockRecord(Record):
     added_later: ClassVar = {
         *("seals", "wider_inputs", "automatic", "as_of_is_preferred"),
-        *("builds", "gpu_arch", "nvcc", "needs"),
+        *("builds", "gpu_arch", "nvcc", "needs", "platform"),
     }
 
+    format: int = 2
+    """Format 2 adds `platform`. A lock for x86_64 needs none and is written in format 1, which every release reads."""
+    platform: str = DEFAULT_PLATFORM.name
     flavor: str
     variant: str
     source: str
@@ -136,12 +139,11 @@ class Lock:
 
     @property
     def variant(self) -> Variant:
-        return Variant(self.record.variant)
+        return Variant(self.record.variant, self.platform)
 
     @property
     def platform(self) -> Platform:
-        """Format 1 names no platform."""
-        return DEFAULT_PLATFORM
+        return find_platform(self.record.platform)
 
     @property
     def python_package(self) -> CondaPackage:

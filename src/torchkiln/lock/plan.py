@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -12,10 +13,12 @@ from torchkiln.errors import InputError, NewerFormat
 from torchkiln.files import fingerprint
 from torchkiln.flavors import CONDA_NAMES, CORE, Flavor, find_flavor
 from torchkiln.lock import store
-from torchkiln.lock.model import Lock, SpecChoice
+from torchkiln.lock.model import RECORD_FILE, Lock, LockRecord, SpecChoice
 from torchkiln.lock.validation import check_named_packages
 from torchkiln.net.urls import refuse_secret_query, stored_form
+from torchkiln.platforms import PLATFORMS, Platform, find_platform
 from torchkiln.project import Project
+from torchkiln.records import read_record
 from torchkiln.request import LockRequest, one_of
 from torchkiln.settings import SOURCES
 from torchkiln.spec.discovery import STARTER_SPEC, find_spec, is_starter, starter_place
@@ -57,13 +60,17 @@ class Automatic:
 
 
 def plan_lock(project: Project, request: LockRequest) -> LockPlan:
-    """Plan one flavor's lock. With no flavor, it is that of the named lock."""
+    """Plan one flavor's lock. If the flavor or the platform is left out, it is that of the named lock."""
     if request.name and not re.fullmatch(r"[A-Za-z0-9][\w.-]*", request.name, re.ASCII):
         raise InputError(f"{request.name!r} cannot be a name", "use letters, digits, dots, dashes and underscores")
-    name = request.name or find_flavor(request.flavor).name
+    platform = find_platform(request.platform) if request.platform else platform_of(project, request.name)
+    name = platform.suffixed(request.name or find_flavor(request.flavor).name)
     folder = project.settings.envs_dir / name
     existing = _existing(project, folder, request.upgrade)
-    flavor = find_flavor(request.flavor or (existing.record.flavor if existing else ""))
+    if existing and existing.platform != platform:
+        message = f"{existing.label} is a lock for {existing.platform.name}, not for {platform.name}"
+        raise InputError(message, "give this one another --name")
+    flavor = find_flavor(request.flavor or (existing.record.flavor if existing else ""), platform)
     old = existing.record if existing else None
     recorded = project.root / old.spec.path if old else None
     path = spec_path(project, request, recorded)
@@ -88,7 +95,7 @@ def plan_lock(project: Project, request: LockRequest) -> LockPlan:
         groups=chosen(request.group, same.spec.groups if same and recorded == path else ()),
     )
     root = path.parent.parent if needs_starter else project.root
-    spec = load_spec(root, path, choice.extras, choice.groups, project.platform, project.settings.conda)
+    spec = load_spec(root, path, choice.extras, choice.groups, platform, project.settings.conda)
     kept = None if request.upgrade else same
     as_of = parse_day(request.as_of) if request.as_of else kept.as_of if kept else None
     is_preferred = bool(kept and kept.as_of_is_preferred and not request.as_of)
@@ -111,6 +118,13 @@ def plan_lock(project: Project, request: LockRequest) -> LockPlan:
     plan = replace(plan, stale_reason="--upgrade was given" if request.upgrade else _stale_reason(project, plan, spec))
     _check_against_spec(project, plan, spec)
     return plan
+
+
+def platform_of(project: Project, name: str) -> Platform:
+    """Return the platform of the lock with just this name. Of a lock that cannot be read, the name itself tells."""
+    with suppress(InputError):
+        return find_platform(read_record(LockRecord, project.settings.envs_dir / name / RECORD_FILE, "", "").platform)
+    return next(each for each in reversed(PLATFORMS) if name.endswith(each.suffix))
 
 
 def spec_path(project: Project, request: LockRequest, recorded: Path | None) -> Path | None:

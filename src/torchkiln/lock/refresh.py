@@ -8,12 +8,12 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from torchkiln.conda.channels import Channels
 from torchkiln.conda.install import limit_threads
 from torchkiln.conda.lockfile import parse_conda_lock
 from torchkiln.errors import KilnError, Unavailable, Unsatisfiable
 from torchkiln.flavors import COMPANIONS, CONDA_NAMES, CORE
 from torchkiln.lock import store
-from torchkiln.lock.channels import Channels
 from torchkiln.lock.model import CONDA_FILE, Lock, LockRecord, PipPackage
 from torchkiln.lock.plan import LockPlan
 from torchkiln.lock.solve import cuda_tools, glibc
@@ -29,6 +29,7 @@ from torchkiln.lock.torch.preferences import as_of_day
 from torchkiln.lock.torch.selection import select_source
 from torchkiln.lock.torch.sources import TITLES
 from torchkiln.net.urls import redact
+from torchkiln.platforms import DEFAULT_PLATFORM
 from torchkiln.project import Project
 from torchkiln.spec.model import CondaItem, Spec, summarize
 from torchkiln.spec.neighbours import behind_the_spec
@@ -87,6 +88,7 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec, work: Path, *, thorou
     conda = {package.name: package.version for package in parse_conda_lock(solution.conda_text, CONDA_FILE)}
     wheels = {package.name: package.version for package in solution.pip}
     record = LockRecord(
+        format=1,
         flavor=flavor.name,
         variant=solution.choice.torch.variant.name,
         source=selection.source,
@@ -107,6 +109,8 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec, work: Path, *, thorou
         needs=needs,
         gpu_arch=plan.existing.record.gpu_arch if plan.existing and plan.existing.record.flavor == flavor.name else (),
     )
+    if project.platform != DEFAULT_PLATFORM:
+        record = record.model_copy(update={"format": 2, "platform": project.platform.name})
     lock = store.seal(store.render_lock(record, solution.conda_text, project.label(plan.folder)))
     if not plan.automatic:
         for line in advice.overridden(spec, flavor):

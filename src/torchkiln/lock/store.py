@@ -4,10 +4,11 @@ import re
 from pathlib import Path
 
 from torchkiln.conda.lockfile import parse_conda_lock
-from torchkiln.errors import InputError
+from torchkiln.errors import InputError, NewerFormat
 from torchkiln.files import remove_tree, write_atomic
 from torchkiln.lock.model import CONDA_FILE, PIP_FILE, RECORD_FILE, Lock, LockRecord, PipPackage
 from torchkiln.lock.validation import REMEDY, check_torch, check_whole, seals_of
+from torchkiln.platforms import PLATFORMS
 from torchkiln.records import parse_record
 from torchkiln.text import Origin, read_text
 
@@ -39,6 +40,9 @@ def read_lock(folder: Path, label: str) -> Lock:
 
 def parse_lock(texts: dict[str, str], label: str) -> Lock:
     record = parse_record(LockRecord, texts[RECORD_FILE], f"{label}/{RECORD_FILE}", REMEDY)
+    if record.format > 1 and record.platform not in [each.name for each in PLATFORMS if each.suffix]:
+        message = f"{label}/{RECORD_FILE} has format {record.format}, for a platform that this torchkiln does not know"
+        raise NewerFormat(message, "upgrade torchkiln")
     pip = _with_hashes(record.pip, texts[PIP_FILE], f"{label}/{PIP_FILE}")
     conda = parse_conda_lock(texts[CONDA_FILE], f"{label}/{CONDA_FILE}")
     lock = Lock(record.model_copy(update={"pip": pip}), conda, texts, label)

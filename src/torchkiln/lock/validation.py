@@ -16,6 +16,7 @@ from torchkiln.flavors import (
     fits_pypi_variant,
 )
 from torchkiln.lock.model import CONDA_FILE, PIP_FILE, RECORD_FILE, Lock
+from torchkiln.platforms import DEFAULT_PLATFORM, PLATFORMS
 from torchkiln.spec.rewrite import variant_in
 from torchkiln.spec.rules import OPENCV, matches
 from torchkiln.text import Origin
@@ -78,6 +79,9 @@ def _mismatches(lock: Lock) -> Iterator[str]:
         yield from (problem for key, seal, problem in _entries(lock) if record.seals.get(key) != seal)
         yield from (f"{where} lacks {name}" for name in sorted(record.seals.keys() - seals_of(lock).keys()))
     # These hold for a lock with no seals too.
+    for package in lock.conda:
+        if package.url.split("/")[-2:-1] in ([each.conda_subdir] for each in PLATFORMS if each != lock.platform):
+            yield f"{package.filename} is not for {lock.platform.name} ({package.origin})"
     if "python" not in conda or conda["python"].version != record.python:
         yield f"{where} lacks python {record.python}, which {RECORD_FILE} records"
     for package in lock.conda:
@@ -140,4 +144,6 @@ def wheel_fits(name: str, version: Version, variant: Variant, source: str) -> bo
         return not version.local and fits_pypi_variant(name, version, variant)
     # Before 0.10, one untagged torchaudio served every variant.
     untagged = name == "torchaudio" and version < Version("0.10") and not version.local
+    # Many of the index's Arm wheels are untagged, with CUDA or without, so only cpu can take those.
+    untagged |= not version.local and variant.vendor == "cpu" and variant.platform != DEFAULT_PLATFORM
     return untagged or version.local == variant.name

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torchkiln.errors import InputError, suggest
 from torchkiln.files import RESULT_FILES, ignore_in_git, write_atomic
-from torchkiln.image.store import BUILD_NAME, build_names, current_path, open_image, reference, usual_kind
+from torchkiln.image.store import BUILD_NAME, build_names, current_path, local_name, open_image, reference, usual_kind
 from torchkiln.project import Project
 from torchkiln.records import read_record
 from torchkiln.results.model import Result
@@ -52,7 +52,8 @@ def find_result(project: Project, argument: str) -> Result:
         return read_result(project, project.cwd / argument)
     if not named or argument.endswith(".json"):
         raise InputError(f"there is no result {argument!r}", "give a result's path, or a build's name such as cpu")
-    name, kind, back = named[1], named[2] or usual_kind(project, named[1]), int(named[3] or 0)
+    name = local_name(project, named[1], "")
+    kind, back = named[2] or usual_kind(project, name), int(named[3] or 0)
     shown = reference(name, kind)
     # Each build's newest result, in the order in which the builds were first timed.
     history: dict[str, Result | None] = {}

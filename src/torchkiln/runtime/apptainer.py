@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,8 +13,9 @@ from torchkiln import process
 from torchkiln.conda.toolchain import tool
 from torchkiln.errors import NO_NAMESPACES, Unavailable
 from torchkiln.image.outputs.image import Image
+from torchkiln.platforms import own_platform
 from torchkiln.project import Project
-from torchkiln.runtime.container import ContainerSpec
+from torchkiln.runtime.container import ContainerSpec, gpu_vendor
 from torchkiln.runtime.host import ArgvLauncher
 from torchkiln.waiting import waiting_for
 
@@ -68,6 +70,19 @@ def launcher(project: Project, spec: ContainerSpec, offline: bool) -> Iterator[A
         )
 
 
+def refuse_another_cpu(project: Project, image: Image) -> None:
+    if image.manifest and image.manifest.platform != (here := own_platform().name):
+        label, platform = project.label(image.path), image.manifest.platform
+        gpu = "".join(f" {flag}" for flag in GPU_FLAGS[gpu_vendor(image)])
+        start = (
+            f"apptainer exec{gpu} {shlex.quote(label)}"
+            if image.kind == "sif"
+            else "torchkiln run --image " + shlex.quote(label) + " --"
+        )
+        hint = f"check it on a {platform} node: {start} torchkiln-doctor"
+        raise CannotRun(f"{label} is for {platform} CPUs, and this host is {here}", hint)
+
+
 def chosen_runtime(project: Project) -> str:
     """Return the setting `runtime`, unless it names one for another format."""
     return "" if re.match("podman|enroot|pyxis", Path(project.settings.runtime).name) else project.settings.runtime
@@ -80,6 +95,7 @@ def site_runtimes(project: Project) -> list[Path]:
 
 def working_mode(project: Project, image: Image, *, offline: bool = False) -> Mode:
     """Find the first runtime and mode that can start the image here."""
+    refuse_another_cpu(project, image)
     said = ""
     for program in _runtimes(project, offline):
         for options in _MODES if os.geteuid() == 0 else _MODES[:2]:

@@ -11,6 +11,7 @@ from pathlib import Path
 import jinja2
 
 from torchkiln.errors import KilnError
+from torchkiln.platforms import find_platform
 from torchkiln.project import Project
 from torchkiln.runtime import apptainer
 from torchkiln.runtime.container import ContainerSpec, podman_program
@@ -74,6 +75,7 @@ def render(template: Path, spec: ContainerSpec, runtime: NodeRuntime, **values: 
         "image_dir": Deferred(spec.site.image_dir),
         "path_variables": PATH_VARIABLES,
         "system_folders": SYSTEM_FOLDERS,
+        "machine": find_platform(spec.image.manifest.platform).machine if spec.image.manifest else "",
         "node_cache": True,
         "snapshot": None,
         "tags": {spec.image.path: spec.image.manifest.tag} if spec.image.manifest else {},

@@ -13,7 +13,7 @@ from torchkiln.image.outputs.oci import OciArchive
 from torchkiln.image.outputs.sif import SifImage
 from torchkiln.project import Project
 from torchkiln.runtime.binds import asked_mounts
-from torchkiln.runtime.mounts import Mount, can_mount, link_targets, parse_bind, path_variables
+from torchkiln.runtime.mounts import Mount, can_mount, link_targets, parse_bind, path_variables, without_inner_links
 from torchkiln.sites import Site
 
 MODELS_MARKER = ".torchkiln"
@@ -56,7 +56,8 @@ class ContainerSpec:
     def variables(self) -> dict[str, str]:
         """These are the variables to set for a container that starts here and now. The user's win over the site's."""
         models = {"HF_HUB_CACHE": str(self.models / "hub")} if (self.models / MODELS_MARKER).exists() else {}
-        return {name: os.environ.get(name, value) for name, value in self.site.env.items()} | models
+        variables = {name: os.environ.get(name, value) for name, value in self.site.env.items()} | models
+        return variables | without_inner_links(os.environ | variables, self.workdir)
 
 
 def container_spec(

@@ -32,4 +32,5 @@ RUNTIMES: dict[str, Runtime] = {
 
 
 def launcher(project: Project, spec: ContainerSpec, *, offline: bool = False) -> AbstractContextManager[Launcher]:
+    apptainer.refuse_another_cpu(project, spec.image)
     return RUNTIMES[spec.image.runtime](project, spec, offline)

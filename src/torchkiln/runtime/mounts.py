@@ -104,6 +104,19 @@ def path_variables(environ: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+def without_inner_links(environ: Mapping[str, str], cwd: Path | None) -> dict[str, str]:
+    """Return the real path for each such variable that leads through a link in a folder which is mounted anyway.
+
+    Apptainer cannot mount anything over that link, as with a ~/.cache that has been moved to a scratch disk.
+    """
+    mounted = {Path(folder) for folder in (environ.get("HOME"), "/tmp", cwd) if folder}
+    return {
+        name: os.path.realpath(value)
+        for name, value in path_variables(environ).items()
+        if any(mounted & set(part.parents) and os.path.islink(part) for part in (Path(value), *Path(value).parents))  # noqa: PTH114
+    }
+
+
 def link_targets(root: Path, skipped: Path) -> list[str]:
     """Return the places outside the project that its symbolic links lead to."""
     targets = [path for path in dict.fromkeys(_linked(root, skipped)) if not path.is_relative_to(root)]

@@ -50,10 +50,10 @@ def diagnose(project: Project, request: DoctorRequest, site: str, *, compiling: 
     return diagnosis.model_copy(update={"findings": (*findings, *diagnosis.findings)})
 
 
-def find_images(project: Project, request: BenchRequest) -> list[Image]:
+def find_images(project: Project, request: BenchRequest, site: str | None) -> list[Image]:
     request = _with_one_target(project, request)
     names = [request.image] if (project.cwd / request.image).is_file() else request.image.split(",")
-    images = [image_to_run(project, name.strip()) for name in names if name]
+    images = [image_to_run(project, name.strip(), site) for name in names if name]
     if len(images) > 1 and not output_folder(project, request.output):
         raise UsageError("several images give several results", "name a folder: --output FOLDER/")
     return images

@@ -13,12 +13,13 @@ from torchkiln.cluster.allocation import ResourceRequest, allocate, as_arguments
 from torchkiln.errors import KilnError, UsageError
 from torchkiln.files import BUILD_FILES, ignore_in_git
 from torchkiln.image import store
+from torchkiln.image.base.builtin import base_files
 from torchkiln.image.base.choice import BUILTIN, as_from_the_root, choose_base, remember_base
 from torchkiln.image.base.custom import Base, find_base
 from torchkiln.image.compile import host
 from torchkiln.image.manifest import ProjectRecord
 from torchkiln.image.outputs.image import Image
-from torchkiln.image.plan import BuildPlan
+from torchkiln.image.plan import BuildPlan, compressor_of
 from torchkiln.image.project.copy import included_project
 from torchkiln.image.project.install import installed_files, packages_to_install
 from torchkiln.lock.ensure import amend_lock, ensure_locks, require_fresh
@@ -61,7 +62,9 @@ class BuildWorkflow:
     ) -> None:
         """`command` is how the user asked for this, and is repeated in advice."""
         self.project, self.request, self.frozen = project, request, request.locked or request.offline
-        self.place = compatibility.find_placement(project, request.lock.site, request.lock.gpu_type)
+        self.place = compatibility.find_placement(
+            project, request.lock.site, request.lock.gpu_type, request.lock.platform
+        )
         self.output = store.OUTPUTS[one_of("--format", request.format or self.place.site.format, list(store.OUTPUTS))]
         self.compress = one_of("--compress", request.compress or project.settings.compress, COMPRESSIONS)
         if request.lock.upgrade and self.frozen:
@@ -84,6 +87,7 @@ class BuildWorkflow:
         if self.output.runtime != "docker":  # which is built for elsewhere
             self._check_site(compatibility.format_problems(self.place.site, self.output, self.compress))
         for plan in self.lock_plans:
+            self._check_site(compatibility.platform_problems(site, plan.flavor.platform, plan.flavor.name))
             self._check_site(compatibility.flavor_problems(self.place, plan.flavor))
             if plan.existing and not plan.stale_reason:
                 self._check_torch(plan.existing)
@@ -98,7 +102,8 @@ class BuildWorkflow:
         steps = ["copy the starter"] if plan.needs_starter else []
         if plan.stale_reason or not plan.existing:
             steps += [f"lock {label(plan.folder)} ({plan.stale_reason})", f"build {path}"]
-        elif self.bases[plan.name] or self.output.runtime == "docker":  # only a registry or the daemon could say more
+        elif self.bases[plan.name] or self.output.runtime == "docker" or plan.flavor.platform.suffix:
+            # Only a registry, the daemon or a solver could say more.
             steps.append(f"build {path}")
         else:
             stored = self._plan(plan, self._with_gpu_arch(plan.existing), None).path
@@ -118,7 +123,13 @@ class BuildWorkflow:
                 lock = amend_lock(project, lock_plan, lock, gpu_arch=chosen.record.gpu_arch)
             base = None
             if argument := self.bases[lock_plan.name]:
-                base = find_base(project, argument, lock.record.bases, self.build_args, frozen=self.frozen)
+                base = find_base(
+                    project.for_platform(lock.platform),
+                    argument,
+                    lock.record.bases,
+                    self.build_args,
+                    frozen=self.frozen,
+                )
                 if not self.frozen:
                     lock = amend_lock(project, lock_plan, lock, bases=lock.record.bases | base.digests)
             with project.cache.shared_lock():  # until it is current, `clean` would take the new build for an old one
@@ -155,9 +166,13 @@ class BuildWorkflow:
             output=self.output,
             out_dir=settings.out_dir,
             compress=self.compress,
+            compressor=compressor_of(self.project, self.compress, offline=self.request.offline),
             compiler=settings.compiler,
             base=base,
         )
+        if plan.builtin_base:
+            system = base_files(self.project, lock.platform, offline=self.request.offline)
+            plan = replace(plan, shipped=plan.shipped | system)
         plan = self._with_project(plan, lock_plan.spec)
         plan = self._with_source_builds(plan) if lock.sources else plan
         if self.request.gpu_arch and not plan.gpu_arch and lock.variant.vendor != "cpu":
@@ -179,8 +194,10 @@ class BuildWorkflow:
     def _with_source_builds(self, plan: BuildPlan) -> BuildPlan:
         from torchkiln.lock.builds.solver import builds_of  # slow to import
 
-        project, lock = self.project, plan.lock
+        project, lock = self.project.for_platform(plan.lock.platform), plan.lock
         builds, own = builds_of(project, lock, offline=self.request.offline), project.settings.build_env
+        if plan.is_cross:
+            host.refuse_cross_compiling(lock, builds)
         ignored = [name for name in host.ignored_variables(os.environ) if name not in own]
         if ignored and any(build.compilers for build in builds.values()):
             project.reporter.note(

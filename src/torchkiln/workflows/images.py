@@ -8,12 +8,13 @@ from torchkiln.runtime.container import ContainerSpec, container_spec
 from torchkiln.sites import find_site
 
 
-def image_to_run(project: Project, argument: str) -> Image:
-    image = find_image(project, argument)
+def image_to_run(project: Project, argument: str, site: str | None = None) -> Image:
+    """`site` is the value of --site if the image is to run in a job, and None if it is to run here."""
+    image = find_image(project, argument, site)
     warn_if_stale(project, image)
     return image
 
 
 def find_container(project: Project, image: str, site: str = "") -> ContainerSpec:
     """Describe the container for the values of --image and --site."""
-    return container_spec(project, find_site(project, site), image_to_run(project, image))
+    return container_spec(project, find_site(project, site), image_to_run(project, image, site or None))

@@ -25,6 +25,7 @@ from torchkiln.errors import InputError, KilnError, Unavailable, UsageError
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.project import working_copy
 from torchkiln.image.store import resolve_store_path
+from torchkiln.platforms import own_platform
 from torchkiln.project import Project
 from torchkiln.request import AllocationRequest, JobRequest, checked
 from torchkiln.runtime import bash
@@ -54,7 +55,7 @@ def plan_submission(project: Project, request: JobRequest, command: Sequence[str
     if kind == "line":
         _check_lines(project, request.each, len(argv), resources.indices)
     work = Work(kind, argv, request.monitor, checked("--mpi", request.mpi, r"\w*", "see `srun --mpi=list`"))
-    image = image_to_run(project, request.image)
+    image = image_to_run(project, request.image, request.allocation.site)
     plan = plan_job(project, request.allocation, [image], resources, work)
     return replace(plan, name=name or plan.name, snapshot=_snapshot(project, image, argv) if request.snapshot else None)
 
@@ -151,7 +152,7 @@ def plan_shell(
     dry_run: bool,
 ) -> list[str]:
     """Return the command line that opens a shell in an image: on a node that Slurm allocates, or else here."""
-    resources, image = parse_resources(request), image_to_run(project, argument)
+    resources, image = parse_resources(request), image_to_run(project, argument, request.site)
     job, srun = Allocation(find_site(project, request.site), resources), []
     if "SLURM_JOB_ID" in os.environ and "SLURMD_NODENAME" in os.environ:
         project.reporter.note(f"this is job {os.environ['SLURM_JOB_ID']} already, so the shell opens here")
@@ -185,6 +186,9 @@ def _allocate(
     if not request.no_check:
         found = [problem for image in images for problem in image_problems(job.place, image, on_gpus=job.gpus > 0)]
         refuse([*found, *allocation.problems(job)])
+    for platform in {image.manifest.platform for image in images if image.manifest} - {own_platform().name}:
+        if not site.platform:
+            project.reporter.warn(f"the image is for {platform} CPUs, unlike this host; the job needs such nodes")
     for caution in allocation.cautions(job):
         project.reporter.warn(caution)
     if site.format in ("sqsh", "oci") and any(image.kind not in (site.format, "env") for image in images):

@@ -6,9 +6,12 @@ from torchkiln.assets import STARTER
 from torchkiln.cluster.compatibility import find_placement
 from torchkiln.errors import NotLocked, UsageError
 from torchkiln.lock import store
-from torchkiln.lock.plan import LockPlan, plan_lock
+from torchkiln.lock.plan import LockPlan, plan_lock, platform_of
+from torchkiln.lock.torch.advice import conflict_error
+from torchkiln.platforms import find_platform
 from torchkiln.project import Project
 from torchkiln.request import LockRequest
+from torchkiln.sites import find_site, target_platform
 from torchkiln.spec.imports import third_party_imports
 from torchkiln.spec.install_lines import read_install_hints
 from torchkiln.text import brief
@@ -20,18 +23,26 @@ def plan_locks(project: Project, request: LockRequest, *, frozen: bool = False) 
     names = list(dict.fromkeys(each.strip().lower() for each in given.split(",") if each.strip()))
     if request.name and len(names) > 1:
         raise UsageError("--name takes one flavor at a time", "run the command once for each")
-    if request.site:
-        find_placement(project, request.site)  # which refuses an unknown one
+    asked = request.platform or project.settings.platform
+    site = find_site(project, request.site)  # which refuses an unknown one
     if (
         request.upgrade_package
         and not (names or request.name)
         and (locked := store.lock_names(project.settings.envs_dir))
     ):
-        return _plans_with_the_package(project, request, locked)
-    has_named_lock = request.name and store.has_lock(project.settings.envs_dir / request.name)
+        own = [name for name in locked if not asked or platform_of(project, name) == find_platform(asked)]
+        return _plans_with_the_package(project, request, own or locked)
+    platform = target_platform(project, site, request.platform)
+    if not request.platform and (named := platform_of(project, request.name)).suffix:
+        platform = named
+    request = replace(request, platform=platform.name)
+    has_named_lock = request.name and store.has_lock(project.settings.envs_dir / platform.suffixed(request.name))
     plans = [
         _plan(project, replace(request, flavor=name), frozen) for name in names or ["" if has_named_lock else "auto"]
     ]
+    for plan in plans:
+        if plan.spec and plan.flavor.is_absent:
+            raise conflict_error(plan.spec, plan.flavor)
     if any(plan.needs_starter for plan in plans):
         _name_what_the_starter_lacks(project)
     return plans
@@ -56,7 +67,7 @@ def _plan(project: Project, request: LockRequest, frozen: bool) -> LockPlan:
     from torchkiln.cluster.host_gpus import gpus_at_hand  # slow to import
     from torchkiln.lock.auto.plan import plan_automatic_lock
 
-    gpus = gpus_at_hand(find_placement(project, request.site, request.gpu_type))
+    gpus = gpus_at_hand(find_placement(project, request.site, request.gpu_type, request.platform))
     return plan_automatic_lock(project, request, gpus, frozen=frozen)
 
 

@@ -10,7 +10,7 @@ from torchkiln.files import write_atomic
 from torchkiln.lock import store
 from torchkiln.lock.ensure import save_lock, solve_locks
 from torchkiln.lock.model import changes
-from torchkiln.lock.plan import LockPlan, spec_path
+from torchkiln.lock.plan import LockPlan, platform_of, spec_path
 from torchkiln.project import Project
 from torchkiln.reporter import Reporter
 from torchkiln.request import LockRequest
@@ -87,9 +87,13 @@ def _change(project: Project, given: str, edit: Callable[[SpecEditor], None], *,
 
 
 def _plans(project: Project, names: Sequence[str]) -> list[LockPlan]:
-    """Each lock keeps its own flavor, whatever the setting is."""
+    """Each lock keeps its own flavor and platform, whatever the settings are."""
     quiet = replace(project, settings=replace(project.settings, flavor=""), reporter=Reporter())
-    return [plan for name in names for plan in plan_locks(quiet, LockRequest(name=name))]
+    return [
+        plan
+        for name in names
+        for plan in plan_locks(quiet, LockRequest(name=name, platform=platform_of(project, name).name))
+    ]
 
 
 def _choose_spec(project: Project, given: str, locked: Sequence[Path]) -> Path:

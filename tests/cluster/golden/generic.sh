@@ -102,6 +102,11 @@ export KILN_RUNTIME
 
 # Replaces this process with a command in the image. It is called inside each step, where Slurm sets the GPU mask.
 in_image() {
+    if [[ $(uname -m) != x86_64 ]]; then
+        echo "error: the image is for" x86_64 "CPUs, and $HOSTNAME has $(uname -m) ones" >&2
+        echo "hint: ask for other nodes, or build with --platform linux-$(uname -m)" >&2
+        exit 3
+    fi
     # Jobs corrupt kernel caches that they share over a network, so these stay on the node.
     mkdir -p "$KILN_CACHE"
     export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$KILN_CACHE/triton}
@@ -116,7 +121,7 @@ in_image() {
     fi
     export -n "${!KILN_@}"
     # Only what is set is forwarded: an empty mask would hide every GPU.
-    local +x name binds=(--bind="$KILN_CACHE")
+    local +x name part binds=(--bind="$KILN_CACHE")
     for name in {CUDA,ROCR,HIP}_VISIBLE_DEVICES; do
         [[ -z ${!name+set} ]] || export "APPTAINERENV_$name=${!name}" "SINGULARITYENV_$name=${!name}"
     done
@@ -126,7 +131,13 @@ in_image() {
     local +x named='^(TMP|TEMP|[A-Z_]*(TMPDIR|CACHE|SCRATCH)[A-Z_]*|(HF|TORCH)_HOME|TORCH_EXTENSIONS_DIR|MIOPEN_USER_DB_PATH|[A-Z0-9_]*(CA_BUNDLE|CA_CERTS|CAINFO|CERT_FILE|CERT_DIR|_CERT|ROOTS_FILE_PATH))$'
     local +x system='^/(opt|var)?/*$|^/(usr|etc|proc|sys|dev|bin|sbin|lib|lib32|lib64|opt/env)(/|$)'
     for name in $(compgen -e); do
-        if [[ $name =~ $named && ${!name} == /* && ${!name} != *[,:\"]* && -e ${!name} && " ${binds[*]-} " != *"=${!name} "* ]]; then
+        [[ $name =~ $named ]] || continue
+        part=${!name} # nothing can be mounted over a link in a folder that is mounted anyway
+        while [[ $part == "${HOME:-/tmp}"/* || $part == /tmp/* || $part == "$PWD"/* ]]; do
+            [[ ! -L $part ]] || export "$name=$(realpath -m -- "${!name}")"
+            part=${part%/*}
+        done
+        if [[ ${!name} == /* && ${!name} != *[,:\"]* && -e ${!name} && " ${binds[*]-} " != *"=${!name} "* ]]; then
             [[ -d ${!name} && ${!name} =~ $system ]] || binds=(--bind="${!name}" "${binds[@]}")
         fi
     done

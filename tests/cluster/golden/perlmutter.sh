@@ -125,6 +125,11 @@ mounts() {
 
 # Replaces this process with a command in the image. It is called inside each step, where Slurm sets the GPU mask.
 in_image() {
+    if [[ $(uname -m) != x86_64 ]]; then
+        echo "error: the image is for" x86_64 "CPUs, and $HOSTNAME has $(uname -m) ones" >&2
+        echo "hint: ask for other nodes, or build with --platform linux-$(uname -m)" >&2
+        exit 3
+    fi
     # Jobs corrupt kernel caches that they share over a network, so these stay on the node.
     mkdir -p "$KILN_CACHE"
     export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$KILN_CACHE/triton}

@@ -50,8 +50,10 @@ def bench(
     from torchkiln.results.store import save_result
     from torchkiln.workflows.bench import benchmark, find_images, plan_benchmark_job
 
-    images, allocation = find_images(project, request), request.allocation
-    if allocation.site or request.nodes:
+    allocation = request.allocation
+    is_a_job = allocation.site or request.nodes
+    images = find_images(project, request, allocation.site if is_a_job else None)
+    if is_a_job:
         plan = plan_benchmark_job(project, request, images, dry_run=dry_run)
         return submit_job(project, plan, script_only=script_only, wait=wait, json=json, dry_run=dry_run)
     if script_only or wait or any(value for name, value in vars(allocation).items() if name != "no_check"):

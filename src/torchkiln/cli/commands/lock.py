@@ -7,24 +7,36 @@ from torchkiln.request import LockRequest
 
 
 @command(all="Include the old CUDA flavors and each ROCm variant.")
-def flavors(project: Project, all: bool = False, site: str = "", gpu_type: str = "", json: bool = False) -> None:
+def flavors(
+    project: Project, all: bool = False, site: str = "", gpu_type: str = "", json: bool = False, platform: str = ""
+) -> None:
     """List the flavors, with their torch releases, drivers and GPUs.
 
     torchkiln flavors --site lumi
     """
     from torchkiln.cli.views import listings
     from torchkiln.cluster.compatibility import best_flavors, find_placement, flavor_incompatibility
-    from torchkiln.flavors import FLAVORS, MAIN_FLAVORS
+    from torchkiln.flavors import FLAVORS, MAIN_FLAVORS, flavors_for
 
-    rows = [listings.flavor_facts(project, FLAVORS[name]) for name in (FLAVORS if all else MAIN_FLAVORS)]
-    place = find_placement(project, site, gpu_type)
+    place = find_placement(project, site, gpu_type, platform)
+    known = flavors_for(place.platform)
+    rows = [
+        listings.flavor_facts(project, known[name]) for name in (FLAVORS if all else MAIN_FLAVORS) if known[name].series
+    ]
     best = best_flavors(place)
     if place.gpus or place.site.driver:
         for row in rows:
-            reason = flavor_incompatibility(place, FLAVORS[row["name"]])
+            reason = flavor_incompatibility(place, known[row["name"]])
             row |= {"fits": not reason, "objection": reason or None}
     if json:
-        show_json({"flavors": rows, "site": place.site.name, "best": best[0] if best else None})
+        show_json(
+            {
+                "flavors": rows,
+                "site": place.site.name,
+                "platform": place.platform.name,
+                "best": best[0] if best else None,
+            }
+        )
     else:
         listings.show_flavors(rows, place.site.title, best)
 
@@ -50,6 +62,7 @@ def lock(
         facts = {
             "name": plan.name,
             "flavor": plan.flavor.name,
+            "platform": plan.flavor.platform.name,
             "path": path,
             "status": status,
             "reason": plan.stale_reason,

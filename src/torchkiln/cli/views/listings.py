@@ -25,7 +25,7 @@ def flavor_facts(project: Project, flavor: Flavor) -> dict[str, Any]:
         "python": [series[0].pythons[0], series[-1].pythons[-1]],
         "oldest_driver": variant.oldest_driver,
         "gpus": variant.architectures(series[-1].last),
-        "locked": has_lock(project.settings.envs_dir / flavor.name),
+        "locked": has_lock(project.settings.envs_dir / flavor.platform.suffixed(flavor.name)),
     }
 
 

@@ -20,7 +20,7 @@ def build_facts(project: Project, build: BuildResult) -> dict[str, Any]:
     assert image.manifest
     return {
         **image.manifest.model_dump(
-            mode="json", include={"name", "id", "kind", "flavor", "variant", "torch", "project"}
+            mode="json", include={"name", "id", "kind", "flavor", "variant", "platform", "torch", "project"}
         ),
         "path": project.label(image.path),
         "tag": image.tag or None,
@@ -64,7 +64,8 @@ def show_summary(project: Project, build: BuildResult) -> None:
     if check.result and check.saved:
         fields |= {"timings": "\n".join(listings.timing_lines(check.result)), "result": project.label(check.saved)}
     if not check.image_is_broken:
-        fields["next"] = ("on a GPU node: " if _awaits_gpu(build) else "") + _next_command(project, build)
+        kind = f" {manifest.platform}" * build.plan.is_cross + " GPU" * _awaits_gpu(build)
+        fields["next"] = (f"on a{kind} node: " if kind else "") + _next_command(project, build)
     show_fields(fields.items())
 
 
@@ -76,10 +77,11 @@ def _awaits_gpu(build: BuildResult) -> bool:
 def _next_command(project: Project, build: BuildResult) -> str:
     path, site = project.label(build.image.path), site_runtimes(project)
     command = ["torchkiln-bench", "--device", "cuda"] if _awaits_gpu(build) else ["python"]
+    command = ["torchkiln-bench"] if build.plan.is_cross and not _awaits_gpu(build) else command
     if build.image.runtime == "host":
         return f"source {shlex.quote(f'{path}/bin/activate')} && {shlex.join(command)}"
     # A compute node needs only its own runtime; here, ours may be the only one.
-    if build.image.kind == "sif" and (site or _awaits_gpu(build)):
+    if build.image.kind == "sif" and (site or _awaits_gpu(build) or build.plan.is_cross):
         flags = GPU_FLAGS[build.plan.lock.variant.vendor]
         return shlex.join([site[0].name if site else "apptainer", "exec", *flags, path, *command])
     return f"{program_name()} run --image {reference(build.plan.name, build.image.kind)} -- {shlex.join(command)}"

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import yaml
 
+from torchkiln.conda.first_use import own_lock, own_spec
 from torchkiln.conda.lockfile import CondaPackage, dependency_closure, parse_conda_lock
 from torchkiln.files import overwrite, remove_tree
 from torchkiln.image.packages.shipped import BASE_LOCK
 from torchkiln.platforms import Platform
+from torchkiln.project import Project
 
 BASE_PREFIX = Path("/usr")
 
@@ -29,6 +31,16 @@ _LINKS = {
     "etc/ssl/certs/ca-certificates.crt": "/usr/ssl/cacert.pem",
     "etc/pki/tls/certs/ca-bundle.crt": "/usr/ssl/cacert.pem",
 }
+
+
+def base_files(project: Project, platform: Platform, *, offline: bool) -> dict[str, bytes]:
+    """Return the spec and the lock of the base for a platform, by their paths in an image."""
+    remedy = f"give --base a registry image, an archive or a folder with a {platform.machine} system"
+    lock = own_lock(project, "base", platform, offline=offline, remedy=remedy)
+    return {
+        f"{BASE_LOCK}/environment.yml": own_spec("base", platform).encode(),
+        f"{BASE_LOCK}/conda-lock.yml": lock.read_bytes(),
+    }
 
 
 def base_packages(shipped: Mapping[str, bytes], *, compiler: bool) -> tuple[CondaPackage, ...]:
@@ -59,6 +71,8 @@ def arrange_system(root: Path, platform: Platform, *, compiler: bool) -> None:
     for name, target in _LINKS.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).symlink_to(target)
+    if not (loader := root / "usr" / platform.loader).exists():
+        loader.symlink_to(f"../lib64/{loader.name}")
 
 
 def _install_glibc(sysroot: Path, usr: Path) -> None:

@@ -1,6 +1,7 @@
 """What `--base` names, and the identity of its content."""
 
 import json
+import os
 import re
 import tarfile
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from torchkiln.errors import InputError, StaleLock
 from torchkiln.files import fingerprint, sha256, sha256_file, write_atomic
 from torchkiln.image.formats import sif
 from torchkiln.image.formats.file import walk_folder
+from torchkiln.platforms import host_platform
 from torchkiln.project import Project
 
 if TYPE_CHECKING:
@@ -45,11 +47,11 @@ def find_base(
         from torchkiln.net.registry import Reference
 
         pinned, _ = pins.resolve(Reference.parse(argument))
-        return Base(str(pinned), pinned.digest, f"docker://{pinned}", digests=pins.used)
+        return Base(str(pinned), project.platform.suffixed(pinned.digest), f"docker://{pinned}", digests=pins.used)
     # Only the file's name, since the label goes into the image.
     if path.is_dir():
-        if not (path / ".singularity.d").is_dir():
-            raise InputError(f"{argument} has no Dockerfile and is not a sandbox image", "name the file itself")
+        if not ((path / ".singularity.d").is_dir() or os.path.lexists(path / "bin/sh")):
+            raise InputError(f"{argument} has no Dockerfile and is not a root file system", "name the file itself")
         files = [[file.path, file.mode, file.target, sha256(file.chunks())] for file in walk_folder(path)]
         return Base(path.name, fingerprint(files), path)
     if sif.is_sif(path):
@@ -58,6 +60,9 @@ def find_base(
         with tarfile.open(path) as archive:
             kind = "docker" if {"manifest.json", "./manifest.json"} & set(archive.getnames()) else "oci"
         return Base(path.name, sha256_file(path), f"{kind}-archive:{path}")
+    if project.platform != host_platform():
+        message = f"the steps of {argument} can run only on a {project.platform.name} machine, and this is not one"
+        raise InputError(message, "build on the cluster, or give --base an image, an archive or a folder")
     return _from_dockerfile(project, path, pins, build_args)
 
 
@@ -97,11 +102,14 @@ class _Pins:
         digest = reference.digest or self.locked.get(name, "")
         if not digest and self.frozen:
             raise StaleLock(f"the lock has no digest for {name}", "build once without --locked and --offline")
-        configs = self.project.cache.path(Bucket.BASES)
-        if not (digest and (configs / f"{digest[7:]}.json").exists()):
+        if not (digest and self._config_file(digest).exists()):
             with self.project.reporter.stage(f"Looking up {name}"):
                 described = describe(self.project.http, reference.pinned(digest), self.project.platform)
             digest = digest or described.digest
-            write_atomic(configs / f"{digest[7:]}.json", json.dumps(described.config))
+            write_atomic(self._config_file(digest), json.dumps(described.config))
         self.used[name] = digest
-        return reference.pinned(digest), json.loads((configs / f"{digest[7:]}.json").read_bytes())
+        return reference.pinned(digest), json.loads(self._config_file(digest).read_bytes())
+
+    def _config_file(self, digest: str) -> Path:
+        """One digest can stand for an image of each platform."""
+        return self.project.cache.path(Bucket.BASES) / f"{self.project.platform.suffixed(digest[7:])}.json"

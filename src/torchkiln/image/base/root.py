@@ -63,8 +63,11 @@ def _apptainer_build(project: Project, base: Base, work: Path, offline: bool) ->
     start: process.Argv = [sys.executable, "-I", as_mapped_root.__file__] if _root_lacks_capabilities() else []
     quick = f"-comp zstd -Xcompression-level 1 -processors {project.jobs} -mem 512M"
 
+    is_remote = str(base.source).startswith("docker://")
+    choice = ["--arch", project.platform.oci_architecture] if is_remote else []
+
     def attempt(*options: str) -> process.ProcessResult:
-        argv = [*start, apptainer, "build", "--mksquashfs-args", quick, *options, work / "base.sif"]
+        argv = [*start, apptainer, "build", "--mksquashfs-args", quick, *choice, *options, work / "base.sif"]
         return process.capture([*argv, base.source or work / "base.def"], env=env, cwd=base.context or work)
 
     done = attempt()

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +39,22 @@ def switches(environ: Mapping[str, str]) -> dict[str, str]:
 
 def ignored_variables(environ: Mapping[str, str]) -> list[str]:
     return [name for name in _FOR_THE_HOSTS_COMPILER if environ.get(name)]
+
+
+def refuse_cross_compiling(lock: Lock, builds: Mapping[str, SourceBuild]) -> None:
+    """Only a package of plain Python, built by tools of plain Python, comes out the same on any CPU."""
+    native = [
+        name
+        for name, build in builds.items()
+        if build.compilers or build.uses or any(lock.platform.machine in each.file for each in build.requires)
+    ]
+    if native:
+        raise cannot_cross_compile(lock, native)
+
+
+def cannot_cross_compile(lock: Lock, names: Sequence[str]) -> InputError:
+    message = f"{', '.join(names)} must be built from source on a {lock.platform.name} machine, and this is not one"
+    return InputError(message, "build on the cluster, with the same lock, or take a version that has a wheel")
 
 
 def find_site_compiler(lock: Lock, builds: Mapping[str, SourceBuild]) -> SiteCompiler | None:

@@ -5,7 +5,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torchkiln.cache import Bucket
@@ -15,6 +15,7 @@ from torchkiln.files import fingerprint, remove_tree, sha256_file, write_atomic
 from torchkiln.flavors import CONDA_NAMES
 from torchkiln.gpu_architectures import PTX, runs_on
 from torchkiln.image.assembly import BASE_LAYER, OWN_LAYER
+from torchkiln.image.compile import host
 from torchkiln.image.compile.wheel_builder import WheelBuilder
 from torchkiln.image.formats.squashfs.layer import Layer
 from torchkiln.image.formats.squashfs.tree import Tree
@@ -97,9 +98,15 @@ class SourceLayers:
                 f"{package.name} has {build.cuda_files} CUDA files, so it can take long. Fewer GPUs in --gpu-arch "
                 f"shorten that. To build in a job instead:\n  {plan.as_a_job}"
             )
-        self._unpack(package)
+        if plan.is_cross:
+            self._staging = replace(self._staging, python=self.maker.python())
+            self._staging.work.mkdir(exist_ok=True)
+        else:
+            self._unpack(package)
         builder = WheelBuilder(self.project, plan, self._staging, package, self.maker.offline)
         path = builder.run()
+        if plan.is_cross and not path.name.endswith("-any.whl"):
+            raise host.cannot_cross_compile(plan.lock, [package.name])
         wheel = BuiltWheel(
             filename=path.name,
             sha256=sha256_file(path),

@@ -31,7 +31,6 @@ _HEADER = struct.Struct("<32s10s3s3s16s8q")
 _DESCRIPTOR = struct.Struct("<i?3I7q128s384s")
 _TABLE_START, _SLOTS = 4096, 48
 _DATA_START = _TABLE_START + _SLOTS * _DESCRIPTOR.size
-_ALIGNMENT = 4096
 
 
 @dataclass(frozen=True)
@@ -41,15 +40,15 @@ class Item:
     content: bytes
 
 
-def file_system_offset(items: Sequence[Item]) -> int:
+def file_system_offset(items: Sequence[Item], platform: Platform) -> int:
     """Return where the file system must start, to leave room for the header and these items."""
     end = _DATA_START + sum(len(item.content) for item in items)
-    return end + -end % _ALIGNMENT
+    return end + -end % platform.page_size
 
 
 def write_header(path: Path, items: Sequence[Item], identity: str, platform: Platform) -> None:
     """Make a SIF of a file that holds a squashfs from `file_system_offset` on."""
-    start, end = file_system_offset(items), path.stat().st_size
+    start, end = file_system_offset(items, platform), path.stat().st_size
     rows, offset, architecture = [], _DATA_START, platform.sif_architecture.encode()
     for item in items:
         rows.append((item.kind, offset, len(item.content), len(item.content), item.name.encode(), b""))

@@ -20,7 +20,6 @@ from functools import partial
 from pathlib import Path
 
 from torchkiln import process
-from torchkiln.assets import TOOLCHAIN_LOCK
 from torchkiln.cache import Bucket
 from torchkiln.claims import scratch
 from torchkiln.errors import InputError
@@ -157,7 +156,7 @@ class _Packer:
         sources = {name: layer.file.name for name, layer in zip(self.tree.names, self.tree.layers, strict=True)}
         sources[RECORDS_LAYER] = sha256_file(self.tree.layers[-1].file)
         listed = [[file.path, file.mode, file.target, file.size and sources[file.layer]] for file in files]
-        return fingerprint([sha256_file(TOOLCHAIN_LOCK), listed])
+        return fingerprint([self.tree.codec.identity, listed])
 
 
 def _in_blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:

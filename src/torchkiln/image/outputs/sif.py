@@ -45,7 +45,7 @@ def write_sif(
     reporter: Reporter, tree: Tree, items: Sequence[sif.Item], identity: str, platform: Platform, target: Path
 ) -> None:
     with target.open("wb") as image:
-        write_squashfs(reporter, tree, image, sif.file_system_offset(items))
+        write_squashfs(reporter, tree, image, sif.file_system_offset(items, platform))
         sif.write_header(target, items, identity, platform)
         os.fsync(image.fileno())
 

@@ -6,12 +6,13 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from torchkiln import process
+from torchkiln.conda.first_use import python_lock
 from torchkiln.conda.install import conda_artifact, install_conda
-from torchkiln.conda.lockfile import dependency_closure
+from torchkiln.conda.lockfile import CondaPackage, dependency_closure, read_conda_lock
 from torchkiln.files import fingerprint, remove_tree, replacing, stays_inside
 from torchkiln.image import space
 from torchkiln.image.formats.fatbin import gpu_code_under
@@ -22,9 +23,11 @@ from torchkiln.image.packages import bytecode
 from torchkiln.image.packages.staging import Staging
 from torchkiln.image.plan import LAYER_FORMAT, BuildPlan
 from torchkiln.net.downloads import CONNECTIONS, Artifact, Downloader, downloading
+from torchkiln.platforms import host_platform
 from torchkiln.project import Project
 from torchkiln.reporter import Bar
 
+_PYTHON = "python/bin/python"
 _COMPILING = {"PATH": os.defpath, "PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", "LC_ALL": "C.UTF-8"}
 
 
@@ -54,7 +57,23 @@ class LayerMaker:
 
     def __post_init__(self) -> None:
         self._cores = threading.Semaphore(self.project.jobs)
-        self._python_packages = dependency_closure(["python"], self.plan.lock.conda)
+
+    @cached_property
+    def _python_packages(self) -> tuple[CondaPackage, ...]:
+        """The lock's own Python cannot run in a cross build, so the host gets one of the same version."""
+        lock = self.plan.lock
+        if self.plan.is_cross:
+            return read_conda_lock(python_lock(self.project, lock.record.python, host_platform(), offline=self.offline))
+        return dependency_closure(["python"], lock.conda)
+
+    def python(self) -> Path:
+        """Return a Python of the lock's version that runs on this host."""
+        artifacts = [conda_artifact(self.project, package) for package in self._python_packages]
+        with downloading(
+            self.project.http, self.project.cache, artifacts, "Downloading", offline=self.offline
+        ) as downloader:
+            self._install_python(downloader)
+        return self.work / _PYTHON
 
     def make(self, sources: Sequence[LayerSource]) -> dict[str, Layer]:
         """Build or reuse each source's layer. Return them by name, in the order of the sources."""
@@ -91,7 +110,7 @@ class LayerMaker:
 
     def _make_one(self, source: LayerSource, downloader: Downloader, bar: Bar) -> Layer:
         archives = downloader.get_all(source.artifacts)
-        staging = Staging(self.work / secrets.token_hex(6), self.work / "python/bin/python")
+        staging = Staging(self.work / secrets.token_hex(6), self.work / _PYTHON)
         if source.needs_python:
             self._install_python(downloader)
         with self._cores:
@@ -110,7 +129,7 @@ class LayerMaker:
         return replace(layer, file=self.file_of(source))
 
     def _install_python(self, downloader: Downloader) -> None:
-        """Install the locked Python by itself, once, for installing wheels and compiling."""
+        """Install Python by itself, once, for installing wheels and compiling."""
         with self._python_guard:
             if not (self.work / "python").exists():
                 packages = self._python_packages

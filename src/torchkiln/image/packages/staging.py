@@ -10,7 +10,7 @@ from torchkiln.image.manifest import ENVIRONMENT
 class Staging:
     work: Path
     python: Path
-    """This is the lock's own Python, which installs wheels and compiles bytecode."""
+    """This Python, of the lock's version, installs wheels and compiles bytecode."""
 
     @property
     def root(self) -> Path:

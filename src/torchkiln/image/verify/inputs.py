@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from torchkiln.assets import CONTAINERS
 from torchkiln.files import fingerprint, sha256
@@ -11,9 +10,10 @@ from torchkiln.image.base.custom import Base
 from torchkiln.image.formats.file import File
 from torchkiln.image.manifest import RECORDS, Manifest
 from torchkiln.image.packages.shipped import BASE_LOCK, belongs_in, read_folder, shipped_files
-from torchkiln.image.plan import INPUTS_FILE, BuildInputs, BuildPlan
+from torchkiln.image.plan import INPUTS_FILE, BuildInputs, BuildPlan, compressor_of
 from torchkiln.image.store import OUTPUTS
 from torchkiln.lock.store import FILES, parse_lock
+from torchkiln.project import Project
 from torchkiln.records import parse_record
 
 INPUTS_PATH = f"{RECORDS}/{INPUTS_FILE}"
@@ -55,7 +55,7 @@ class RecordedInputs:
             return [_LOCK]
         return [path for path in self.altered_files() if path.startswith((_LOCK, BASE_LOCK))]
 
-    def plan(self, label: str, out_dir: Path) -> BuildPlan:
+    def plan(self, project: Project, label: str, *, offline: bool) -> BuildPlan:
         manifest = self.manifest
         shipped = (
             {} if self.inputs else {path: data for path, data in self._known.items() if path.startswith(BASE_LOCK)}
@@ -68,8 +68,9 @@ class RecordedInputs:
             name=manifest.name,
             lock=parse_lock(self._lock_texts(), f"{label}:lock"),
             output=OUTPUTS[manifest.kind],
-            out_dir=out_dir,
+            out_dir=project.settings.out_dir,
             compress=manifest.compress or "zstd",
+            compressor=compressor_of(project, manifest.compress or "zstd", offline=offline),
             compiler=manifest.compiler,
             base=Base(manifest.base, "") if manifest.base else None,
             build_variables=manifest.build_variables,

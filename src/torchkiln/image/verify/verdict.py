@@ -52,7 +52,7 @@ def verify(project: Project, image: Image, *, offline: bool, trust: bool) -> Ver
         if unusable := [f"/{path} differs" for path in recorded.unusable_files()]:
             caution = "the packages were not checked, since this is not the lock that the image was built from"
             return Verdict(path=label, same=False, differences=unusable, cautions=[caution])
-        plan = recorded.plan(label, project.settings.out_dir)
+        plan = recorded.plan(project, label, offline=offline)
         if not trust:
             require_trust(project, plan, label)
         assembly = assemble(project, plan, work.resolve(), offline=offline, cached=False, redo=manifest)

@@ -6,7 +6,8 @@ from datetime import date
 
 from packaging.version import Version
 
-from torchkiln.flavors import FLAVORS, SERIES, Flavor, Series, Variant, release_day, series_of
+from torchkiln.errors import Unsatisfiable
+from torchkiln.flavors import Flavor, Series, Variant, flavors_for, release_day, series_for, series_of
 from torchkiln.lock.torch.advice import conflict_error, fitting_flavors
 from torchkiln.lock.torch.candidates import candidate_sets, known_candidates
 from torchkiln.lock.torch.preferences import as_of_day, with_pin, with_preferences
@@ -43,10 +44,16 @@ class Choice:
 
 def rank_flavors(spec: Spec, gpus: Gpus, day: date | None) -> list[Choice]:
     """Return the flavors to try, best first. All are for one vendor, so that no fallback loses the GPU."""
-    firm = with_preferences(spec, list(FLAVORS.values()))
+    firm = with_preferences(spec, list(flavors_for(spec.platform).values()))
     fitting = fitting_flavors(firm)
     if not fitting:
-        raise conflict_error(spec, FLAVORS["cpu"], who="PyTorch")
+        raise conflict_error(spec, flavors_for(spec.platform)["cpu"], who="PyTorch")
+    if fitting == ["cpu"] and not any(hint.variant == "cpu" for hint in spec.hints):
+        if (firm.torch, firm.python) != (spec.torch, spec.python):  # a README's pins give way to having a GPU
+            return rank_flavors(replace(spec, preferred=[]), gpus, day)
+        pins = " and ".join(str(pin) for pin in spec.torch + spec.python if any(pin.ranges))
+        message = f"{pins} has no GPU build for {spec.platform.name}"
+        raise Unsatisfiable(message, "loosen that (`torchkiln flavors` shows the ranges), or ask for --flavor cpu")
     ranked: dict[str, Choice] = {}
     for choice in _by_evidence(firm, fitting, gpus, day):
         ranked.setdefault(choice.flavor.name, choice)
@@ -63,7 +70,7 @@ def rank_flavors(spec: Spec, gpus: Gpus, day: date | None) -> list[Choice]:
 
 def is_on_pypi(spec: Spec, flavor: Flavor) -> bool:
     releases = (choice.torch.release for choice in candidate_sets(known_candidates(flavor), spec))
-    return any(series and series.pypi in flavor.variants for series in map(series_of, releases))
+    return any((series := series_of(each, spec.platform)) and series.pypi in flavor.variants for each in releases)
 
 
 def has_modern_code(variant: Variant) -> bool:
@@ -84,26 +91,26 @@ def _by_evidence(spec: Spec, fitting: list[str], gpus: Gpus, day: date | None) -
     )
     for hint in sorted(spec.hints, key=lambda hint: (not hint.binding, hint.weak, hint.variant == "cpu")):
         for name in _nearest(hint, fitting):
-            yield Choice(FLAVORS[name], f"{hint.what} ({hint.origin})", is_stated=not hint.weak)
+            yield Choice(flavors_for(spec.platform)[name], f"{hint.what} ({hint.origin})", is_stated=not hint.weak)
     for names, evidence in offers:
-        yield from (Choice(FLAVORS[name], evidence) for name in names if name in fitting)
+        yield from (Choice(flavors_for(spec.platform)[name], evidence) for name in names if name in fitting)
 
 
 def _by_age(spec: Spec, day: date | None) -> Iterator[tuple[Sequence[str], str]]:
     """Yield the flavors of the torch that the pins or the day lead to, and then of each later one that is allowed."""
-    possible = candidate_sets(known_candidates(FLAVORS["cpu"]), spec)
-    newest = {each.name: each.release for each in known_candidates(FLAVORS["cpu"])}
+    possible = candidate_sets(known_candidates(flavors_for(spec.platform)["cpu"]), spec)
+    newest = {each.name: each.release for each in known_candidates(flavors_for(spec.platform)["cpu"])}
     caps = [pin for pin in spec.torch if pin.ranges and not pin.allows(newest[pin.name])]
     best = (as_of_day(possible, day) if day else possible)[:1]
-    series = series_of(best[0].torch.release) if best else None
+    series = series_of(best[0].torch.release, spec.platform) if best else None
     if not (series and (day or caps)):
         return
     cap = max(reversed(caps), key=lambda pin: pin.name == "torch", default=None)
-    is_capped = cap and series_of(possible[0].torch.release) is series
+    is_capped = cap and series_of(possible[0].torch.release, spec.platform) is series
     # A capped torch with no other sign was installed from PyPI, whose wheel is of one variant.
-    from_pypi = [([series.pypi.name], f"PyPI's build of {cap}")] if is_capped else []
+    from_pypi = [([series.pypi.name], f"PyPI's build of {cap}")] if is_capped and series.pypi.cuda else []
     yield from from_pypi if has_modern_code(series.pypi) else ()
-    for each in SERIES[SERIES.index(series) :]:
+    for each in (later for later in series_for(spec.platform) if later.last >= series.last):
         if any(choice.torch.release in each.releases for choice in possible):
             torch = str(cap) if is_capped else f"torch {each.last.major}.{each.last.minor}"
             is_of_the_day = day and not is_capped and each is series and release_day(each.releases[0]) <= day

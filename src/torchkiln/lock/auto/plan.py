@@ -11,6 +11,7 @@ from torchkiln.lock.auto.flavor import Choice, Gpus, is_on_pypi, rank_flavors, s
 from torchkiln.lock.model import RECORD_FILE, LockRecord
 from torchkiln.lock.plan import Automatic, LockPlan, chosen, parse_day, plan_lock, spec_path
 from torchkiln.lock.torch.preferences import with_pin
+from torchkiln.platforms import Platform, find_platform
 from torchkiln.project import Project
 from torchkiln.records import read_record
 from torchkiln.reporter import Reporter
@@ -26,7 +27,8 @@ _STARTER_FLAVOR = "cu121"
 
 def plan_automatic_lock(project: Project, request: LockRequest, gpus: Gpus, *, frozen: bool) -> LockPlan:
     """Choose a flavor and say why. With `frozen`, no network is used."""
-    records = sorted(_records(project, request.name), key=lambda record: -record.automatic)
+    platform = find_platform(request.platform)
+    records = sorted(_records(project, request.name, platform), key=lambda record: -record.automatic)
     path = spec_path(project, request, project.root / records[0].spec.path if records else None)
     if records and not path:
         return plan_lock(project, replace(request, flavor=records[0].flavor))
@@ -37,7 +39,7 @@ def plan_automatic_lock(project: Project, request: LockRequest, gpus: Gpus, *, f
         chosen(request.group, last.spec.groups if last else ()),
     )
     root = project.root if path else STARTER_SPEC.parent
-    spec = load_spec(root, path or STARTER_SPEC, extras, groups, project.platform, project.settings.conda)
+    spec = load_spec(root, path or STARTER_SPEC, extras, groups, platform, project.settings.conda)
     starter = not path or is_starter(path)
     spec = spec if starter else with_install_hints(project, spec)
     day = None if starter or frozen else _preferred_day(project, request, spec, own)
@@ -67,12 +69,12 @@ def plan_automatic_lock(project: Project, request: LockRequest, gpus: Gpus, *, f
     return plan
 
 
-def _records(project: Project, name: str) -> Iterator[LockRecord]:
+def _records(project: Project, name: str, platform: Platform) -> Iterator[LockRecord]:
     """Yield the locks that a flavor alone would name, or the one that --name does."""
     for path in sorted(project.settings.envs_dir.glob(f"*/{RECORD_FILE}")):
         with suppress(InputError):  # which matters only if it is the one that is chosen
             record = read_record(LockRecord, path, "", "")
-            if path.parent.name == (name or record.flavor):
+            if path.parent.name == platform.suffixed(name or record.flavor):
                 yield record
 
 
@@ -110,10 +112,8 @@ def _led_by_a_lock(
     elif not locked:
         return choices
     else:
-        name, evidence = (
-            locked[0].flavor,
-            f"the lock in {project.label(project.settings.envs_dir / (request.name or locked[0].flavor))}",
-        )
+        folder = project.settings.envs_dir / find_platform(request.platform).suffixed(request.name or locked[0].flavor)
+        name, evidence = locked[0].flavor, f"the lock in {project.label(folder)}"
         quiet = replace(project, reporter=Reporter())
         if choices[0].is_stated and (
             not locked[0].automatic or plan_lock(quiet, replace(request, flavor=name)).stale_reason

@@ -1,12 +1,11 @@
 """Choosing the conda-forge compilers for a source package."""
 
+from torchkiln.conda.channels import Channels, is_for_cuda, virtual_packages
 from torchkiln.conda.lockfile import CondaPackage
 from torchkiln.errors import Unsatisfiable
 from torchkiln.flavors import USUAL_GCC
 from torchkiln.lock.builds.survey import Survey
-from torchkiln.lock.channels import Channels, is_for_cuda
 from torchkiln.lock.model import NVCC, Lock, LockedFile
-from torchkiln.lock.solve.conda_solver import virtual_packages
 from torchkiln.spec.rules import CUDA_HEADERS, matches
 
 

@@ -5,13 +5,13 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from torchkiln.cache import Bucket
+from torchkiln.conda.channels import Channels
 from torchkiln.errors import InputError, Unavailable
 from torchkiln.files import fingerprint, remove_tree, write_atomic
 from torchkiln.lock.artifacts import source_identity, source_tree
 from torchkiln.lock.builds.compilers import solve_compilers
 from torchkiln.lock.builds.requirements import packages_used, solve_requirements
 from torchkiln.lock.builds.survey import survey
-from torchkiln.lock.channels import Channels
 from torchkiln.lock.model import NVCC, Lock, PipPackage, SourceBuild
 from torchkiln.project import Project
 from torchkiln.records import Record, read_record

@@ -11,20 +11,13 @@ import yaml
 
 from torchkiln import process
 from torchkiln.cache import Bucket
+from torchkiln.conda.channels import Channels
 from torchkiln.conda.lockfile import dependency_closure, parse_conda_lock
 from torchkiln.conda.toolchain import tool
 from torchkiln.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
-from torchkiln.lock.channels import Channels
 from torchkiln.lock.model import CONDA_FILE
 from torchkiln.net.mirrors import MIRROR_HINT
-from torchkiln.platforms import Platform
 from torchkiln.project import Project
-
-
-def virtual_packages(platform: Platform, glibc: str, cuda: str | None) -> dict[str, str]:
-    """Return the machine that the solver is to assume. Left alone, conda-lock assumes CUDA 11.4."""
-    machine = {"__unix": "0", "__linux": "4.18", "__glibc": glibc, "__archspec": f"1 {platform.machine}"}
-    return machine | ({"__cuda": cuda} if cuda else {})
 
 
 def solve_conda(project: Project, channels: Channels, specs: Sequence[str], virtual: dict[str, str]) -> str:

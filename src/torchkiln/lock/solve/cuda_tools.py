@@ -1,7 +1,7 @@
 """The conda packages that let an image compile CUDA code while it runs."""
 
+from torchkiln.conda.channels import Channels, is_for_cuda
 from torchkiln.errors import Unsatisfiable
-from torchkiln.lock.channels import Channels, is_for_cuda
 from torchkiln.lock.torch.candidates import Candidate
 from torchkiln.spec.model import Note, Spec
 from torchkiln.spec.rules import CUDA_HEADERS, matches

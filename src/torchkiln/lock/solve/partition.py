@@ -9,10 +9,10 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from torchkiln.conda.channels import Channels, is_python_package, runs_on
 from torchkiln.conda.lockfile import CondaPackage, dependency_closure
 from torchkiln.errors import InputError, Unsatisfiable
 from torchkiln.flavors import CONDA_NAMES, CORE
-from torchkiln.lock.channels import Channels, is_python_package, runs_on
 from torchkiln.lock.model import PipPackage
 from torchkiln.lock.solve.cuda_tools import cuda_tools_for
 from torchkiln.lock.solve.provided import Provided
@@ -32,6 +32,9 @@ OURS = Origin("")
 _SECOND_TORCH = "to the pip side, since conda's would bring a second torch"
 _NOT_ON_CONDA = "to the pip side at the same version, which the channels lack for this Python"
 _CONFLICT = "to the pip side at the same versions, since conda cannot install them together"
+
+_ARM_VARIANT = "arm-variant"
+"""This package chooses between CUDA for Arm servers (sbsa) and for Jetson boards (tegra)."""
 
 
 class PackagePartition:
@@ -79,6 +82,8 @@ class PackagePartition:
                     builds[CONDA_NAMES[candidate.name]] = candidate.build
             if cuda := self._choice.torch.variant.cuda:
                 ranges["cuda-version"] = [f"{cuda}.*"]
+                if self._spec.platform.machine == "aarch64" and self._channels.records([_ARM_VARIANT])[_ARM_VARIANT]:
+                    ranges[_ARM_VARIANT], builds[_ARM_VARIANT] = [], "sbsa"
         specs = (f"{name} {_all_of(each)} {builds.get(name, '')}" for name, each in sorted(ranges.items()))
         return [self._python_spec, *(spec.strip().removesuffix(" *") for spec in specs)]
 

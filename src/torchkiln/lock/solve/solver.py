@@ -9,13 +9,13 @@ from itertools import islice
 
 from packaging.version import Version
 
+from torchkiln.conda.channels import Channels, virtual_packages
 from torchkiln.conda.lockfile import CondaPackage, parse_conda_lock
 from torchkiln.errors import Unsatisfiable
 from torchkiln.files import fingerprint
 from torchkiln.flavors import COMPANIONS, CORE, TRITONS, Variant, companion_range, release_day
-from torchkiln.lock.channels import Channels
 from torchkiln.lock.model import CONDA_FILE, Lock, PipPackage
-from torchkiln.lock.solve.conda_solver import solve_conda, virtual_packages
+from torchkiln.lock.solve.conda_solver import solve_conda
 from torchkiln.lock.solve.local_index import Stub, write_stub
 from torchkiln.lock.solve.partition import PackagePartition
 from torchkiln.lock.solve.pip_solver import PipProblem, PipSolver

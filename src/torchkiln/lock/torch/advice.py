@@ -8,8 +8,9 @@ from dataclasses import replace
 from packaging.version import Version
 
 from torchkiln.errors import Unsatisfiable
-from torchkiln.flavors import FLAVORS, Flavor, Variant
+from torchkiln.flavors import FLAVORS, Flavor, Variant, flavors_for
 from torchkiln.lock.torch.candidates import Candidate, allows_python, candidate_sets, known_candidates
+from torchkiln.request import naming_options
 from torchkiln.spec.model import Pin, Spec
 from torchkiln.spec.rules import matches
 
@@ -21,6 +22,8 @@ def blockers(spec: Spec, flavor: Flavor) -> list[str]:
         for hint in spec.hints
         if hint.binding and not any(variant.runs(hint.variant) for variant in flavor.variants)
     ]
+    if flavor.is_absent:
+        causes.append(f"PyTorch has no {flavor.name} build for {flavor.platform.name}")
     if flavor.vendor == "cpu":
         gpu_only = [item for item in spec.pip if matches("pip.gpu_sources", item.name)]
         causes += [f"{item.name} needs a GPU build of torch ({item.origin})" for item in gpu_only]
@@ -35,20 +38,22 @@ def fitting_flavors(spec: Spec) -> list[str]:
     """Return the flavors that fit, led by those that the file hints at. Single ROCm variants are left to `rocm`."""
     hinted = [hint.variant for hint in spec.hints if hint.variant in FLAVORS]
     names = dict.fromkeys(hinted + [name for name in FLAVORS if not Variant(name).rocm])
-    return [name for name in names if fits(spec, FLAVORS[name])]
+    return [name for name in names if fits(spec, flavors_for(spec.platform)[name])]
 
 
 def conflict_error(spec: Spec, flavor: Flavor, detail: str = "", who: str = "") -> Unsatisfiable:
     """Return an error that gives every reason why the pins do not fit the flavor."""
     candidates = known_candidates(flavor)
-    causes = blockers(spec, flavor) + (
-        [] if candidate_sets(candidates, spec) else list(shortfalls(spec, candidates, who or flavor.name))
-    )
+    causes, where = blockers(spec, flavor), f" for {flavor.platform.name}" if flavor.platform.suffix else ""
+    if not (flavor.is_absent or candidate_sets(candidates, spec)):
+        causes += shortfalls(spec, candidates, (who or flavor.name) + where)
     causes += overridden(spec, flavor)
     others = fitting_flavors(spec)
-    gpu_first = sorted(others, key=lambda name: name == "cpu")
+    # In place of an absent flavor, the one with the most releases is the likeliest to serve.
+    releases = {name: len(flavors_for(spec.platform)[name].series) * flavor.is_absent for name in others}
+    gpu_first = sorted(others, key=lambda name: (name == "cpu", -releases[name]))
     hint = (
-        f"these pins fit {', '.join(others)}: torchkiln build --flavor {gpu_first[0]}"
+        f"these pins fit {', '.join(others)}: torchkiln build {naming_options('', gpu_first[0], flavor.platform)}"
         if others
         else _matching_companion(spec)
         or "no flavor fits all of these pins; loosen one (`torchkiln flavors` shows the ranges)"
@@ -60,7 +65,7 @@ def _matching_companion(spec: Spec) -> str:
     """Return the change to one companion's pin that makes the others fit, if there is one."""
     for pin in (pin for pin in spec.torch if pin.name != "torch" and any(pin.ranges)):
         loose = replace(spec, torch=[replace(each, ranges=("",)) if each is pin else each for each in spec.torch])
-        for choice in candidate_sets(known_candidates(FLAVORS["cpu"]), loose)[:1]:
+        for choice in candidate_sets(known_candidates(flavors_for(spec.platform)["cpu"]), loose)[:1]:
             for candidate in (each for each in choice.candidates if each.name == pin.name):
                 return f"change {pin} to {pin.name}=={candidate.release}, which goes with torch {choice.torch.release}"
     return ""

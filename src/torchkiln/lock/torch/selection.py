@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from datetime import date
 
+from torchkiln.conda.channels import Channels
 from torchkiln.errors import KilnError, Unavailable, Unsatisfiable
 from torchkiln.flavors import Flavor, unknown_flavor
-from torchkiln.lock.channels import Channels
 from torchkiln.lock.torch import advice
 from torchkiln.lock.torch.candidates import CandidateSet, candidate_sets
 from torchkiln.lock.torch.sources import TITLES, list_candidates

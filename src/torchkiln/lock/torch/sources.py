@@ -6,9 +6,9 @@ from datetime import date
 
 from packaging.version import InvalidVersion, Version
 
+from torchkiln.conda.channels import Channels, runs_on
 from torchkiln.errors import Unavailable
 from torchkiln.flavors import CONDA_NAMES, CORE, EXTENSIONS, TRITONS, Flavor, Variant
-from torchkiln.lock.channels import Channels, runs_on
 from torchkiln.lock.torch.candidates import Candidate
 from torchkiln.lock.validation import conda_variant, wheel_fits
 from torchkiln.net.index import Link, project_links

@@ -21,6 +21,8 @@ class Codec:
 
     def __init__(self, libraries: Path, name: str) -> None:
         self.name = name
+        self.identity = libraries.parent.name
+        """The toolchain's folder is named after the lock of these libraries."""
         self._own = threading.local()
         deflate = _load(libraries / "libdeflate.so.0")
         self._crc = _function(deflate.libdeflate_crc32, c_uint32, c_uint32, c_char_p, c_size_t)

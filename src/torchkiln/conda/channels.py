@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from datetime import date, datetime, time, timezone
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 from urllib.parse import unquote
 
 import rattler
@@ -17,15 +17,26 @@ from torchkiln.conda.lockfile import ALIAS
 from torchkiln.errors import Unavailable
 from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.net.urls import redact, stored_form, strip_credentials
+from torchkiln.platforms import Platform
 from torchkiln.process import set_for_libraries
 from torchkiln.project import Project
-from torchkiln.spec.model import Address
+from torchkiln.text import Origin
 
 T = TypeVar("T")
 
 
+class Named(Protocol):
+    """A channel's name or address, with the place where it was written."""
+
+    @property
+    def url(self) -> str: ...
+
+    @property
+    def origin(self) -> Origin: ...
+
+
 class Channels:
-    def __init__(self, project: Project, addresses: Sequence[Address], work: Path | None = None) -> None:
+    def __init__(self, project: Project, addresses: Sequence[Named], work: Path | None = None) -> None:
         self._project, self._work = project, work
         self._addresses = addresses
         self._subdirs = [rattler.Subdir(name) for name in (project.platform.conda_subdir, "noarch")]
@@ -129,6 +140,12 @@ class Channels:
         # rattler writes each channel's whole address into its cache, so one with a secret gets a passing cache.
         passing = self._work if any(redact(url) != url for url in self.urls) else None
         return rattler.Gateway(cache_dir=(passing or self._project.cache.path(Bucket.TOOL_CACHES)) / "repodata")
+
+
+def virtual_packages(platform: Platform, glibc: str, cuda: str | None) -> dict[str, str]:
+    """Return the machine that the solver is to assume. Left alone, conda-lock assumes CUDA 11.4."""
+    machine = {"__unix": "0", "__linux": "4.18", "__glibc": glibc, "__archspec": f"1 {platform.machine}"}
+    return machine | ({"__cuda": cuda} if cuda else {})
 
 
 def _without_credentials(url: str) -> str:
