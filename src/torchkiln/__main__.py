@@ -1,5 +1,6 @@
 """The `torchkiln` command. This file imports nothing else until the search path is safe."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -13,10 +14,14 @@ def prefer_own_packages() -> None:
 
 
 def main() -> None:
+    gc.disable()  # until a command starts: importing makes no garbage
     prefer_own_packages()
     from torchkiln.cli.program import run_program
 
-    run_program()
+    try:
+        run_program()
+    finally:
+        gc.freeze()  # which spares a last collection at exit
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ class Bucket(Enum):
     GIT = "git", "git checkouts", r"[0-9a-f]{16}"
     PROVIDES = "provides", "package listings", r"[0-9a-f]{64}\.json"
     PINS = "pins", "locks solved at first use", r"[0-9a-f]{64}\.yml"
+    NOTES = "notes", "notes that make commands start sooner", r"[0-9a-f]{64}\.json"
     TOOL_CACHES = "tool-caches", "the tools' caches", r".+"
     TOOLCHAIN = "toolchain", "toolchain", r"[0-9a-f]{12}"
 

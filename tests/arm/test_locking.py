@@ -80,7 +80,7 @@ def test_both_platforms_live_in_one_project(user):
     user.write("requirements.txt", f"torch\nmarkupsafe\n{markers}")
     usual, _ = user.lock("cu126")
     arm, _ = user.lock("cu126", *FOR_ARM)
-    assert (arm.label, arm.record.torch) == ("envs/cu126-aarch64", {"torch": "2.6.0+cu126"})
+    assert (arm.label, arm.record.torch) == ("cu126-aarch64", {"torch": "2.6.0+cu126"})
     assert [sorted({"six", "idna"} & pip_side(lock).keys()) for lock in (usual, arm)] == [["idna"], ["six"]]
     assert all(package.filename.endswith(("any.whl", "aarch64.whl")) for package in arm.record.pip)
     assert {package.url.split("/")[-2] for package in arm.conda} == {"linux-aarch64", "noarch"}

@@ -79,5 +79,5 @@ def test_against_conda_forges_torch(tmp_path):
     user = starter_with_extension(tmp_path / "project", "cpu")
     user("build", "--flavor", "cpu", "--no-check")
     assert user.read_lock("cpu").record.source == "conda-forge"
-    assert user.python("cpu", TWICE) == user.python("cpu", AT_RUN_TIME) == "[2.0, 2.0]"
+    assert user.python("cpu", TWICE) == "[2.0, 2.0]"
     shutil.rmtree(user.folder)

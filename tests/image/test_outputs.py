@@ -41,17 +41,15 @@ def me(tmp_path_factory, torch_index):
 
 
 def agrees_with_the_sif(me, kind, **env):
-    """Return verify's verdict on the new output."""
     said = me(*BUILD, "--format", kind, **env).stderr
     reused, total = re.search(r"(\d+) of (\d+) packages are packed already", said).groups()
     assert int(total) - int(reused) <= 1  # torchkiln's own files differ by output
     assert json.loads(me.python(f"cpu:{kind}", DIGESTS, **env)) == json.loads(me.python("cpu", DIGESTS))
     assert me.python(f"cpu:{kind}", "import shared; print(shared.OWNER)", **env) == "second"
-    return me.json("verify", f"cpu:{kind}", **env)
 
 
 def test_a_plain_environment(me):
-    assert agrees_with_the_sif(me, "env")["same"]
+    agrees_with_the_sif(me, "env")
     prefix = (me.folder / "out/cpu.env").resolve()
     # These come from a text file, from a binary, from a wheel's script and from a conda package's.
     code = "import ssl, sysconfig as s; print(s.get_config_var('prefix'), ssl.get_default_verify_paths()[3])"
@@ -65,13 +63,26 @@ def test_a_plain_environment(me):
     (prefix / "lib/python3.10/site-packages/shared.py").write_text("OWNER = 'edited'\n")
     assert me.python("cpu:env", "import shared; print(shared.OWNER)") == "edited"
 
+    # The next build links what is unchanged, and takes over no edit.
+    me(*BUILD, "--format", "env", "--include-project")
+    later, site = (me.folder / "out/cpu.env").resolve(), "lib/python3.10/site-packages"
+    assert later != prefix
+    assert (later / site / "tqdm/std.py").samefile(prefix / site / "tqdm/std.py")
+    assert (
+        me.python("cpu:env", "import shared, sysconfig as s; print(shared.OWNER, s.get_config_var('prefix'))")
+        == f"second {later}"
+    )
+    assert me.json("verify", "cpu:env")["same"]
+
 
 def test_a_docker_image(me, dockerd):
-    assert agrees_with_the_sif(me, "docker", DOCKER_HOST=dockerd)["same"]
+    agrees_with_the_sif(me, "docker", DOCKER_HOST=dockerd)
+    assert me.json("verify", "cpu:docker", DOCKER_HOST=dockerd)["same"]
 
 
 def test_a_squashfs_for_enroot(me, toolchain):
-    assert agrees_with_the_sif(me, "sqsh")["same"]
+    agrees_with_the_sif(me, "sqsh")
+    assert me.json("verify", "cpu:sqsh")["same"]
     image = me.folder / "out/cpu.sqsh"
     variables = me.shell(toolchain / "unsquashfs", "-cat", image, "etc/environment").stdout
     assert re.fullmatch(r"PATH=/opt/env/bin:\S+\n(\w+=\S+\n)+", variables)
@@ -84,7 +95,8 @@ def test_a_squashfs_for_enroot(me, toolchain):
 
 
 def test_an_oci_archive_has_the_same_bytes_each_time(me):
-    verdict = agrees_with_the_sif(me, "oci")
+    agrees_with_the_sif(me, "oci")
+    verdict = me.json("verify", "cpu:oci")
     assert (verdict["method"], verdict["sha256"]) == ("bytes", sha256_file(me.folder / "out/cpu.oci.tar"))
     cut = me.folder / "cut.oci.tar"
     cut.write_bytes((me.folder / "out/cpu.oci.tar").read_bytes()[:-50_000])

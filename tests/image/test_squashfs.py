@@ -2,17 +2,19 @@
 
 import os
 import random
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.disks import xfs
 from tests.support.fuzzing import seeds
 from torchkiln.image.formats import sif
 from torchkiln.image.formats.linker_cache import linker_cache
 from torchkiln.image.formats.squashfs.codec import BLOCK, Codec
-from torchkiln.image.formats.squashfs.layer import read_layer, write_layer
+from torchkiln.image.formats.squashfs.layer import STORED, read_layer, write_layer
 from torchkiln.image.formats.squashfs.tree import Tree
 from torchkiln.image.outputs.sif import write_sif
 from torchkiln.image.packages import bytecode
@@ -59,6 +61,31 @@ def round_trip(project, toolchain):
         return read_back(top / "back")
 
     return pack_and_unpack
+
+
+@pytest.mark.thorough
+def test_on_xfs_an_image_shares_its_blocks_with_the_layers(project, toolchain, tmp_path):
+    codec, noise = Codec(toolchain.parent / "lib", "gzip"), random.Random(0).randbytes
+    with xfs(tmp_path / "disk", 1) as disk, ThreadPoolExecutor(2) as pool:
+        roots = {name: fill(tmp_path / name, {name: noise(20_000_001)}) for name in ("a", "b")}
+        layers = {name: write_layer(root, disk / f"{name}.layer", codec, pool) for name, root in roots.items()}
+        os.sync()
+        before = shutil.disk_usage(disk).used
+        write_sif(project.reporter, Tree(layers, codec), [], "id", DEFAULT_PLATFORM, disk / "image")
+        assert shutil.disk_usage(disk).used - before < 0.1 * (disk / "image").stat().st_size
+        write_sif(project.reporter, Tree(layers, codec), [], "id", DEFAULT_PLATFORM, tmp_path / "elsewhere")
+        assert (disk / "image").read_bytes() == (tmp_path / "elsewhere").read_bytes()
+
+
+def test_what_import_torch_reads_is_not_compressed(round_trip, project, toolchain):
+    library, code = (toolchain.parent / "lib/libzstd.so.1").read_bytes(), bytes(BLOCK - 1)
+    files = {"libtorch_python.so": library, "libother.so": library + b"0"}
+    files |= {f"lib/site-packages/{name}/a.pyc": code for name in ("torch", "other")}
+    assert round_trip(files) == files
+    layer = read_layer(project.root / "0.layer", Codec(toolchain.parent / "lib", "gzip"))
+    sizes = {e.path: e.blocks or layer.fragments[e.fragment][1:] for e in layer.entries if e.size}
+    stored = [path for path, blocks in sizes.items() if any(size & STORED for size in blocks)]
+    assert stored == ["lib/site-packages/torch/a.pyc", "libtorch_python.so"]
 
 
 @pytest.mark.parametrize("compress", ["gzip", "zstd"])

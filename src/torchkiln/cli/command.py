@@ -102,6 +102,7 @@ class Command(Task[Body]):
 
     def __call__(self, context: Context, /, *args: Any, **options: Any) -> None:  # type: ignore[override]
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+        gc.enable()
         given = self._signature.bind(*args, **options).arguments
         if context.config.run.dry:
             given["dry_run"] = True

@@ -1,8 +1,10 @@
 """What the spec's conda channels hold."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
-from datetime import date, datetime, time, timezone
+from contextlib import suppress
+from datetime import date, datetime, timezone
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -15,6 +17,7 @@ from torchkiln.cache import Bucket
 from torchkiln.conda.install import conda_address
 from torchkiln.conda.lockfile import ALIAS
 from torchkiln.errors import Unavailable
+from torchkiln.files import fingerprint
 from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.net.urls import redact, stored_form, strip_credentials
 from torchkiln.platforms import Platform
@@ -23,6 +26,9 @@ from torchkiln.project import Project
 from torchkiln.text import Origin
 
 T = TypeVar("T")
+
+_FRESH_SECONDS = 1200
+"""A copy of conda-forge's lists is used for this long."""
 
 
 class Named(Protocol):
@@ -118,7 +124,7 @@ class Channels:
                     self._subdirs,
                     locked_packages=preferred,
                     virtual_packages=host,
-                    exclude_newer=datetime.combine(day, time.max, timezone.utc) if day else None,
+                    exclude_newer=datetime.combine(day, datetime.max.time(), timezone.utc) if day else None,
                     timestamp_policy="allow-missing",
                     channel_priority=rattler.ChannelPriority.Flexible,
                 )
@@ -130,16 +136,37 @@ class Channels:
         _ = self.urls
         # rattler takes its proxy and CA bundle from this process's environment alone.
         set_for_libraries(self._project.mirrors.network_variables)
+        if self._recent_gateway:
+            with suppress(GatewayError):  # the cache lacks something after all
+                return asyncio.run(question(self._recent_gateway))
+            self._recent_gateway = None
         try:
-            return asyncio.run(question(self._gateway))
+            answer = asyncio.run(question(self._gateway))
         except GatewayError as error:
             raise Unavailable("cannot read the conda channels' package lists", MIRROR_HINT, str(error)) from error
+        self._stamp.touch()
+        return answer
 
     @cached_property
     def _gateway(self) -> rattler.Gateway:
+        return rattler.Gateway(cache_dir=self._stamp.parent)
+
+    @cached_property
+    def _recent_gateway(self) -> rattler.Gateway | None:
+        """Some mirrors send conda-forge's whole list each time. A user's own channel is small, and is always asked."""
+        is_public = [address.url for address in self._addresses] == ["conda-forge"]
+        if not (is_public and self._stamp.exists() and time.time() - self._stamp.stat().st_mtime < _FRESH_SECONDS):
+            return None
+        return rattler.Gateway(self._stamp.parent, rattler.SourceConfig(cache_action="force-cache-only"))
+
+    @cached_property
+    def _stamp(self) -> Path:
+        """This file lies among the cached lists, and is as old as they are."""
         # rattler writes each channel's whole address into its cache, so one with a secret gets a passing cache.
         passing = self._work if any(redact(url) != url for url in self.urls) else None
-        return rattler.Gateway(cache_dir=(passing or self._project.cache.path(Bucket.TOOL_CACHES)) / "repodata")
+        folder = (passing or self._project.cache.path(Bucket.TOOL_CACHES)) / "repodata"
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder / f"{fingerprint([self.urls, self._project.platform.name])[:12]}.read"
 
 
 def virtual_packages(platform: Platform, glibc: str, cuda: str | None) -> dict[str, str]:

@@ -81,7 +81,8 @@ def _possible_contexts(project: Project, dockerfile: Path) -> list[Path]:
     top = next((each for each in above if (each / ".git").exists()), project.root if project.root in above else folder)
     within = above[: above.index(top) + 1]
     is_for_recipes = re.search(r"(?i)docker|container|deploy|\bci\b", str(folder.relative_to(top)))
-    first = [project.cwd if project.cwd in within[1:] else top] if is_for_recipes else []
+    is_a_context = (folder / ".dockerignore").exists()
+    first = [project.cwd if project.cwd in within[1:] else top] if is_for_recipes and not is_a_context else []
     return list(dict.fromkeys([*first, *within, project.cwd]))
 
 

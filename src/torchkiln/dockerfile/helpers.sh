@@ -79,7 +79,7 @@ kiln_chown() (
 # Brings files of the context into the image, where they wait for their step.
 park() (
     for path; do
-        case $path in */. | */..) [ "$path" = . ] || continue ;; esac; [ -e "$path" ] || [ -L "$path" ] || continue
+        case $path/ in */./* | */../*) continue ;; esac; [ -e "$path" ] || [ -L "$path" ] || continue
         real=./$(realpath -m --relative-base=. "$path"); [ -L "$path" ] && [ -e "$real" ] || real=$path
         find "$path" "$real" -regextype posix-extended -samefile "$kiln_root"/.. -prune -o ! -path . IGNORED -o -print0 >"$kiln"/list
         kiln_transfer "$kiln"/context --no-same-owner
@@ -99,7 +99,7 @@ copy() (
         case $source in --chmod=*) mode=${source#*=}; continue ;; esac #: mode
         case $source in --unpack) unpack=yes; continue ;; esac #: unpack
         [ -z "$unpack" ] || [ ! -f "$source" ] || [ ! -d "$kiln/unpacked${source#"$kiln"}" ] || source=$kiln/unpacked${source#"$kiln"} #: unpack
-        case $source in */. | */..) continue ;; *[*?[]*) [ -e "$source" ] || continue ;; esac #: pattern
+        case $source/ in */./* | */../*) continue ;; *[*?[]*) [ -e "$source" ] || continue ;; esac #: pattern
         [ ! -d "$source" ] || { kiln_folder "$target" "$owner"; kiln_merge "$source"/. "$target"; continue; }
         file=$target; [ ! -d "$file" ] && [ "${file%/}" = "$file" ] || file=${file%/}/${source##*/}
         [ -n "$kiln_root" ] || [ ! -L "$file" ] || file=$(readlink -f "$file" || echo "$file")

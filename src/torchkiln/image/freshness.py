@@ -7,6 +7,7 @@ from torchkiln.image.manifest import Manifest
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.store import current_path
 from torchkiln.project import Project
+from torchkiln.remembered import remembered
 from torchkiln.reporter import Reporter
 from torchkiln.request import LockRequest
 
@@ -21,7 +22,9 @@ def warn_if_stale(project: Project, image: Image) -> None:
         project.reporter.note(
             f"{project.label(image.path)} has its own copy of the code; to use the working copy: {live}"
         )
-    if reason := _reason(project, manifest):
+    settings = project.settings
+    question = [str(project.cwd), str(settings.envs_dir), manifest.id, [entry.text for entry in settings.conda]]
+    if reason := remembered(project, question, lambda: _reason(project, manifest), watch=project.root):
         rebuild = manifest.rebuild_command
         project.reporter.warn(f"{project.label(image.path)} is out of date: {reason}; to build it again: {rebuild}")
 
@@ -31,7 +34,7 @@ def _reason(project: Project, manifest: Manifest) -> str:
     from torchkiln.lock import plan, store
 
     folder = project.settings.envs_dir / manifest.name
-    if not store.has_lock(folder):
+    if folder not in (each.parent for each in project.settings.envs_dir.glob("*/lock.json")):
         return ""
     try:
         lock = store.read_lock(folder, project.label(folder))

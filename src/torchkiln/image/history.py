@@ -45,3 +45,10 @@ def kept_builds(short_name: Path) -> list[Path]:
 
 def _file(short_name: Path) -> Path:
     return short_name.with_name(f".{short_name.name}.history.json")
+
+
+def earlier_bytes(out_dir: Path) -> int:
+    """Return the size of the one-file builds that are no longer current."""
+    current = {path.stat().st_ino for path in out_dir.glob("[!.]*") if path.is_file()}
+    kept = (path.stat() for path in out_dir.glob("builds/[!.]*") if path.is_file())
+    return sum(each.st_size for each in kept if each.st_ino not in current)

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchkiln import process
-from torchkiln.conda.toolchain import tool
+from torchkiln.conda.toolchain import tool, toolchain_prefix
 from torchkiln.errors import NO_NAMESPACES, Unavailable
 from torchkiln.image.outputs.image import Image
 from torchkiln.platforms import own_platform
 from torchkiln.project import Project
+from torchkiln.remembered import remembered, state_of
 from torchkiln.runtime.container import ContainerSpec, gpu_vendor
 from torchkiln.runtime.host import ArgvLauncher
 from torchkiln.waiting import waiting_for
@@ -94,8 +95,31 @@ def site_runtimes(project: Project) -> list[Path]:
 
 
 def working_mode(project: Project, image: Image, *, offline: bool = False) -> Mode:
-    """Find the first runtime and mode that can start the image here."""
+    """Return the first runtime and mode that can start the image here. That takes a start, so it is remembered."""
     refuse_another_cpu(project, image)
+
+    def probe() -> tuple[str, tuple[str, ...]]:
+        mode = _probe(project, image, offline)
+        return str(mode.program), mode.options
+
+    program, options = remembered(project, _circumstances(project, image), probe)
+    return Mode(Path(program), tuple(options))
+
+
+def _circumstances(project: Project, image: Image) -> list[object]:
+    """Return all that decides whether a runtime can start an image: the two themselves, the host and our rights."""
+    own, prefix = Path("/proc/self"), toolchain_prefix(project)
+    ours = [prefix / name for name in ("bin/apptainer", "bin", "lib", "libexec/apptainer/bin/starter")]
+    rights = re.findall(r"(?m)^(?:Uid|CapEff|NoNewPrivs|Seccomp):.*", (own / "status").read_text())
+    return [
+        [[str(path), state_of(path)] for path in (*site_runtimes(project), *ours, Path("/dev/fuse"))],
+        [chosen_runtime(project), (state_of(image.path) or [])[:3]],
+        [Path("/proc/sys/kernel/random/boot_id").read_text(), rights, str((own / "ns/user").readlink())],
+        {name: value for name, value in os.environ.items() if name.startswith(("APPTAINER_", "SINGULARITY_"))},
+    ]
+
+
+def _probe(project: Project, image: Image, offline: bool) -> Mode:
     said = ""
     for program in _runtimes(project, offline):
         for options in _MODES if os.geteuid() == 0 else _MODES[:2]:

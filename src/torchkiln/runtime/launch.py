@@ -1,12 +1,13 @@
-"""The table of runtimes."""
+"""What all runtimes have in common, and the choice among them."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from importlib import import_module
 from typing import Protocol
 
 from torchkiln.process import ProcessResult
 from torchkiln.project import Project
-from torchkiln.runtime import apptainer, docker, host, podman
+from torchkiln.runtime.apptainer import refuse_another_cpu
 from torchkiln.runtime.container import ContainerSpec
 
 
@@ -23,14 +24,9 @@ class Launcher(Protocol):
 
 Runtime = Callable[[Project, ContainerSpec, bool], AbstractContextManager[Launcher]]
 
-RUNTIMES: dict[str, Runtime] = {
-    "apptainer": apptainer.launcher,
-    "docker": docker.launcher,
-    "host": host.launcher,
-    "podman": podman.launcher,
-}
-
 
 def launcher(project: Project, spec: ContainerSpec, *, offline: bool = False) -> AbstractContextManager[Launcher]:
-    apptainer.refuse_another_cpu(project, spec.image)
-    return RUNTIMES[spec.image.runtime](project, spec, offline)
+    """Each runtime is a module here with a function like this one. Only the one in use is loaded."""
+    refuse_another_cpu(project, spec.image)
+    start: Runtime = import_module(f"torchkiln.runtime.{spec.image.runtime}").launcher
+    return start(project, spec, offline)

@@ -17,6 +17,7 @@ from torchkiln.image.base.builtin import base_files
 from torchkiln.image.base.choice import BUILTIN, as_from_the_root, choose_base, remember_base
 from torchkiln.image.base.custom import Base, find_base
 from torchkiln.image.compile import host
+from torchkiln.image.history import earlier_bytes
 from torchkiln.image.manifest import ProjectRecord
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.plan import BuildPlan, compressor_of
@@ -41,6 +42,7 @@ from torchkiln.workflows.gpu_targets import asked_targets, choose_targets
 from torchkiln.workflows.lock import plan_locks
 from torchkiln.workflows.wrap import update_wrappers
 
+_MOST_EARLIER_BYTES = 10**10
 _BUILD_JOB = ResourceRequest(seconds=1800)
 
 
@@ -232,6 +234,11 @@ class BuildWorkflow:
             remember_base(image.path, "" if is_the_setting else self.bases[plan.name], self.build_args)
             mark_results_folder(project)
             update_wrappers(project, image)
+            if (size := earlier_bytes(plan.out_dir)) > _MOST_EARLIER_BYTES:
+                where = project.label(plan.out_dir / "builds")
+                project.reporter.note(
+                    f"earlier builds take {size / 1e9:.0f} GB in {where}; `torchkiln clean` removes them"
+                )
         # In torchkiln's own clone, the code at hand is not meant for the starter.
         modules = image.manifest.modules if image.manifest and project.settings.envs_dir != STARTER else ()
         missing = third_party_imports(project, modules) if modules else []

@@ -150,11 +150,18 @@ in_image() {
     # The tasks of a node share podman's store, and the first one fills it.
     "$KILN_RUNTIME" image exists "$tag" || flock "/tmp/torchkiln-$UID.podman" \
         sh -c '"$0" image exists "$1" || "$0" load --quiet --input "$2" >&2' "$KILN_RUNTIME" "$tag" "$KILN_IMAGE"
-    # The program stays in the job's control group, with the host's network, shared memory and limits.
-    options+=(--network=host --ipc=host --cgroups=disabled --security-opt=label=disable)
-    for name in "nofile=$(ulimit -Sn):$(ulimit -Hn)" "nproc=$(ulimit -Su):$(ulimit -Hu)"; do
-        options+=(--ulimit="${name//unlimited/-1}")
-    done
+    options+=(--network=host --ipc=host --security-opt=label=disable)
+    # crun leaves the program in the job's control group, but cannot start where both versions of them are in use.
+    if type crun &>/dev/null && ! grep -qs . /sys/fs/cgroup/unified/cgroup.controllers; then
+        options+=(--runtime=crun --cgroups=disabled)
+    elif type runc &>/dev/null; then
+        options+=(--runtime=runc)
+    fi
+    # The host's limits hold inside. podman may not ask for more processes than there are ids.
+    local +x processes=$(($(ulimit -Su | sed s/unlimited/1048576/))) ids=$(($(</proc/sys/kernel/pid_max)))
+    ((processes < ids)) || processes=$ids
+    name=nofile=$(ulimit -Sn):$(ulimit -Hn)
+    options+=(--ulimit="${name//unlimited/-1}" --ulimit="nproc=$processes:$processes")
     [[ ! -t 0 || ! -t 1 ]] || options+=(--tty)
     [[ ! -e /dev/nvidiactl ]] || options+=(--gpu)
     while IFS= read -r name; do options+=(--volume="$name"); done < <(mounts)

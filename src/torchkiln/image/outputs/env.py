@@ -1,7 +1,6 @@
 """A plain environment: the image's /opt/env as a folder, for a cluster with no container runtime."""
 
 import platform
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from torchkiln.image.assembly import Assembly
 from torchkiln.image.formats.file import File, walk_folder
 from torchkiln.image.manifest import ENVIRONMENT, MANIFEST_FILE, SHARE
 from torchkiln.image.outputs.image import Image
+from torchkiln.image.outputs.reuse import Reuse
 from torchkiln.image.packages.relocation import relocate, unpack
 from torchkiln.lock.model import Lock
 from torchkiln.project import Project
@@ -32,12 +32,23 @@ class PlainEnvironment(Image):
 
     @classmethod
     def write(cls, project: Project, assembly: Assembly, path: Path) -> None:
+        reuse, packed = (
+            Reuse(path.parent, assembly.manifest.name, assembly.tree),
+            list(assembly.tree.files(ENVIRONMENT)),
+        )
         with scratch(path.parent) as beside, project.reporter.stage("Unpacking"):
             (beside / ENVIRONMENT).mkdir(parents=True)
+            files = list(relocate(packed, path))
+            as_packed = {new.path for new, old in zip(files, packed, strict=True) if new is old}
+
+            def link(file: File) -> bool:
+                return file.path in as_packed and reuse.link(file, beside / file.path)
+
             # Clusters purge old files from their scratch disks, so these do not get an image's time of 0.
-            unpack(relocate(list(assembly.tree.files(ENVIRONMENT)), path), beside, project.jobs, mtime=int(time.time()))
+            unpack(files, beside, project.jobs, mtime=reuse.mtime, link=link)
             remove_tree(path)
             (beside / ENVIRONMENT).rename(path)
+        reuse.record(path)
 
     def read_record(self, name: str) -> bytes:
         record = self.path / SHARE / name

@@ -25,7 +25,7 @@ class Image(ABC):
     kind: ClassVar[str]
     """This is its name after --format."""
     runtime: ClassVar[str]
-    """This entry of the table in runtime/launch.py starts it."""
+    """The module of this name in runtime/ starts it."""
     has_base: ClassVar[bool] = True
     has_entrypoint: ClassVar[bool] = False
     """Its runtime does not read Apptainer's scripts, so a script of ours sets the variables."""

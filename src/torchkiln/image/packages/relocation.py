@@ -8,7 +8,7 @@ import os
 import re
 import shlex
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -40,8 +40,13 @@ def relocate(files: Sequence[File], prefix: Path) -> Iterator[File]:
             yield file
 
 
-def unpack(files: Iterable[File], root: Path, jobs: int, *, mtime: int = 0) -> None:
-    """Write the files under `root`. They all get the time `mtime`, and the bytecode is stamped to match."""
+def unpack(
+    files: Iterable[File], root: Path, jobs: int, *, mtime: int = 0, link: Callable[[File], bool] = lambda file: False
+) -> None:
+    """Write the files under `root`. They all get the time `mtime`, and the bytecode is stamped to match.
+
+    `link` may put a file there by other means, and says whether it did.
+    """
     layers: dict[str, list[File]] = {}
     root.mkdir(parents=True, exist_ok=True)
     for file in files:
@@ -49,7 +54,7 @@ def unpack(files: Iterable[File], root: Path, jobs: int, *, mtime: int = 0) -> N
             (root / file.path).mkdir(exist_ok=True)
         elif file.target:
             (root / file.path).symlink_to(file.target)
-        else:
+        elif not link(file):
             layers.setdefault(file.layer, []).append(file)
     in_parallel([partial(_write, each, root, mtime) for each in layers.values()], jobs)
 

@@ -30,7 +30,7 @@ def install_wheel(project: Project, lock: Lock, staging: Staging, wheel: Path) -
     arguments: list[str | Path] = [
         *("pip", "install", "--python", staging.python, "--no-deps", "--no-index", "--no-cache", "--quiet"),
         *("--python-platform", target.uv_platform, "--prefix", staging.environment),
-        *("--find-links", wheel.parent, requirement),
+        *("--find-links", wheel.parent.absolute().as_uri(), requirement),
     ]
     done = run_uv(project, arguments, staging.work, env={"UV_NO_INSTALLER_METADATA": "1"})
     done.require("installing the pip packages", "if the disk is full, TORCHKILN_CACHE moves the working space")

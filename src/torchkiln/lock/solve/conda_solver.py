@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from functools import partial
 from tempfile import TemporaryDirectory
 
 import yaml
@@ -18,10 +19,21 @@ from torchkiln.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
 from torchkiln.lock.model import CONDA_FILE
 from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.project import Project
+from torchkiln.remembered import remembered
 
 
 def solve_conda(project: Project, channels: Channels, specs: Sequence[str], virtual: dict[str, str]) -> str:
-    """Solve, and return the text of conda-lock.yml."""
+    """Return the text of conda-lock.yml.
+
+    conda-lock takes several seconds even to start and read the lists. Its last answer to the same question holds for as
+    long as rattler, which is quick, arrives at the same packages as it did then.
+    """
+    preview = sorted((record.url, (record.sha256 or b"").hex()) for record in channels.solve(specs, virtual))
+    solve = partial(_run_conda_lock, project, channels, specs, virtual)
+    return remembered(project, [specs, virtual, channels.stored, preview], solve) if preview else solve()
+
+
+def _run_conda_lock(project: Project, channels: Channels, specs: Sequence[str], virtual: dict[str, str]) -> str:
     micromamba = tool(project, "micromamba")
     variables = {f"TORCHKILN_CHANNEL_{number}": url for number, url in enumerate(channels.urls)}
     inputs = {

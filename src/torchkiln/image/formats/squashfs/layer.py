@@ -12,6 +12,7 @@ from typing import IO, NamedTuple
 from torchkiln.files import read_chunks, sha256_file
 from torchkiln.image.formats.file import walk_folder
 from torchkiln.image.formats.squashfs.codec import BLOCK, Codec
+from torchkiln.image.formats.squashfs.startup import is_startup_bytecode, startup_ranges
 from torchkiln.process import stop_if_asked
 
 STORED = 1 << 24
@@ -92,11 +93,11 @@ class _Blocks:
         self.starts: list[int] = []
         self.sizes: list[int] = []
         self._stream, self._codec, self._pool = stream, codec, pool
-        self._batch: list[bytes] = []
+        self._batch: list[tuple[bytes, bool]] = []
         self._in_flight: deque[Future[list[tuple[bytes, int]]]] = deque()
 
-    def add(self, block: bytes) -> None:
-        self._batch.append(block)
+    def add(self, block: bytes, *, stored: bool) -> None:
+        self._batch.append((block, stored))
         self.count += 1
         if len(self._batch) == _BLOCKS_IN_A_BATCH:
             self._send(keep=_BATCHES_IN_FLIGHT)
@@ -118,8 +119,8 @@ class _Blocks:
             self._stream.write(joined)
             self.checksum = self._codec.checksum(joined, self.checksum)
 
-    def _compress(self, batch: list[bytes]) -> list[tuple[bytes, int]]:
-        packed = ((block, self._codec.compress(block)) for block in batch)
+    def _compress(self, batch: list[tuple[bytes, bool]]) -> list[tuple[bytes, int]]:
+        packed = ((block, None if stored else self._codec.compress(block)) for block, stored in batch)
         return [(small, len(small)) if small else (block, len(block) | STORED) for block, small in packed]
 
 
@@ -129,7 +130,7 @@ class _Files:
     def __init__(self, blocks: _Blocks) -> None:
         self.fragments: list[int] = []
         self._blocks = blocks
-        self._open = bytearray()
+        self._open, self._for_startup = bytearray(), 0
         self._by_size: dict[int, list[tuple[Path, range]]] = {}
         self._digests: dict[Path, str] = {}
 
@@ -143,23 +144,25 @@ class _Files:
             self.close_fragment()
         entry = entry._replace(fragment=len(self.fragments), offset=len(self._open))
         self._open += path.read_bytes()
+        self._for_startup += entry.size * is_startup_bytecode(entry.path)
         return entry, range(0)
 
     def close_fragment(self) -> None:
         if self._open:
             self.fragments.append(self._blocks.count)
-            self._blocks.add(bytes(self._open))
-            self._open.clear()
+            self._blocks.add(bytes(self._open), stored=2 * self._for_startup > len(self._open))
+            self._open, self._for_startup = bytearray(), 0
 
     def _add_large(self, path: Path, size: int) -> range:
         alike = self._by_size.setdefault(size, [])
         for other, run in alike:
             if self._digest(other) == self._digest(path):
                 return run
-        first = self._blocks.count
+        first, ranges = self._blocks.count, startup_ranges(path)
         with path.open("rb") as file:
             while block := file.read(BLOCK):
-                self._blocks.add(block)
+                middle = file.tell() - len(block) // 2
+                self._blocks.add(block, stored=any(middle in each for each in ranges))
         alike.append((path, range(first, self._blocks.count)))
         return alike[-1][1]
 

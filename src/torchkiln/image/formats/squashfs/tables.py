@@ -24,6 +24,13 @@ _NO_XATTRS = 0x200
 _NONE_32, _NONE_64 = 2**32 - 1, 2**64 - 1
 _METADATA_BLOCK, _UNCOMPRESSED = 8192, 0x8000
 _MOST_IN_A_RUN = 256
+ALIGNMENT = 4096
+"""A file system can share a layer's bytes with the cache only if they start at one of its own blocks."""
+
+
+def layer_starts(layers: Sequence[Layer]) -> list[int]:
+    """Return where each layer's data goes, and last where the tables do."""
+    return list(accumulate((layer.data_size + -layer.data_size % ALIGNMENT for layer in layers), initial=ALIGNMENT))
 
 
 class _Table:
@@ -67,7 +74,7 @@ class _Listed(NamedTuple):
 
 class _Writer:
     def __init__(self, layers: Sequence[Layer], codec: Codec) -> None:
-        self.data_starts = list(accumulate((layer.data_size for layer in layers), initial=SUPERBLOCK.size))
+        self.data_starts = layer_starts(layers)
         self.first_fragments = list(accumulate((len(layer.fragments) for layer in layers), initial=0))
         self.inodes, self.folders = _Table(codec), _Table(codec)
         self.numbers = count(2)
