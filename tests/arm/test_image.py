@@ -55,7 +55,7 @@ def test_it_runs_forward_and_backward_under_an_emulator(user, toolchain):
 
 def test_it_is_reported_as_unchecked_and_refused_on_other_cpus(user):
     assert (user.built["path"], user.built["check"]) == ("out/cpu-aarch64.sif", "unchecked")
-    assert "apptainer exec out/cpu-aarch64.sif torchkiln-doctor" in user.built["obstacle"]["fix"]
+    assert f"apptainer exec {user.built['kept']} torchkiln-doctor" in user.built["obstacle"]["fix"]
     assert "is for linux-aarch64 CPUs, and this host is linux-x86_64" in user("run", "--", "true", code=3).stderr
     refused = user("submit", "--site=frontera", "--script-only", "--", "true", code=2).stderr
     assert "those of TACC Frontera are linux-x86_64" in refused

@@ -52,6 +52,14 @@ def python_lock(project: Project, version: str, platform: Platform, *, offline: 
     return path
 
 
+def micromamba_lock(project: Project, platform: Platform) -> Path:
+    """Return a lock that has micromamba. An export needs none of the other tools."""
+    path = own_lock_place(project, "toolchain", platform)
+    if not (path.exists() or (path := _place(project, platform, ["micromamba"])).exists()):
+        _solve(project, platform, ["micromamba"], GLIBC["toolchain"], "micromamba", offline=False)
+    return path
+
+
 def _dependencies(name: str, platform: Platform) -> list[str]:
     return list(yaml.safe_load(own_spec(name, platform))["dependencies"])
 
@@ -78,7 +86,7 @@ def _solve(
         raise Unavailable(f"--offline, but {title} has not been solved yet", "build once with a network")
     channels, virtual = Channels(project.for_platform(platform), [_Channel()]), virtual_packages(platform, glibc, None)
     with project.reporter.stage(f"Solving {title}"):
-        records = channels.solve(specs, virtual) or channels.solve(otherwise, virtual)
+        records = channels.solve(specs, virtual) or channels.solve(otherwise or specs, virtual)
     if not records:
         listed = channels.records(re.findall(r"[\w.-]+", spec)[0] for spec in specs)
         lacking = ", ".join(name for name, found in listed.items() if not found) or "some packages"

@@ -9,7 +9,7 @@ from torchkiln.claims import scratch
 from torchkiln.conda.first_use import own_lock, own_lock_place
 from torchkiln.conda.lockfile import CondaPackage, read_conda_lock
 from torchkiln.files import fingerprint, sha256_file
-from torchkiln.platforms import Platform, host_platform, own_platform
+from torchkiln.platforms import host_platform, own_platform
 from torchkiln.project import Project
 
 _COMPLETE = ".complete"
@@ -32,8 +32,8 @@ def toolchain(project: Project, *, offline: bool = False) -> Path:
     return prefix
 
 
-def tool_package(project: Project, name: str, platform: Platform, *, offline: bool = False) -> CondaPackage:
-    packages = read_conda_lock(own_lock(project, "toolchain", platform, offline=offline))
+def tool_package(project: Project, name: str, *, offline: bool) -> CondaPackage:
+    packages = read_conda_lock(own_lock(project, "toolchain", host_platform(), offline=offline))
     return next(package for package in packages if package.name == name)
 
 

@@ -120,4 +120,4 @@ class BuildPlan:
 
 def compressor_of(project: Project, compress: str, *, offline: bool) -> str:
     name = {"gzip": "libdeflate", "zstd": "zstd"}[compress]
-    return tool_package(project, name, host_platform(), offline=offline).sha256
+    return tool_package(project, name, offline=offline).sha256

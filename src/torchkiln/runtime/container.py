@@ -11,6 +11,7 @@ from torchkiln.image.manifest import PROJECT_VARIABLE
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.outputs.oci import OciArchive
 from torchkiln.image.outputs.sif import SifImage
+from torchkiln.platforms import own_platform
 from torchkiln.project import Project
 from torchkiln.runtime.binds import asked_mounts
 from torchkiln.runtime.mounts import Mount, can_mount, link_targets, parse_bind, path_variables, without_inner_links
@@ -97,7 +98,8 @@ def podman_program(project: Project, site: Site) -> str:
 
 def startable(project: Project, site: Site, image: Image, *, in_a_job: bool) -> Image:
     """Give Apptainer a copy of an OCI archive, unless podman is wanted. Its store often fails on a cluster."""
-    if not isinstance(image, OciArchive):
+    is_for_this_cpu = not image.manifest or image.manifest.platform == own_platform().name
+    if not (isinstance(image, OciArchive) and (in_a_job or is_for_this_cpu)):
         return image
     podman = podman_program(project, site)
     if in_a_job and (project.settings.runtime or site.runtime) == "auto":

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torchkiln.errors import InputError, KilnError, suggest
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.sbom import SBOM_FILE
-from torchkiln.image.store import BUILD_NAME, build_names, find_image
+from torchkiln.image.store import BUILD_NAME, build_names, find_image, local_name
 from torchkiln.lock import store
 from torchkiln.lock.model import Lock
 from torchkiln.project import Project
@@ -66,6 +66,7 @@ def compare_contents(project: Project, first: str, second: str) -> Difference:
 
 def _find(project: Project, argument: str) -> _Side:
     """A name stands for its image, or for its lock if it has not been built."""
+    argument = local_name(project, argument)
     path, builds, envs = project.cwd / argument, build_names(project), project.settings.envs_dir
     folders = [path.parent] if path.name in store.FILES else [] if argument in builds else [path, envs / argument]
     if folder := next(filter(store.has_lock, folders), None):

@@ -11,6 +11,7 @@ from torchkiln.lock.store import lock_names
 from torchkiln.project import Project
 from torchkiln.reporter import Reporter
 from torchkiln.request import LockRequest
+from torchkiln.sites import find_site, target_platform
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,15 @@ class Answer:
 def explain(project: Project, package: str, chosen: str) -> Iterator[Answer]:
     """`chosen` names locks, with commas. By default it is the one of the project's image or flavor, or else all."""
     settings, known = project.settings, lock_names(project.settings.envs_dir)
-    usual = [name for name in (settings.image.partition(":")[0], *settings.flavor.split(",")) if name in known]
-    names = [name.strip() for name in chosen.split(",")] if chosen else usual[:1] or known
+    platform = target_platform(project, find_site(replace(project, reporter=Reporter())))
+
+    def local(name: str) -> str:
+        return platform.suffixed(name) if platform.suffixed(name) in known else name
+
+    usual = [
+        name for name in map(local, (settings.image.partition(":")[0], *settings.flavor.split(","))) if name in known
+    ]
+    names = [local(name.strip()) for name in chosen.split(",")] if chosen else usual[:1] or known
     if unknown := [name for name in names if name not in known] or ([""] if not names else []):
         hint = suggest(unknown[0], known) if known else "make one: torchkiln lock"
         raise InputError(f"there is no lock {unknown[0]}".strip(), hint)

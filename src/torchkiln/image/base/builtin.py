@@ -35,7 +35,7 @@ _LINKS = {
 
 def base_files(project: Project, platform: Platform, *, offline: bool) -> dict[str, bytes]:
     """Return the spec and the lock of the base for a platform, by their paths in an image."""
-    remedy = f"give --base a registry image, an archive or a folder with a {platform.machine} system"
+    remedy = f"give --base a registry image, an archive or a folder that holds a system for {platform.machine}"
     lock = own_lock(project, "base", platform, offline=offline, remedy=remedy)
     return {
         f"{BASE_LOCK}/environment.yml": own_spec("base", platform).encode(),

@@ -8,7 +8,8 @@ from string import Template
 
 from torchkiln import __version__
 from torchkiln.assets import BENCH, CONTAINERS
-from torchkiln.conda.toolchain import tool_package
+from torchkiln.conda.first_use import micromamba_lock
+from torchkiln.conda.lockfile import read_conda_lock
 from torchkiln.dockerfile.context import Context
 from torchkiln.dockerfile.convert import convert_text, unresolved
 from torchkiln.errors import InputError
@@ -56,7 +57,7 @@ def _write(project: Project, name: str, lock: Lock, folder: Path, base: str, bui
     write_files(read_folder(CONTAINERS / "root/.singularity.d/env", "apptainer", "96-*"), folder)
     _write_pip_lists(project, lock, folder / "pip")
     overwrite(folder / MANIFEST_FILE, _manifest(name, lock, base, project.settings.compiler).to_json())
-    micromamba = tool_package(project, "micromamba", lock.platform)
+    micromamba = next(p for p in read_conda_lock(micromamba_lock(project, lock.platform)) if p.name == "micromamba")
     needs_git = any(trees.is_git(package.url) for package in lock.record.pip)
     tools = {"bzip2": True, "g++": project.settings.compiler, "git": needs_git}
     torch_option = f'--extra-index-url "$TORCH_INDEX/{lock.variant.name}"'
