@@ -1,7 +1,10 @@
 """An image that has been put together, from which each output is written."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torchkiln.files import fingerprint, sha256_file
+from torchkiln.image.formats.file import File
 from torchkiln.image.formats.squashfs.tree import Tree
 from torchkiln.image.manifest import Manifest
 from torchkiln.platforms import Platform
@@ -15,3 +18,11 @@ class Assembly:
     tree: Tree
     manifest: Manifest
     platform: Platform
+
+    def key_of(self, files: Sequence[File]) -> str:
+        """Return a hash that changes whenever one of these files does, without reading them."""
+        # A cached layer's name is a hash of all that it is made from. The records' layer has no such name.
+        sources = {name: layer.file.name for name, layer in zip(self.tree.names, self.tree.layers, strict=True)}
+        sources[RECORDS_LAYER] = sha256_file(self.tree.layers[-1].file)
+        listed = [[file.path, file.mode, file.target, file.size and sources[file.layer]] for file in files]
+        return fingerprint([self.tree.codec.identity, listed])

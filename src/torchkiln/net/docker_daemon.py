@@ -57,6 +57,12 @@ def load(archive: Iterable[bytes]) -> None:
                 raise ToolFailed("Docker could not load the image", "is its disk full?", event["error"])
 
 
+def layers_of_images(label: str) -> list[list[str]]:
+    """Return the digests of the layers, lowest first, of each image that has this label."""
+    with daemon("listing its images") as client:
+        return [image.attrs["RootFS"]["Layers"] for image in client.images.list(filters={"label": label})]
+
+
 def has_image(tag: str) -> bool:
     with daemon("listing its images") as client:
         return bool(client.api.images(tag, quiet=True))

@@ -1,7 +1,7 @@
 """An image in the Docker daemon. The file in out/ holds only its manifest.
 
 The layers are grouped into three, so that a registry or a daemon has the two large ones already when only the
-user's packages change.
+user's packages change. They are not sent again then.
 """
 
 import hashlib
@@ -9,9 +9,13 @@ import json
 import re
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
+from torchkiln.cache import Bucket
+from torchkiln.errors import ToolFailed
 from torchkiln.files import write_atomic
 from torchkiln.image.assembly import BASE_LAYER, Assembly
 from torchkiln.image.formats import oci
@@ -45,9 +49,15 @@ class DockerImage(Image):
     def write(cls, project: Project, assembly: Assembly, path: Path) -> None:
         found = oci.group_files(list(assembly.tree.files()), _group_of)
         groups = {name: found[name] for name in _LAYERS if name in found}
-        total = sum(file.size for files in groups.values() for file in files)
-        with project.reporter.stage("Loading into Docker", total, in_bytes=True) as bar:
-            docker_daemon.load(oci.tar_chunks(_archive(assembly, cls(path, assembly.manifest).tag, groups, bar)))
+        store = project.cache.path(Bucket.LAYERS)
+        notes = {name: store / f"{assembly.key_of(files)}.layer.docker" for name, files in groups.items()}
+        load = partial(_load, project, assembly, cls(path, assembly.manifest).tag, groups)
+        digests = {}
+        if present := _in_the_daemon(notes):
+            with suppress(ToolFailed):  # a daemon that keeps its images in containerd wants every layer
+                digests = load(present)
+        for name, digest in (digests or load({})).items():
+            write_atomic(notes[name], digest)
         write_atomic(path, assembly.manifest.to_json())
 
     def read_record(self, name: str) -> bytes:
@@ -88,21 +98,42 @@ def _group_of(package: str) -> str:
     return "base" if package == BASE_LAYER else "environment"
 
 
-def _archive(assembly: Assembly, tag: str, groups: dict[str, list[File]], bar: Bar) -> Iterator[File]:
-    """Yield the members of an archive for `docker load`. The layers are hashed as they are sent."""
-    digests = {name: hashlib.sha256() for name in groups}
+def _in_the_daemon(notes: dict[str, Path]) -> dict[str, str]:
+    """Return the sha256 of the lowest layers that the daemon has. A note holds that of a layer that was once sent."""
+    known = {name: notes[name].read_text() for name in takewhile(lambda name: notes[name].exists(), notes)}
+    images = docker_daemon.layers_of_images("torchkiln.id")
+    while known and [f"sha256:{digest}" for digest in known.values()] not in (each[: len(known)] for each in images):
+        known.popitem()
+    return known
 
-    def layer(name: str) -> Iterator[bytes]:
+
+def _load(
+    project: Project, assembly: Assembly, tag: str, groups: dict[str, list[File]], present: dict[str, str]
+) -> dict[str, str]:
+    """Send the image without the layers that are `present`. Return the sha256 of every layer."""
+    digests, missing = dict(present), {name: files for name, files in groups.items() if name not in present}
+
+    def layer(name: str, bar: Bar) -> Iterator[bytes]:
+        digest = hashlib.sha256()
         for chunk in oci.tar_chunks(groups[name]):
-            digests[name].update(chunk)
+            digest.update(chunk)
             bar.advance(len(chunk))
             yield chunk
+        digests[name] = digest.hexdigest()
 
-    for name, files in groups.items():
-        yield File(f"{name}.tar", stat.S_IFREG | 0o644, oci.tar_size(files), chunks=partial(layer, name))
-    labels = assembly.manifest.labels
-    settings = {"Env": VARIABLES, "Entrypoint": [f"/{DOCKER_ENTRYPOINT}"], "Cmd": ["python"], "Labels": labels}
-    config = oci.image_config(assembly.platform, settings, {name: each.hexdigest() for name, each in digests.items()})
-    index = [{"Config": "config.json", "RepoTags": [tag], "Layers": [f"{name}.tar" for name in groups]}]
-    for name, content in (("config.json", config), ("manifest.json", index)):
-        yield File(name, stat.S_IFREG | 0o644).with_content(json.dumps(content).encode())
+    def members(bar: Bar) -> Iterator[File]:
+        for name, files in missing.items():
+            yield File(f"{name}.tar", stat.S_IFREG | 0o644, oci.tar_size(files), chunks=partial(layer, name, bar))
+        labels = assembly.manifest.labels
+        settings = {"Env": VARIABLES, "Entrypoint": [f"/{DOCKER_ENTRYPOINT}"], "Cmd": ["python"], "Labels": labels}
+        config = oci.image_config(assembly.platform, settings, digests)
+        index = [{"Config": "config.json", "RepoTags": [tag], "Layers": [f"{name}.tar" for name in groups]}]
+        for name, content in (("config.json", config), ("manifest.json", index)):
+            yield File(name, stat.S_IFREG | 0o644).with_content(json.dumps(content).encode())
+
+    if present:
+        project.reporter.note(f"Docker has {len(present)} of the {len(groups)} layers already")
+    total = sum(file.size for files in missing.values() for file in files)
+    with project.reporter.stage("Loading into Docker", total, in_bytes=True) as bar:
+        docker_daemon.load(oci.tar_chunks(members(bar)))
+    return digests

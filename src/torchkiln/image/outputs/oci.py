@@ -23,13 +23,12 @@ from torchkiln import process
 from torchkiln.cache import Bucket
 from torchkiln.claims import scratch
 from torchkiln.errors import InputError
-from torchkiln.files import fingerprint, read_chunks, sha256_file, write_atomic
+from torchkiln.files import fingerprint, read_chunks, write_atomic
 from torchkiln.image.assembly import BASE_LAYER, OWN_LAYER, RECORDS_LAYER, Assembly
 from torchkiln.image.formats import oci
 from torchkiln.image.formats.file import File
 from torchkiln.image.formats.oci_archive import CONFIG_TYPE, LAYER_TYPE, REGULAR_FILE, Blob, OciImage, read_archive
 from torchkiln.image.formats.squashfs.codec import BLOCK
-from torchkiln.image.formats.squashfs.tree import Tree
 from torchkiln.image.manifest import RECORDS
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.outputs.variables import variables_with_gpus
@@ -50,12 +49,12 @@ class OciArchive(Image):
 
     @classmethod
     def write(cls, project: Project, assembly: Assembly, path: Path) -> None:
-        tree, name, files = assembly.tree, f"localhost/{assembly.manifest.tag}", list(assembly.tree.files())
+        name, files = f"localhost/{assembly.manifest.tag}", list(assembly.tree.files())
         found = oci.group_files(files, _grouping(files))
         groups = {name: found[name] for name in sorted(found, key=lambda name: (name == RECORDS_LAYER, name))}
         with scratch(path.parent) as beside:
             with project.reporter.stage("Packing", sum(file.size for file in files), in_bytes=True) as bar:
-                packer = _Packer(tree, _earlier_layers(path.parent), project.cache.path(Bucket.LAYERS), beside, bar)
+                packer = _Packer(assembly, _earlier_layers(path.parent), project.cache.path(Bucket.LAYERS), beside, bar)
                 layers = process.in_parallel([partial(packer.layer, each) for each in groups.values()], project.jobs)
             contents = {name: content for name, (content, _) in zip(groups, layers, strict=True)}
             image = OciImage.of(_config(assembly, contents), [blob for _, blob in layers], name)
@@ -125,7 +124,7 @@ def _earlier_layers(folder: Path) -> dict[str, Blob]:
 
 @dataclass(frozen=True)
 class _Packer:
-    tree: Tree
+    assembly: Assembly
     earlier: dict[str, Blob]
     notes: Path
     """This folder remembers which digests each set of files has given."""
@@ -134,7 +133,7 @@ class _Packer:
 
     def layer(self, files: Sequence[File]) -> tuple[str, Blob]:
         """Return the sha256 of the files' tar archive, and that archive compressed."""
-        note = self.notes / f"{self._key(files)}.layer.oci"
+        note = self.notes / f"{self.assembly.key_of(files)}.layer.oci"
         with suppress(OSError, ValueError, KeyError):
             content, digest = note.read_text().split()
             if self.earlier[digest].is_intact:
@@ -145,18 +144,11 @@ class _Packer:
             for block in _in_blocks(oci.tar_chunks(files)):
                 process.stop_if_asked()
                 plain.update(block)
-                packed.write(self.tree.codec.gzip_member(block))
+                packed.write(self.assembly.tree.codec.gzip_member(block))
                 self.bar.advance(len(block))
         blob = Blob.of(LAYER_TYPE, File("", REGULAR_FILE, path.stat().st_size, chunks=partial(read_chunks, path)))
         write_atomic(note, f"{plain.hexdigest()} {blob.digest}\n")
         return plain.hexdigest(), blob
-
-    def _key(self, files: Sequence[File]) -> str:
-        """A cached layer's name is a hash of all that it is made from. The records' layer has no such name."""
-        sources = {name: layer.file.name for name, layer in zip(self.tree.names, self.tree.layers, strict=True)}
-        sources[RECORDS_LAYER] = sha256_file(self.tree.layers[-1].file)
-        listed = [[file.path, file.mode, file.target, file.size and sources[file.layer]] for file in files]
-        return fingerprint([self.tree.codec.identity, listed])
 
 
 def _in_blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
