@@ -71,10 +71,9 @@ def test_an_oci_archive_names_the_architecture(user):
     assert json.loads(inspected)["Architecture"] == "arm64"
 
 
-def test_a_package_that_compiles_is_left_to_an_arm_machine(user):
-    user.write("libs/native/native.c", "int one(void) { return 1; }\n")
-    extension = "setup(name='native', ext_modules=[Extension('native', ['native.c'])])"
-    user.write("libs/native/setup.py", f"from setuptools import Extension, setup\n{extension}\n")
+def test_a_package_with_a_compiled_build_tool_is_left_to_an_arm_machine(user):
+    user.write("libs/native/pyproject.toml", '[build-system]\nrequires = ["setuptools", "markupsafe"]\n')
+    user.write("libs/native/setup.py", "from setuptools import setup\nsetup(name='native', py_modules=[])\n")
     user.write("other.txt", "torch==2.4.1\n./libs/native\n")
     refused = user("build", "--platform=linux-aarch64", "--spec=other.txt", "--name=other", code=2).stderr
     assert "native must be built from source on a linux-aarch64 machine" in refused

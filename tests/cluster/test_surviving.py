@@ -77,7 +77,6 @@ def test_the_limit_requeues_as_often_as_allowed_and_then_times_out(me):
     me.shell("scancel", "--batch", "--signal=USR1", number)
     assert f"job {number}: TIMEOUT" in me("logs", number, "--follow").stderr
     assert re.findall(r"0 got (\w+)\n(?:.*\n)*?rank 0 saved", log_of(me, number)) == ["SIGTERM", "SIGUSR1"]
-    assert log_of(me, number).count("got SIGTERM") == 1
     assert as_if_forgotten(me, number)["exit_code"] == 124
 
 

@@ -106,7 +106,7 @@ def test_a_docker_image_keeps_its_large_layers_when_a_package_is_added(user, cli
         [build] = json.loads(done.stdout)["builds"]
         layers.append(client.images.get(build["tag"]).attrs["RootFS"]["Layers"])
     assert "Docker has 2 of the 3 layers already" in done.stderr
-    assert done.stderr.count("Loading into Docker") == 1
+    assert done.stderr.count("Loading into Docker ...") == 1
     assert [one == other for one, other in zip(*layers, strict=True)] == [True, True, False]
     assert client.images.get("torchkiln/cu121").labels["torchkiln.id"] == build["id"]
 

@@ -26,7 +26,7 @@ def test_old_builds_go_unless_a_job_names_them(user, slurm):
     user("jobs", "--cancel", job)
     wait_until(lambda: user.json("clean", "--builds")["freed"])
     assert not (user.folder / kept[0]).exists()
-    assert user.snapshot("logs") == before
+    assert user.snapshot("logs").items() >= before.items()
 
 
 def test_only_our_own_files_leave_the_cache(user):

@@ -69,7 +69,7 @@ def test_a_cache_that_was_moved_and_left_a_link_behind(me, far_away, tmp_path, w
 def test_the_users_variables_win_over_the_sites_and_ours_stay_out(me, way, request):
     command, env = ways_in(me, way, request)
     printed = me(*command, *ENVIRONMENT, **env, Mine="2", TRITON_CACHE_DIR="/mine", TORCHKILN_PROGRAM="./run").stdout
-    inside = json.loads(printed.partition("\n")[0])
+    inside = json.loads(next(line for line in printed.splitlines() if line.startswith("{")))
     assert [inside[name] for name in ("NCCL_SOCKET_IFNAME", "Mine", "TRITON_CACHE_DIR")] == ["a $(b)", "2", "/mine"]
     assert not [name for name in inside if name.startswith(("KILN_", "RAYON", "TOKIO", "TORCHKILN_PROGRAM"))]
     assert way == "run" or inside["TORCH_EXTENSIONS_DIR"].startswith("/tmp/torchkiln-")

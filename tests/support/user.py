@@ -45,9 +45,9 @@ class User:
     def started(self, *arguments, **env):
         """A command that is still running, in a process group of its own. Its stderr can be read."""
         options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-        return subprocess.Popen(
-            [*self.program, *arguments], cwd=self.folder, env=os.environ | self.env | env, **options
-        )
+        # A shell's background jobs ignore Ctrl-C, and the tests may be one.
+        argv = ["env", "--default-signal=INT", *self.program, *arguments]
+        return subprocess.Popen(argv, cwd=self.folder, env=os.environ | self.env | env, **options)
 
     def json(self, *arguments, **options):
         return json.loads(self(arguments[0], "--json", *arguments[1:], **options).stdout)

@@ -20,7 +20,7 @@ mkdir -p "$KILN_STATE/helpers" "$KILN_STATE/bin"
 rm -f "$KILN_STATE"/{warned,code,requeue} "$KILN_STATE"/handled-*
 : >"$KILN_STATE/signals"
 echo RUNNING >"$KILN_STATE/ending"
-echo "job $KILN_JOB starts run $((KILN_RESTARTS + 1)) with "rocm6.4-0.sif
+echo "job $KILN_JOB starts run $((KILN_RESTARTS + 1)) with "rocm6.4-0.sif >&2
 
 is_running() { [[ $(<"$KILN_STATE/ending") == RUNNING ]]; }
 
