@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NoReturn, TypeVar
 
-from torchkiln.errors import ToolFailed, Unavailable
+from torchkiln.errors import KilnError, ToolFailed, Unavailable
 
 Argv = Sequence[str | Path]
 T = TypeVar("T")
@@ -113,9 +113,38 @@ def in_parallel(calls: Sequence[Callable[[], T]], at_once: int = 0) -> list[T]:
                 thread.join(0.1)
     except KeyboardInterrupt as error:
         _stop(error)
-    if not _failures:
-        return [values[number] for number in range(len(calls))]
-    # One that waits for a silent server is left behind.
+    if _failures:
+        _raise_first_failure(threads)
+    return [values[number] for number in range(len(calls))]
+
+
+@contextmanager
+def head_start(call: Callable[[], object]) -> Iterator[None]:
+    """Make a call on another thread during the block, and wait for it at the end.
+
+    This is for work that keeps its result and is asked for again, so its errors are left for that second call.
+    """
+
+    def work() -> None:
+        with suppress(KilnError, OSError, Stopped):
+            call()
+
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    try:
+        try:
+            yield
+        except (Exception, Stopped):
+            thread.join()
+            raise
+        thread.join()
+    except KeyboardInterrupt as error:
+        _stop(error)
+        _raise_first_failure([thread])
+
+
+def _raise_first_failure(threads: Sequence[threading.Thread]) -> NoReturn:
+    """Give the threads time to unwind. One that waits for a silent server is left behind."""
     deadline, first = time.monotonic() + _GRACE_SECONDS, _failures[0]
     for thread in filter(threading.Thread.is_alive, threads):
         thread.join(max(0, deadline - time.monotonic()))

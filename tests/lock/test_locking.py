@@ -40,6 +40,18 @@ def test_a_lock_changes_only_with_the_spec_and_then_as_little_as_possible(user):
     assert conda_side(upgraded)["six"] != "1.16.0"
 
 
+def test_conda_lock_has_the_last_word_when_rattler_expected_other_packages(user):
+    user.write("environment.yml", environment("python=3.11", pip=["torch==2.4.1", "python-dateutil==2.8.2"]))
+    expect_six = (
+        "from torchkiln.conda.channels import Channels; solve = Channels.solve;"
+        "Channels.solve = lambda self, specs, *more: solve(self, [*specs, 'six'], *more);"
+        "from torchkiln.__main__ import main; main()"
+    )
+    user.program = [user.program[0], "-c", expect_six]
+    lock, _ = user.lock("cpu")
+    assert ("six" in conda_side(lock), "six" in pip_side(lock)) == (False, True)
+
+
 def test_flavors_lock_side_by_side(user, server):
     """The index answers for one flavor only while the other is asking too."""
     for variant in ("cpu", "cu121"):

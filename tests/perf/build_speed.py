@@ -12,6 +12,7 @@ import tarfile
 import tempfile
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -45,7 +46,7 @@ From: debian
 %environment
     export PATH=/opt/env/bin:$PATH
 """
-SMALL_PACKAGES = ("humanize", "idna", "six", "tabulate", "termcolor", "toolz")
+SMALL_PACKAGES = ("cachetools", "colorama", "humanize", "idna", "six", "tabulate", "termcolor", "toolz")
 IMPORT = "import time; start = time.perf_counter(); import torch; print(time.perf_counter() - start)"
 
 
@@ -98,41 +99,55 @@ class Contestant:
         user("lock", "--flavor", flavor)
         self.more = iter(SMALL_PACKAGES)
 
-    def time(self, case, *arguments, times=1, **env):
-        seconds, peak = statistics.median_low(
-            measure(self.user, *self.user.program, *arguments, **env) for _ in range(times)
-        )
-        report(f"{self.title}: {case}", seconds, peak)
+    def time(self, *arguments, **env):
+        return measure(self.user, *self.user.program, *arguments, **env)
 
-    def build(self, case, *options, **more):
-        self.time(case, "build", "--flavor", self.flavor, "--no-check", *options, **more)
+    def time_a_build(self, *options, **env):
+        return self.time("build", "--flavor", self.flavor, "--no-check", *options, **env)
+
+    def build(self, case, *options, **env):
+        report(f"{self.title}: {case}", *self.time_a_build(*options, **env))
+
+    def time_a_first_lock(self, python="3.11"):
+        spec = self.user.write(
+            "other/environment.yml", f"dependencies: [python={python}, scipy, pip: [torch, transformers]]"
+        )
+        for made in (self.user.folder / "envs/cu128", self.cache / "notes"):  # the notes have conda-lock's last answer
+            shutil.rmtree(made, ignore_errors=True)
+        return self.time("lock", "--flavor=cu128", "--source=pypi", f"--spec={spec}")
+
+    def time_one_more_package(self):
+        self.add_a_package()
+        reading = self.time_a_build()
+        self.user("clean", "--builds")
+        return reading
 
     def add_a_package(self):
         spec, last = self.user.folder / "envs/environment.yml", "      - torchaudio"
         spec.write_text(spec.read_text().replace(last, f"      - {next(self.more)}\n{last}"))
 
-    def copy_the_image(self, folder):
+    def time_a_plain_copy(self):
         """What the disk allows at this moment."""
-        report(
-            "  a plain copy", *measure(self.user, "dd", f"if={self.image}", f"of={folder}/copy", "bs=4M", "conv=fsync")
-        )
-        (folder / "copy").unlink()
+        reading = measure(self.user, "dd", f"if={self.image}", "of=copy", "bs=4M", "conv=fsync")
+        (self.user.folder / "copy").unlink()
+        return reading
 
 
 def report(case, seconds, peak=0):
     print(f"{case:<52}{seconds:8.2f} s" + f"{peak / 1e9:7.2f} GB" * bool(peak), flush=True)
 
 
-def in_turns(commands, rounds=7):
-    """Report each command's median. They take turns, so that the machine's drift meets all alike."""
-    readings = {case: [] for case in commands}
-    for _ in range(rounds):
-        for case, (user, *argv) in commands.items():
-            start = time.perf_counter()
-            printed = user.shell(*argv).stdout
-            readings[case].append(float(printed) if IMPORT in argv else time.perf_counter() - start)
-    for case, seconds in readings.items():
-        report(case, statistics.median(seconds))
+def in_turns(cases, rounds):
+    """Report each case's median. They take turns, so that the machine's drift meets all alike."""
+    readings = [[reading() for reading in cases.values()] for _ in range(rounds)]
+    for case, its_readings in zip(cases, zip(*readings, strict=True), strict=True):
+        report(case, *statistics.median_low(its_readings))
+
+
+def time_a_start(user, *argv):
+    start = time.perf_counter()
+    printed = user.shell(*argv).stdout
+    return [float(printed) if IMPORT in argv else time.perf_counter() - start]
 
 
 def first_builds(new, old, project):
@@ -142,7 +157,7 @@ def first_builds(new, old, project):
         for name in ("downloads", "layers", "tool-caches"):
             shutil.rmtree(each.cache / name, ignore_errors=True)
         each.build("empty cache")
-        each.build("nothing changed", times=3)
+    in_turns({f"{each.title}: nothing changed": each.time_a_build for each in (new, old)}, 3)
     images = {new.title: new.image, old.title: old.image, "baseline": baseline}
     print(*(f"{title}: {image.stat().st_size / 1e9:.3f} GB" for title, image in images.items()), sep="\n")
     return images
@@ -151,44 +166,31 @@ def first_builds(new, old, project):
 def starts(new, old, images, apptainer):
     new.user.env["PATH"] = old.user.env["PATH"] = f"{os.environ['PATH']}:{apptainer.parent}"
     new.user("wrap", "--output", ".kiln")
-    bare = (new.user, apptainer, "--quiet", "exec", "--userns")
-    commands = {
-        "bare: true": (*bare, new.image, "true"),
-        "bare: python -c pass": (*bare, new.image, "python", "-c", "pass"),
+    mine = partial(time_a_start, new.user)
+    bare = partial(mine, apptainer, "--quiet", "exec", "--userns")
+    cases = {
+        "bare: true": partial(bare, new.image, "true"),
+        "bare: python -c pass": partial(bare, new.image, "python", "-c", "pass"),
+        "wrapper: python -c pass": partial(mine, ".kiln/bin/python", "-c", "pass"),
     }
-    commands["wrapper: python -c pass"] = (new.user, ".kiln/bin/python", "-c", "pass")
     for each in (new, old):
-        commands[f"{each.title}: run -- true"] = (
-            each.user,
-            *each.user.program,
-            "run",
-            "--image",
-            each.flavor,
-            "--",
-            "true",
-        )
-        commands[f"{each.title}: --help"] = (each.user, *each.user.program, "--help")
-    in_turns(commands)
-    in_turns({f"{title}: import torch": (*bare, image, "python", "-c", IMPORT) for title, image in images.items()}, 5)
+        program = partial(time_a_start, each.user, *each.user.program)
+        cases[f"{each.title}: run -- true"] = partial(program, "run", "--image", each.flavor, "--", "true")
+        cases[f"{each.title}: --help"] = partial(program, "--help")
+    in_turns(cases, 9)
+    in_turns({f"{title}: import torch": partial(bare, sif, "python", "-c", IMPORT) for title, sif in images.items()}, 5)
 
 
 def first_locks(*contestants):
-    """The first spec only warms the caches."""
-    for case, python in (("warming up", "3.12"), ("first lock", "3.11"), ("the same lock in another project", "3.11")):
-        for each in contestants:
-            spec = each.user.write(
-                "other/environment.yml", f"dependencies: [python={python}, scipy, pip: [torch, transformers]]"
-            )
-            each.time(case, "lock", "--flavor=cu128", "--source=pypi", f"--spec={spec}")
-            shutil.rmtree(each.user.folder / "envs/cu128")
+    for each in contestants:
+        each.time_a_first_lock("3.12")  # which warms the caches
+    in_turns({f"{each.title}: first lock": each.time_a_first_lock for each in contestants}, 5)
 
 
 def small_changes(new, old):
+    cases = {f"{each.title}: one package added": each.time_one_more_package for each in (new, old)}
+    in_turns(cases | {"a plain copy": new.time_a_plain_copy}, 3)
     for each in (new, old):
-        for case in ("a first package added", "one package added"):
-            each.add_a_package()
-            each.build(case)
-        each.copy_the_image(each.user.folder)
         shutil.rmtree(each.user.folder / "out")
 
 

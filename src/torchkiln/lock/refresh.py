@@ -77,7 +77,6 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec, work: Path, *, thorou
         try:
             solver = Solver(project, spec, selection.source, channels, pip, previous)
             solution = solver.solve(choices, thorough=thorough)
-            needs = pip.dependencies(solution.pip)
         except Unsatisfiable as error:
             blame_unknown_names(others, spec, error)
             glibc.blame_glibc(project, others, spec, {choice.python for choice in choices}, error)
@@ -85,7 +84,8 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec, work: Path, *, thorou
                 reporter.warn(f"{selection.silent[0]}; so torch was sought on {TITLES[selection.source]}")
             raise
 
-    conda = {package.name: package.version for package in parse_conda_lock(solution.conda_text, CONDA_FILE)}
+    conda_text = solver.conda.locks[solution.conda_inputs]
+    conda = {package.name: package.version for package in parse_conda_lock(conda_text, CONDA_FILE)}
     wheels = {package.name: package.version for package in solution.pip}
     record = LockRecord(
         format=1,
@@ -106,12 +106,12 @@ def new_lock(project: Project, plan: LockPlan, spec: Spec, work: Path, *, thorou
         automatic=plan.automatic.number if plan.automatic else previous.record.automatic if previous else 0,
         wider_inputs=spec.wider_digest,
         nvcc=project.settings.nvcc,
-        needs=needs,
+        needs=solution.needs,
         gpu_arch=plan.existing.record.gpu_arch if plan.existing and plan.existing.record.flavor == flavor.name else (),
     )
     if project.platform != DEFAULT_PLATFORM:
         record = record.model_copy(update={"format": 2, "platform": project.platform.name})
-    lock = store.seal(store.render_lock(record, solution.conda_text, project.label(plan.folder)))
+    lock = store.seal(store.render_lock(record, conda_text, project.label(plan.folder)))
     if not plan.automatic:
         for line in advice.overridden(spec, flavor):
             reporter.note(f"{line}; --flavor {flavor.name} overrides it")

@@ -7,7 +7,7 @@ from torchkiln.conda.channels import Channels, virtual_packages
 from torchkiln.conda.first_use import GLIBC, own_spec
 from torchkiln.files import write_atomic
 from torchkiln.lock.model import CONDA_FILE
-from torchkiln.lock.solve.conda_solver import solve_conda
+from torchkiln.lock.solve.conda_problem import CondaProblem
 from torchkiln.project import Project
 from torchkiln.spec.model import Address
 from torchkiln.spec.rewrite import COMMUNITY
@@ -19,5 +19,5 @@ def refresh_pins(project: Project) -> None:
     for name, glibc in GLIBC.items():
         dependencies = yaml.safe_load(own_spec(name, project.platform))["dependencies"]
         channels = Channels(project, [Address("channel", COMMUNITY, Origin(""))])
-        text = solve_conda(project, channels, dependencies, virtual_packages(project.platform, glibc, None))
+        text = CondaProblem(project, channels, dependencies, virtual_packages(project.platform, glibc, None)).solve()
         write_atomic(CONTAINERS / project.platform.suffixed(name) / CONDA_FILE, text)

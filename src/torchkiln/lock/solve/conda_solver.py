@@ -1,105 +1,65 @@
-"""Solving the conda side with conda-lock."""
+"""Solving the conda side, as near to an earlier lock as the spec allows."""
 
-import json
-import os
-import re
-import sys
 from collections.abc import Sequence
-from functools import partial
-from tempfile import TemporaryDirectory
+from dataclasses import dataclass, field
 
-import yaml
-
-from torchkiln import process
-from torchkiln.cache import Bucket
-from torchkiln.conda.channels import Channels
-from torchkiln.conda.lockfile import dependency_closure, parse_conda_lock
-from torchkiln.conda.toolchain import tool
-from torchkiln.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
-from torchkiln.lock.model import CONDA_FILE
-from torchkiln.net.mirrors import MIRROR_HINT
+from torchkiln.conda.channels import Channels, virtual_packages
+from torchkiln.conda.lockfile import CondaPackage, parse_conda_lock
+from torchkiln.files import fingerprint
+from torchkiln.lock.model import CONDA_FILE, Lock
+from torchkiln.lock.solve.conda_problem import CondaProblem
+from torchkiln.lock.solve.cutoff import Cutoff
+from torchkiln.lock.solve.partition import PackagePartition
+from torchkiln.lock.torch.candidates import CandidateSet
 from torchkiln.project import Project
-from torchkiln.remembered import remembered
+from torchkiln.spec.model import Spec
 
 
-def solve_conda(project: Project, channels: Channels, specs: Sequence[str], virtual: dict[str, str]) -> str:
-    """Return the text of conda-lock.yml.
+@dataclass
+class CondaSolver:
+    project: Project
+    spec: Spec
+    channels: Channels
+    previous: Lock | None
+    cutoff: Cutoff
+    upgraded: frozenset[str]
+    locks: dict[str, str] = field(default_factory=dict)
+    """This has the text of each conda-lock.yml that is known so far, by the hash of its inputs."""
 
-    conda-lock takes several seconds even to start and read the lists. Its last answer to the same question holds for as
-    long as rattler, which is quick, arrives at the same packages as it did then.
-    """
-    preview = sorted((record.url, (record.sha256 or b"").hex()) for record in channels.solve(specs, virtual))
-    solve = partial(_run_conda_lock, project, channels, specs, virtual)
-    return remembered(project, [specs, virtual, channels.stored, preview], solve) if preview else solve()
+    def __post_init__(self) -> None:
+        if self.previous and not self.upgraded & {package.name for package in self.previous.conda}:
+            self.locks[self.previous.record.conda_inputs] = self.previous.texts[CONDA_FILE]
 
+    def solve(self, choice: CandidateSet, partition: PackagePartition) -> tuple[CondaPackage, ...]:
+        inputs = self.inputs(choice, partition)
+        if inputs not in self.locks:
+            self.locks[inputs] = self.problem(choice, partition).solve()
+        return parse_conda_lock(self.locks[inputs], "the new conda lock")
 
-def _run_conda_lock(project: Project, channels: Channels, specs: Sequence[str], virtual: dict[str, str]) -> str:
-    micromamba = tool(project, "micromamba")
-    variables = {f"TORCHKILN_CHANNEL_{number}": url for number, url in enumerate(channels.urls)}
-    inputs = {
-        "environment.yml": {
-            "channels": [f"${{{name}}}" for name in variables],
-            "platforms": [project.platform.conda_subdir],
-            "dependencies": list(specs),
-        },
-        "virtual.yml": {"subdirs": {project.platform.conda_subdir: {"packages": virtual}}},
-    }
-    with project.cache.scratch() as work, project.reporter.stage("Solving the conda packages"):
-        for name, content in inputs.items():
-            (work / name).write_text(yaml.safe_dump(content), encoding="utf-8")
-        # Given no table of names, conda-lock downloads one; it is only used for pip packages.
-        (work / "names.json").write_text("{}")
-        env = project.mirrors.tool_environment() | variables
-        env |= {
-            "MAMBA_ROOT_PREFIX": str(work / "mamba"),
-            "CONDA_FLAGS": "--no-rc",
-            "CONDA_OVERRIDE_CUDA": virtual.get("__cuda", ""),
-            "CONDA_OVERRIDE_GLIBC": virtual["__glibc"],
-            "PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path)),  # as this process finds conda-lock
-            "XDG_CACHE_HOME": str(project.cache.path(Bucket.TOOL_CACHES)),
-        }
-        if project.mirrors.ca_bundle:
-            env["MAMBA_SSL_VERIFY"] = project.mirrors.ca_bundle
-        argv: process.Argv = [
-            *(sys.executable, "-m", "conda_lock", "lock", "--conda", micromamba, "--file", "environment.yml"),
-            *("--virtual-package-spec", "virtual.yml", "--pypi_to_conda_lookup_file", f"file://{work}/names.json"),
-        ]
-        # conda-lock makes an address of this folder without quoting it, so it cannot be in a path with a space.
-        with TemporaryDirectory(prefix="torchkiln-", dir="/tmp") as small:
-            done = process.capture(argv, env=env | {"TMPDIR": small}, cwd=work)
-        if done.code:
-            raise _failure(done)
-        text = (work / CONDA_FILE).read_text(encoding="utf-8")
-    for name, stored in zip(variables, channels.stored, strict=True):
-        text = text.replace(f"${{{name}}}", stored)
-    text = re.sub(r"(?m)^(  url: )(\w+://.*)", lambda found: found[1] + _stored(channels, found[2]), text)
-    return _without_implied_pip(text, specs)
+    def inputs(self, choice: CandidateSet, partition: PackagePartition) -> str:
+        """Return a hash of all that the conda side is asked for."""
+        theirs = [[each.name, each.version] for each in self.spec.locked if each.conda_build]
+        return fingerprint([partition.conda_specs(), self._virtual_packages(choice), self.channels.stored, *theirs])
 
+    def problem(self, choice: CandidateSet, partition: PackagePartition) -> CondaProblem:
+        specs, virtual = partition.conda_specs(), self._virtual_packages(choice)
+        return CondaProblem(self.project, self.channels, self._nearest(specs, virtual) or specs, virtual)
 
-def _stored(channels: Channels, url: str) -> str:
-    return url if url.startswith(tuple(f"{stored}/" for stored in channels.stored)) else channels.stored_address(url)
+    def _virtual_packages(self, choice: CandidateSet) -> dict[str, str]:
+        return virtual_packages(self.project.platform, self.project.settings.glibc, choice.torch.variant.cuda)
 
-
-def _without_implied_pip(text: str, specs: Sequence[str]) -> str:
-    """micromamba makes Python depend on pip, which brings in packages that a freeze would rather pin itself."""
-    header, *blocks = re.split(r"(?m)^(?=- name: )", text)
-    blocks = [block.replace("    pip: ''\n", "") if block.startswith("- name: python\n") else block for block in blocks]
-    packages = parse_conda_lock(header + "".join(blocks), CONDA_FILE)
-    needed = dependency_closure((spec.split()[0] for spec in specs), packages)
-    return header + "".join(block for block, package in zip(blocks, packages, strict=True) if package in needed)
-
-
-def _failure(done: process.ProcessResult) -> KilnError:
-    output = done.stdout + done.stderr
-    # conda-lock shows the solver's JSON log, and then a traceback of its own.
-    logged = [json.loads(message) for message in re.findall(r'"message": (".*"),?$', output, re.MULTILINE)]
-    lines = max(logged, key=len, default=output.partition("Traceback")[0] or done.tail).strip().splitlines()
-    if '"solver_problems"' in output:
-        # The top of the solver's tree names the packages that clash; the rest lists every build it tried.
-        top = [line.strip()[:200] for line in lines if re.match(r"\s*[├└]", line)]
-        top = top[:20] + [line for line in top[20:] if "__glibc" in line][:1]
-        message = "the conda packages cannot be installed together"
-        return Unsatisfiable(message, "loosen or remove a pin", "\n".join(top or lines[:20]))
-    if re.search(r"Download error|Transfer finalized|[Ss]ubdir .* not loaded", output):
-        return Unavailable("conda-lock could not read the channels", MIRROR_HINT, "\n".join(lines[:3]))
-    return ToolFailed(f"conda-lock failed with exit code {done.code}", "", "\n".join(lines[-12:]))
+    def _nearest(self, specs: Sequence[str], virtual: dict[str, str]) -> list[str]:
+        """Return exact specs that follow an earlier lock, or else the cutoff as far as that is possible."""
+        old = {package.name: package.filename for package in self.previous.conda} if self.previous else {}
+        for each in (each for each in self.spec.locked if each.conda_build):
+            old[each.name] = f"{each.name}-{each.version}-{each.conda_build.strip('*')}"
+        # conda's matplotlib is an empty package that pins matplotlib-base, and pytorch pins libtorch.
+        moving = [each for each in (self.previous.conda if self.previous else ()) if each.name in self.upgraded]
+        versions = self.previous.versions if self.previous else {}
+        parts = [name for each in moving for name in each.depends if versions.get(name) == each.version]
+        old = {name: file for name, file in old.items() if name not in (*self.upgraded, *parts)}
+        if old:
+            return self.channels.nearest(specs, virtual, old)
+        # Python and the libraries that we add are better for being new.
+        days = self.cutoff.later_days() if self.spec.conda or any("torch" in spec for spec in specs) else ()
+        return next(filter(None, (self.channels.nearest(specs, virtual, {}, day) for day in days)), [])

@@ -23,12 +23,16 @@ from torchkiln.net.index import Link
 from torchkiln.process import Stopped
 from torchkiln.project import Project
 
+_LARGEST_EXCERPT = 4 << 20
+
 
 class IndexRelay:
     def __init__(self, project: Project, listing: Callable[[str], list[Link]], address: str) -> None:
         self.project, self.listing, self.address = project, listing, address
         self.links: dict[str, Link] = {}
         self.failures: list[KilnError | OSError] = []
+        self.excerpts: dict[tuple[str, str, str], tuple[int, dict[str, str], bytes]] = {}
+        """uv runs several times for one lock, and asks for the same small parts of the same wheels each time."""
         self._files: dict[str, Path] = {}
         self._guards: dict[str, threading.Lock] = {}
 
@@ -95,21 +99,35 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def _send_file(self, link: Link, *, metadata: bool) -> None:
-        http = self.relay.project.http
-        if metadata:
-            response = http.get(f"{link.url}.metadata")
-            self._send(response.status_code, response.content)
+        http, wanted = self.relay.project.http, self.headers["Range"]
+        url = f"{link.url}.metadata" if metadata else link.url
+        if known := self.relay.excerpts.get(key := (self.command, url, wanted)):
+            self._send_excerpt(key, *known)
+        elif metadata:
+            response = http.get(url)
+            self._send_excerpt(
+                key, response.status_code, {"Content-Length": str(len(response.content))}, response.content
+            )
         elif self.command == "HEAD":
-            self._start(200, _passed_on(http.head(link.url)))
-        elif wanted := self.headers["Range"]:
-            with http.get(link.url, stream=True, headers={"Range": wanted}) as response:
-                self._start(response.status_code, _passed_on(response.headers))
+            self._send_excerpt(key, 200, _passed_on(http.head(url)), b"")
+        elif wanted:
+            with http.get(url, stream=True, headers={"Range": wanted}) as response:
+                self._send_excerpt(
+                    key, response.status_code, _passed_on(response.headers), response.raw.read(_LARGEST_EXCERPT)
+                )
                 shutil.copyfileobj(response.raw, self.wfile)
         else:
             path = self.relay.download(link)
             self._start(200, {"Content-Length": str(path.stat().st_size)})
             with path.open("rb") as file:
                 shutil.copyfileobj(file, self.wfile)
+
+    def _send_excerpt(self, key: tuple[str, str, str], status: int, headers: dict[str, str], body: bytes) -> None:
+        is_whole = headers.get("Content-Length") == str(len(body)) or self.command == "HEAD"
+        if status < 300 and headers and is_whole:
+            self.relay.excerpts[key] = status, headers, body
+        self._start(status, headers)
+        self.wfile.write(body)
 
     def _send(self, status: int, body: bytes = b"") -> None:
         self._start(status, {"Content-Type": "text/html", "Content-Length": str(len(body))})

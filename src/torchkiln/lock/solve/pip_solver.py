@@ -117,9 +117,10 @@ class PipSolver:
 
     def dependencies(self, solved: Sequence[PipPackage]) -> dict[str, tuple[str, ...]]:
         """Return what each package of a solution needs. uv says that only in its other output format."""
-        found = next((given for key, given in reversed(self._solved.items()) if set(key) >= set(solved)), None)
-        if not (solved and found):
+        covering = [key for key in reversed(self._solved) if set(solved) <= set(key)]
+        if not (solved and covering):
             return {}
+        found = self._solved[min(covering, key=len)]
         folder = Path(mkdtemp(dir=self.work))
         (folder / "annotated.txt").write_text("".join(f"{p.name}=={p.version}\n" for p in solved if not p.url))
         self._compile(*found, folder, "annotated.txt", "--annotation-style=line").require("listing the dependencies")

@@ -1,7 +1,7 @@
 """Solving both sides together, around one torch."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -9,13 +9,13 @@ from itertools import islice
 
 from packaging.version import Version
 
-from torchkiln.conda.channels import Channels, virtual_packages
-from torchkiln.conda.lockfile import CondaPackage, parse_conda_lock
-from torchkiln.errors import Unsatisfiable
-from torchkiln.files import fingerprint
+from torchkiln import process
+from torchkiln.conda.channels import Channels
+from torchkiln.conda.lockfile import CondaPackage
+from torchkiln.errors import KilnError, Unsatisfiable
 from torchkiln.flavors import COMPANIONS, CORE, TRITONS, Variant, companion_range, release_day
-from torchkiln.lock.model import CONDA_FILE, Lock, PipPackage
-from torchkiln.lock.solve.conda_solver import solve_conda
+from torchkiln.lock.model import Lock, PipPackage
+from torchkiln.lock.solve.conda_solver import CondaSolver
 from torchkiln.lock.solve.local_index import Stub, write_stub
 from torchkiln.lock.solve.partition import PackagePartition
 from torchkiln.lock.solve.pip_solver import PipProblem, PipSolver
@@ -39,9 +39,10 @@ _MOST_ALTERNATIVES = 6
 class Solution:
     choice: CandidateSet
     partition: PackagePartition
-    conda_text: str
     conda_inputs: str
     pip: tuple[PipPackage, ...]
+    needs: dict[str, tuple[str, ...]]
+    """This says what each pip package depends on."""
 
 
 @dataclass
@@ -52,13 +53,13 @@ class Solver:
     channels: Channels
     pip: PipSolver
     previous: Lock | None
-    _conda: dict[str, str] = field(default_factory=dict)
     _hashed: dict[str, Link] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._family_links = cache(lambda variant: family_links(self.project, variant))
-        if self.previous and not self.pip.upgraded & {package.name for package in self.previous.conda}:
-            self._conda[self.previous.record.conda_inputs] = self.previous.texts[CONDA_FILE]
+        self.conda = CondaSolver(
+            self.project, self.spec, self.channels, self.previous, self.pip.cutoff, self.pip.upgraded
+        )
 
     def solve(self, choices: Sequence[CandidateSet], *, thorough: bool = True) -> Solution:
         """Return the solution for the best choice that has one. If none has, the best one's failure is the cause."""
@@ -113,13 +114,36 @@ class Solver:
         return solution
 
     def _attempt(self, choice: CandidateSet) -> Solution:
-        partition = PackagePartition(self.spec, choice, self.channels)
+        """While conda-lock works, the rest is solved around its expected answer. If that is wrong, it is done again."""
+        partition, cutoff = PackagePartition(self.spec, choice, self.channels), self.pip.cutoff
         self._hash_missing(choice, partition)
-        self.pip.cutoff.follow_torch(release_day(choice.torch.release))
+        cutoff.follow_torch(release_day(choice.torch.release))
+        inputs = self.conda.inputs(choice, partition)
+        if inputs in self.conda.locks:
+            return self._settle(choice, partition, {})
+        problem, dates = self.conda.problem(choice, partition), (dict(cutoff.moved), cutoff.is_lifted)
+        if problem.expected and all(package.sha256 for package in problem.expected):
+            try:
+                with process.head_start(lambda: self.conda.locks.update({inputs: problem.solve()})):
+                    solution = self._settle(choice, partition, {inputs: problem.expected})
+            except KilnError:
+                if problem.was_expected(self.conda.locks.get(inputs)):
+                    raise
+            else:
+                if problem.was_expected(self.conda.locks.get(inputs)):
+                    return solution
+        cutoff.moved, cutoff.is_lifted = dates
+        return self._settle(choice, PackagePartition(self.spec, choice, self.channels), {})
+
+    def _settle(
+        self, choice: CandidateSet, partition: PackagePartition, expected: Mapping[str, tuple[CondaPackage, ...]]
+    ) -> Solution:
+        """Solve the two sides in turns, until neither asks for a change in the other."""
         pip_has = partial(self.pip.others.has_wheel, self._target(choice))
         for _ in range(_MOST_ROUNDS):
             try:
-                inputs, text, locked = self._solve_conda(choice, partition)
+                inputs = self.conda.inputs(choice, partition)
+                locked = expected.get(inputs) or self.conda.solve(choice, partition)
                 partition.python = next(package.version for package in locked if package.name == "python")
                 if partition.move_torch_dependents_to_pip(locked):
                     continue
@@ -155,7 +179,7 @@ class Solver:
             ) and not self._obey_extras(choice, partition, provided, pip):
                 why = f"it is built for torch {choice.torch.release} and this flavor"
                 partition.notes += [Note("chose", f"{n} {wheels[n]}", why) for n in PAIRINGS if n in wheels]
-                return Solution(choice, partition, text, inputs, pip)
+                return Solution(choice, partition, inputs, pip, self.pip.dependencies(pip))
         raise Unsatisfiable("the conda and pip sides do not settle", "move the conda packages under `pip:`")
 
     def _obey_extras(
@@ -171,34 +195,6 @@ class Solver:
         new = [package for package in pip if (package.name, package.version) not in known]
         problem = self._problem([choice], partition, provided)
         return bool(partition.pip and new) and partition.add_limits(limits_in_extras(self.pip, problem, pip, new))
-
-    def _solve_conda(
-        self, choice: CandidateSet, partition: PackagePartition
-    ) -> tuple[str, str, tuple[CondaPackage, ...]]:
-        specs = partition.conda_specs()
-        virtual = virtual_packages(self.project.platform, self.project.settings.glibc, choice.torch.variant.cuda)
-        theirs = [[each.name, each.version] for each in self.spec.locked if each.conda_build]
-        inputs = fingerprint([specs, virtual, self.channels.stored, *theirs])
-        if inputs not in self._conda:
-            nearest = self._nearest_conda(specs, virtual)
-            self._conda[inputs] = solve_conda(self.project, self.channels, nearest or specs, virtual)
-        return inputs, self._conda[inputs], parse_conda_lock(self._conda[inputs], "the new conda lock")
-
-    def _nearest_conda(self, specs: Sequence[str], virtual: dict[str, str]) -> list[str]:
-        """Return exact specs that follow an earlier lock, or else the cutoff as far as that is possible."""
-        old = {package.name: package.filename for package in self.previous.conda} if self.previous else {}
-        for each in (each for each in self.spec.locked if each.conda_build):
-            old[each.name] = f"{each.name}-{each.version}-{each.conda_build.strip('*')}"
-        # conda's matplotlib is an empty package that pins matplotlib-base, and pytorch pins libtorch.
-        moving = [each for each in (self.previous.conda if self.previous else ()) if each.name in self.pip.upgraded]
-        versions = self.previous.versions if self.previous else {}
-        parts = [name for each in moving for name in each.depends if versions.get(name) == each.version]
-        old = {name: file for name, file in old.items() if name not in (*self.pip.upgraded, *parts)}
-        if old:
-            return self.channels.nearest(specs, virtual, old)
-        # Python and the libraries that we add are better for being new.
-        days = self.pip.cutoff.later_days() if self.spec.conda or any("torch" in spec for spec in specs) else ()
-        return next(filter(None, (self.channels.nearest(specs, virtual, {}, day) for day in days)), [])
 
     def _solve_pip(
         self, choice: CandidateSet, partition: PackagePartition, provided: dict[str, Provided]
