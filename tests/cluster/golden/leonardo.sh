@@ -26,7 +26,6 @@ rm -f "$KILN_STATE"/{warned,code,requeue} "$KILN_STATE"/handled-*
 : >"$KILN_STATE/signals"
 echo RUNNING >"$KILN_STATE/ending"
 echo "job $KILN_JOB starts run $((KILN_RESTARTS + 1)) with "cu126-0.sif >&2
-((KILN_RESTARTS < 3)) || scontrol update JobId="$KILN_JOB" Requeue=0 # nor may Slurm requeue it
 
 is_running() { [[ $(<"$KILN_STATE/ending") == RUNNING ]]; }
 
@@ -127,6 +126,9 @@ finish() {
     [[ $ending == TIMEOUT ]] && exit 124 || exit 143
 }
 trap finish EXIT
+
+# Slurm must not requeue the last run either. It can be slow to answer, so it is asked only now that the traps are set.
+((KILN_RESTARTS < 3)) || scontrol update JobId="$KILN_JOB" Requeue=0
 
 set -euo pipefail
 
