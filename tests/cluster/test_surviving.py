@@ -1,6 +1,8 @@
 """Signals, requeues and endings, on a real Slurm with a real image."""
 
+import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -60,7 +62,8 @@ def test_a_sweep_stops_at_the_warning_and_then_runs_only_what_is_left(me):
 
 
 def test_training_reaches_its_last_step_through_two_requeues(me):
-    asked = ("--time=1", "--warn=40", "--requeue=3", "--wait", "--", "python", "resumable.py")
+    # Slurm looks at its clock every 30 s and warns up to that much early, so a longer warning could precede the script.
+    asked = ("--time=1", "--warn=15", "--requeue=3", "--wait", "--", "python", "resumable.py")
     printed = me(*UNCHECKED, *asked, "requeued.pt").stdout
     assert re.findall(r"starts run (\d)|saved at step (\d+)", printed) == [
         *(("1", ""), ("", "10"), ("2", ""), ("", "20"), ("3", ""))
@@ -68,8 +71,27 @@ def test_training_reaches_its_last_step_through_two_requeues(me):
     assert me("run", "--image", "cpu", "--", "python", "resumable.py", "unbroken.pt").stdout in printed
 
 
+def test_a_run_that_finishes_after_its_warning_is_followed_by_one_that_completes(me):
+    command = '[ -n "$SLURM_RESTART_COUNT" ] || exec python saver.py 0'
+    number = submitted(me, "--requeue=3", "--", "sh", "-c", command)
+    await_log(me, number, "is ready")
+    me.shell("scancel", "--batch", "--signal=USR1", number)
+    assert await_end(me, number)["state"] == "COMPLETED"
+    assert re.findall(r"starts run (\d)", log_of(me, number)) == ["1", "2"]
+
+
+def test_a_warning_that_comes_while_the_script_first_waits_for_slurm_reaches_the_program(me):
+    scontrol = f'#!/bin/sh\n[ "$1" != update ] || kill -USR1 $PPID\nexec {shutil.which("scontrol")} "$@"\n'
+    me.write(".early/scontrol", scontrol).chmod(0o755)
+    path = f"{me.folder}/.early:{os.environ['PATH']}"
+    number = submitted(me, "--requeue=0", "--warn=30", "--", *SAVER, "0", PATH=path)
+    assert await_end(me, number)["state"] == "TIMEOUT"
+    assert "rank 0 saved" in log_of(me, number)
+
+
 def test_the_limit_requeues_as_often_as_allowed_and_then_times_out(me):
-    number = submitted(me, "--time=10", "--warn=1", "--requeue=1", "--", *SAVER, "0")
+    # The first run must last until the limit, and by chance Slurm may warn it just before.
+    number = submitted(me, "--time=10", "--warn=1", "--requeue=1", "--", *SAVER, "0", IGNORE_FIRST_WARNING="1")
     await_log(me, number, "is ready")
     # Slurm's shortest limit is a minute, so the job's end is moved forward.
     me.shell("scontrol", "update", f"JobId={number}", "EndTime=now+2")

@@ -7,7 +7,9 @@ import time
 from pathlib import Path
 
 warned = []
-signal.signal(signal.SIGUSR1, lambda *_: warned.append(True))
+# On a busy machine the last run is warned too, and a run that handles its warning is requeued even if it finishes.
+is_last_run = os.environ.get("SLURM_RESTART_COUNT") == "2"
+signal.signal(signal.SIGUSR1, signal.SIG_IGN if is_last_run else lambda *_: warned.append(True))
 
 import torch  # noqa: E402
 

@@ -17,7 +17,8 @@ def save(number, _):
     sys.exit(int(sys.argv[1]))
 
 
-signal.signal(signal.SIGUSR1, save)
+ignores_warning = "IGNORE_FIRST_WARNING" in os.environ and "SLURM_RESTART_COUNT" not in os.environ
+signal.signal(signal.SIGUSR1, signal.SIG_IGN if ignores_warning else save)
 signal.signal(signal.SIGTERM, save)
 print(f"rank {RANK} is ready\n", end="", flush=True)
 time.sleep(600)
