@@ -8,6 +8,7 @@ from torchkiln.cluster.allocation import ResourceRequest, allocate
 from torchkiln.cluster.command_list import read_commands
 from torchkiln.cluster.models import incomplete_models, unfinished_mark
 from torchkiln.errors import InputError
+from torchkiln.reporter import Reporter
 from torchkiln.sites import find_site
 
 
@@ -21,7 +22,7 @@ from torchkiln.sites import find_site
 def test_a_line_that_is_not_a_whole_command_is_refused(tmp_path, line):
     (tmp_path / "sweep").write_text(f"python ok.py\n{line}\npython b.py\n")
     with pytest.raises(InputError, match=r"\(sweep:2\)"):
-        read_commands(tmp_path / "sweep", "sweep")
+        read_commands(tmp_path / "sweep", "sweep", Reporter())
 
 
 def test_whole_commands_are_taken(tmp_path):
@@ -34,7 +35,28 @@ def test_whole_commands_are_taken(tmp_path):
     ]
     lines += ["python a.py 2>&1", "echo $'a\\'b'", "(cd sub; x) & wait"]
     (tmp_path / "sweep").write_text("\n".join(lines))
-    assert read_commands(tmp_path / "sweep", "sweep") == lines
+    assert read_commands(tmp_path / "sweep", "sweep", Reporter()) == lines
+
+
+def script_for_sweep(user, text, **env):
+    user.write("image/.singularity.d/runscript", "")
+    user.write("sweep", text)
+    return user("submit", "--image", "image", "--script-only", "--each", "sweep", **env)
+
+
+@pytest.mark.parametrize(
+    ("odd", "name"), [("\xa0", "no-break space"), ("\u200b", "zero width space"), ("\x1b[0m", "U+001B")]
+)
+def test_an_invisible_character_in_a_command_is_named_and_kept(user, odd, name):
+    done = script_for_sweep(user, f"# from{odd}a page\npython\ta.py é\npython{odd}b.py\n")
+    assert f"({name}) as part of a word, first at sweep:3" in done.stderr
+    assert read_commands(user.folder / "sweep", "sweep", Reporter())[-1] == f"python{odd}b.py"
+
+
+def test_a_sweep_is_read_alike_in_an_ascii_locale(user):
+    line = 'python a.py --name "Zoë"\n'
+    in_ascii = script_for_sweep(user, line, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert in_ascii.stdout == script_for_sweep(user, line).stdout
 
 
 def stand_in(user, **scripts):

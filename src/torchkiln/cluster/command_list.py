@@ -2,10 +2,12 @@
 
 import re
 import shlex
+import unicodedata
 from pathlib import Path
 
 from torchkiln import process
 from torchkiln.errors import InputError
+from torchkiln.reporter import Reporter
 from torchkiln.text import Origin, read_text
 
 _MOST_COMMANDS = 10_000
@@ -17,7 +19,7 @@ _PLAIN = re.compile(r"(python[\d.]*|torchrun|[\w.-]*/[\w./-]+) [\w =.,/:+@%-]*")
 _ASSIGNMENT = re.compile(r"\w+=.*", re.DOTALL)
 
 
-def read_commands(path: Path, label: str) -> list[str]:
+def read_commands(path: Path, label: str, reporter: Reporter) -> list[str]:
     numbered = enumerate(map(str.strip, read_text(path, label, verbatim=True).split("\n")), 1)
     commands = {number: line for number, line in numbered if line and not line.startswith("#")}
     if not 0 < len(commands) <= _MOST_COMMANDS:
@@ -30,12 +32,27 @@ def read_commands(path: Path, label: str) -> list[str]:
                 "write each command whole on one line, as in: cd sub && python train.py; or put the steps in a script"
             )
             raise InputError(f"this line {problem} ({Origin(label, number)})", hint)
+    _warn_of_invisible_characters(commands, label, reporter)
     return list(commands.values())
+
+
+def _warn_of_invisible_characters(commands: dict[int, str], label: str, reporter: Reporter) -> None:
+    """They come with pasted text. They are not taken out, since a file's name or a prompt may really have one."""
+    for number, line in commands.items():
+        if odd := next((character for character in line if character != "\t" and not character.isprintable()), ""):
+            name = unicodedata.name(odd, "").lower() or f"U+{ord(odd):04X}"
+            reporter.warn(
+                f"the shell takes an invisible character ({name}) as part of a word, first at {Origin(label, number)}; "
+                "if it is not meant, retype the lines that were pasted"
+            )
+            return
 
 
 def _problem(line: str) -> str:
     # The closing brace is lost in a line that leaves anything open, and a comment cannot hide it.
-    if not _PLAIN.fullmatch(line) and process.capture(["bash", "-n", "-c", f"{{ {line}\n}}"]).code:
+    # The shell's syntax is all ASCII, and in some locales an argument can hold nothing else.
+    group = f"{{ {line}\n}}".encode("ascii", "backslashreplace").decode()
+    if not _PLAIN.fullmatch(line) and process.capture(["bash", "-n", "-c", group]).code:
         return "is not a whole command"
     lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True

@@ -51,7 +51,7 @@ def plan_submission(project: Project, request: JobRequest, command: Sequence[str
     )
     of_a_file = "line" if request.array else "each"
     kind = of_a_file if request.each else "distributed" if request.distributed else "command"
-    argv = tuple(command or read_commands(project.cwd / request.each, request.each))
+    argv = tuple(command or read_commands(project.cwd / request.each, request.each, project.reporter))
     if kind == "line":
         _check_lines(project, request.each, len(argv), resources.indices)
     work = Work(kind, argv, request.monitor, checked("--mpi", request.mpi, r"\w*", "see `srun --mpi=list`"))
