@@ -9,12 +9,12 @@ from torchkiln.__main__ import prefer_own_packages
 
 prefer_own_packages()
 
-from torchkiln import process
+from torchkiln.catalog.platforms import find_platform
 from torchkiln.cli import collection
 from torchkiln.cli.command import command, passthrough_args
 from torchkiln.cli.program import adopt_invoke
-from torchkiln.platforms import find_platform
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system import process
 
 adopt_invoke()
 

@@ -15,9 +15,9 @@ from tests.support.slurm import running_slurm
 from tests.support.user import REPOSITORY, User
 from tests.support.wheels import torch_family, wheel
 from torchkiln.conda.toolchain import tool
-from torchkiln.project import Project
-from torchkiln.reporter import Reporter
-from torchkiln.settings import load_settings
+from torchkiln.project.model import Project
+from torchkiln.project.settings import load_settings
+from torchkiln.system.reporter import Reporter
 
 settings.register_profile("seeded", derandomize=not FUZZ, deadline=None, database=None, max_examples=FUZZ or 200)
 settings.load_profile("seeded")

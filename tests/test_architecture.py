@@ -10,8 +10,11 @@ import pytest
 from tests.support.user import REPOSITORY
 
 PACKAGE = REPOSITORY / "src/torchkiln"
-STEPS = ["spec", "lock", "dockerfile", "image", "runtime", "results", "cluster", "workflows", "cli", "__main__"]
-ONLY_IN = {"invoke": "cli", "subprocess": "process", "torch": None, "bench": None}
+STEPS = [
+    *("__init__", "system", "catalog", "net", "project", "conda", "spec", "lock", "dockerfile", "image"),
+    *("runtime", "results", "cluster", "workflows", "cli", "__main__"),
+]
+ONLY_IN = {"invoke", "subprocess", "torch", "bench"}
 MODULES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
 
 
@@ -31,7 +34,7 @@ def own_imports(path):
 
 
 def rank(module):
-    return STEPS.index(module[0]) if module[0] in STEPS else -1
+    return STEPS.index(module[0])
 
 
 def test_imports_point_one_way():
@@ -42,7 +45,11 @@ def test_imports_point_one_way():
 
 def test_some_libraries_stay_in_one_place():
     used = {(name[0], top) for name, path in MODULES.items() for top, *_ in imports(path) if top in ONLY_IN}
-    assert used == {("cli", "invoke"), ("process", "subprocess")}
+    assert used == {("cli", "invoke"), ("system", "subprocess")}
+
+
+def test_no_module_is_loose():
+    assert {path.name for path in PACKAGE.glob("*.*")} == {"__init__.py", "__main__.py"}
 
 
 @pytest.mark.parametrize("depth", [1, 9], ids=["between folders", "between modules"])

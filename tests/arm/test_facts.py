@@ -5,11 +5,11 @@ import struct
 import pytest
 
 from bench import facts, hardware
+from torchkiln.catalog.flavors import flavors_for
+from torchkiln.catalog.platforms import find_platform
 from torchkiln.conda.first_use import own_lock
-from torchkiln.errors import Unavailable
-from torchkiln.flavors import flavors_for
 from torchkiln.image.packages.page_size import fits_pages
-from torchkiln.platforms import find_platform
+from torchkiln.system.errors import Unavailable
 
 ARM = find_platform("linux-aarch64")
 CORE = "processor\t: 0\nCPU implementer\t: 0x41\nCPU architecture: 8\nCPU variant\t: 0x0\nCPU part\t: {}\n\n"

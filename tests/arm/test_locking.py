@@ -9,9 +9,9 @@ from packaging.version import Version
 from tests.support.released import released_user
 from tests.support.user import User, pip_side
 from tests.support.wheels import torch_family, wheel
-from torchkiln.flavors import Variant
+from torchkiln.catalog.flavors import Variant
+from torchkiln.catalog.platforms import find_platform
 from torchkiln.lock.validation import wheel_fits
-from torchkiln.platforms import find_platform
 
 ARM = find_platform("arm64")
 FOR_ARM = ("--platform", "linux-aarch64")

@@ -7,7 +7,7 @@ import pytest
 from packaging.version import Version
 from torchkiln_bench import facts, gpus, hardware, masks, surroundings
 
-from torchkiln.flavors import FLAVORS, Variant
+from torchkiln.catalog.flavors import FLAVORS, Variant
 
 NVIDIA_SMI = """#!/bin/sh
 case $1 in

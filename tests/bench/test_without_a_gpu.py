@@ -13,7 +13,7 @@ from torchkiln_bench.errors import BenchError, DeviceError
 from torchkiln_bench.turns import Turns
 from torchkiln_bench.workloads import Prepared, Workload
 
-from torchkiln.assets import BENCH
+from torchkiln.system.assets import BENCH
 
 
 def torch_with(*, cuda=None, hip=None, gpus=0, mps=False):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from torchkiln.conda.toolchain import toolchain
-from torchkiln.files import sha256_file
+from torchkiln.system.files import sha256_file
 
 
 def test_a_closed_pipe_does_not_end_the_work(user):

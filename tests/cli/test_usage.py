@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.user import REPOSITORY
 from torchkiln.cli import collection
-from torchkiln.project_root import find_root
+from torchkiln.project.root import find_root
 
 PROGRAMS = {"torchkiln": ["torchkiln"], "invoke": ["invoke", "--search-root", REPOSITORY]}
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from tests.support.user import User
-from torchkiln.assets import STARTER
+from torchkiln.system.assets import STARTER
 
 MORE = "  - mpi4py\n  - mpich\n  - pip: [accelerate, ipykernel, lightning, transformers]\n"
 PACKAGE = '[project]\nname = "mine"\nversion = "1"\n[build-system]\nrequires = ["setuptools"]\n'

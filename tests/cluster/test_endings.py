@@ -8,9 +8,9 @@ from torchkiln.cluster.arrays import format_indices, parse_indices
 from torchkiln.cluster.endings import ending, state_folder
 from torchkiln.cluster.resources import parse_job_resources
 from torchkiln.cluster.slurm import Status
-from torchkiln.errors import KilnError
-from torchkiln.files import write_atomic
-from torchkiln.request import AllocationRequest, JobRequest
+from torchkiln.project.request import AllocationRequest, JobRequest
+from torchkiln.system.errors import KilnError
+from torchkiln.system.files import write_atomic
 
 TIMED_OUT = "slurmstepd: error: *** JOB 9 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***\n"
 OUT_OF_MEMORY = (

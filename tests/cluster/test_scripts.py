@@ -10,17 +10,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from torchkiln.catalog.flavors import Variant
 from torchkiln.cluster import slurm
 from torchkiln.cluster.allocation import ResourceRequest
 from torchkiln.cluster.script import Work
-from torchkiln.flavors import Variant
 from torchkiln.image.manifest import Manifest, TorchBuild
 from torchkiln.image.store import OUTPUTS, store_path
-from torchkiln.request import AllocationRequest
+from torchkiln.project.request import AllocationRequest
+from torchkiln.project.settings import load_settings
+from torchkiln.project.sites import find_site
 from torchkiln.runtime import apptainer
 from torchkiln.runtime.bash import quote
-from torchkiln.settings import load_settings
-from torchkiln.sites import find_site
 from torchkiln.workflows.jobs import plan_job
 
 GOLDEN = Path(__file__).with_name("golden")

@@ -8,9 +8,9 @@ from torchkiln.cluster import allocation, sinfo
 from torchkiln.cluster.allocation import ResourceRequest, allocate
 from torchkiln.cluster.cost import cost_of
 from torchkiln.cluster.huggingface import wanted_files
-from torchkiln.durations import parse_duration
-from torchkiln.settings import load_settings
-from torchkiln.sites import find_site, load_sites
+from torchkiln.project.settings import load_settings
+from torchkiln.project.sites import find_site, load_sites
+from torchkiln.system.durations import parse_duration
 
 
 def job(project, site, **resources):

@@ -7,9 +7,9 @@ import pytest
 from torchkiln.cluster.allocation import ResourceRequest, allocate
 from torchkiln.cluster.command_list import read_commands
 from torchkiln.cluster.models import incomplete_models, unfinished_mark
-from torchkiln.errors import InputError
-from torchkiln.reporter import Reporter
-from torchkiln.sites import find_site
+from torchkiln.project.sites import find_site
+from torchkiln.system.errors import InputError
+from torchkiln.system.reporter import Reporter
 
 
 @pytest.mark.parametrize(

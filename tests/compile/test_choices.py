@@ -3,13 +3,13 @@
 import pytest
 from packaging.version import Version
 
-from torchkiln.errors import InputError
-from torchkiln.flavors import Variant
-from torchkiln.gpu_architectures import default_targets, parse_targets, runs_on
+from torchkiln.catalog.flavors import Variant
+from torchkiln.catalog.gpu_architectures import default_targets, parse_targets, runs_on
 from torchkiln.image.compile.diagnosis import first_error
 from torchkiln.image.compile.driver import for_gcc, for_nvcc
-from torchkiln.limits import compiler_jobs
 from torchkiln.lock.builds.survey import survey
+from torchkiln.system.errors import InputError
+from torchkiln.system.limits import compiler_jobs
 from torchkiln.workflows.gpu_targets import asked_targets
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.conda_tools import conda_create
 from tests.support.user import REPOSITORY, User
-from torchkiln.assets import STARTER
+from torchkiln.system.assets import STARTER
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 

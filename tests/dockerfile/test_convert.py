@@ -14,8 +14,8 @@ from torchkiln.dockerfile.context import Context, parse_rules
 from torchkiln.dockerfile.convert import convert_file, convert_text, unresolved
 from torchkiln.dockerfile.syntax import parse_dockerfile
 from torchkiln.dockerfile.words import DeferredExpansion, Value, expand, literal
-from torchkiln.errors import InputError
-from torchkiln.files import write_atomic
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import write_atomic
 
 TRAPS = [
     "{{ x }}",

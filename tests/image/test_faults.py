@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.slurm import wait_until
 from tests.support.wheels import wheel
-from torchkiln.files import sha256_file
+from torchkiln.system.files import sha256_file
 
 pytestmark = pytest.mark.slow
 

@@ -10,8 +10,6 @@ import pytest
 
 from tests.support.released import RELEASED
 from tests.support.user import REPOSITORY
-from torchkiln.assets import CONTAINERS, STARTER
-from torchkiln.files import fingerprint, sha256_file
 from torchkiln.image import plan as plans
 from torchkiln.image.assemble import assemble
 from torchkiln.image.base.custom import Base
@@ -21,7 +19,9 @@ from torchkiln.image.packages.layers import LayerMaker, LayerSource
 from torchkiln.image.packages.shipped import BASE_LOCK, read_folder
 from torchkiln.image.plan import BuildPlan, compressor_of
 from torchkiln.lock.store import read_lock
-from torchkiln.settings import load_settings
+from torchkiln.project.settings import load_settings
+from torchkiln.system.assets import CONTAINERS, STARTER
+from torchkiln.system.files import fingerprint, sha256_file
 
 GOLDEN = Path(__file__).with_name("golden.json")
 SHIPPED = read_folder(CONTAINERS / "first-release/base", BASE_LOCK) | {

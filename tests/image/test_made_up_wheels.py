@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.user import git_repository
 from tests.support.wheels import tarball, torch_family, wheel
-from torchkiln.assets import STARTER
+from torchkiln.system.assets import STARTER
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ from tests.support.containers import require, running_registry
 from tests.support.server import Server
 from tests.support.user import User
 from tests.support.wheels import wheel
-from torchkiln.files import sha256_file
+from torchkiln.system.files import sha256_file
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ from cyclonedx.validation.json import JsonStrictValidator
 
 from tests.support.images import altered_copy
 from tests.support.user import User
-from torchkiln.files import sha256_file
+from torchkiln.system.files import sha256_file
 
 pytestmark = pytest.mark.slow
 

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.disks import xfs
 from tests.support.fuzzing import seeds
+from torchkiln.catalog.platforms import DEFAULT_PLATFORM
 from torchkiln.image.formats import sif
 from torchkiln.image.formats.linker_cache import linker_cache
 from torchkiln.image.formats.squashfs.codec import BLOCK, Codec
@@ -19,7 +20,6 @@ from torchkiln.image.formats.squashfs.tree import Tree
 from torchkiln.image.outputs.sif import write_sif
 from torchkiln.image.packages import bytecode
 from torchkiln.image.packages.relocation import unpack
-from torchkiln.platforms import DEFAULT_PLATFORM
 
 pytestmark = pytest.mark.slow
 

@@ -3,14 +3,14 @@ from datetime import date
 import pytest
 from packaging.version import Version
 
-from torchkiln.errors import InputError
-from torchkiln.flavors import FLAVORS, Variant, companion_range, find_flavor, fits_pypi_variant
+from torchkiln.catalog.flavors import FLAVORS, Variant, companion_range, find_flavor, fits_pypi_variant
+from torchkiln.catalog.platforms import DEFAULT_PLATFORM
+from torchkiln.catalog.target import Target
 from torchkiln.lock.auto.flavor import Gpus, rank_flavors
 from torchkiln.lock.torch.advice import fitting_flavors
 from torchkiln.lock.torch.candidates import candidate_sets, known_candidates
-from torchkiln.platforms import DEFAULT_PLATFORM
 from torchkiln.spec.loader import load_spec
-from torchkiln.target import Target
+from torchkiln.system.errors import InputError
 
 FLASH = "https://h.example/flash_attn-2.7.4+{}torch2.4cxx11abiFALSE-cp310-cp310-linux_x86_64.whl"
 

@@ -6,9 +6,8 @@ import pytest
 import rattler
 from packaging.version import Version
 
+from torchkiln.catalog.flavors import Variant
 from torchkiln.conda.lockfile import CondaPackage
-from torchkiln.errors import InputError, Unsatisfiable
-from torchkiln.flavors import Variant
 from torchkiln.lock.model import PipPackage
 from torchkiln.lock.solve.local_index import Stub
 from torchkiln.lock.solve.partition import PackagePartition
@@ -16,7 +15,8 @@ from torchkiln.lock.solve.provided import Provided
 from torchkiln.lock.torch.candidates import Candidate, CandidateSet
 from torchkiln.spec.loader import load_spec
 from torchkiln.spec.model import summarize
-from torchkiln.text import Origin
+from torchkiln.system.errors import InputError, Unsatisfiable
+from torchkiln.system.text import Origin
 
 CHANNEL = {
     "python": {"3.11.8": [], "3.11.9": []},

@@ -11,10 +11,10 @@ import pytest
 
 from tests.support.user import conda_side, pip_side
 from tests.support.wheels import conda_package, torch_family, wheel
-from torchkiln.errors import Unavailable
 from torchkiln.lock.solve.other_indexes import OtherIndexes
 from torchkiln.spec.model import Address
-from torchkiln.text import Origin
+from torchkiln.system.errors import Unavailable
+from torchkiln.system.text import Origin
 
 pytestmark = pytest.mark.slow
 

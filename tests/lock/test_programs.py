@@ -6,11 +6,11 @@ from packaging.version import Version
 
 from tests.support.user import conda_side, pip_side
 from tests.support.wheels import wheel
-from torchkiln.flavors import Variant
-from torchkiln.settings import glibc_setting_for
+from torchkiln.catalog.flavors import Variant
+from torchkiln.project.settings import glibc_setting_for
 from torchkiln.spec.model import PipItem
 from torchkiln.spec.pairings import limit_for, torch_pins
-from torchkiln.text import Origin
+from torchkiln.system.text import Origin
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ import pytest
 
 from tests.support.released import RELEASED
 from tests.support.user import REPOSITORY, User
-from torchkiln.assets import STARTER
-from torchkiln.errors import InputError
 from torchkiln.lock import store
 from torchkiln.lock.plan import plan_lock
-from torchkiln.request import LockRequest
+from torchkiln.project.request import LockRequest
+from torchkiln.system.assets import STARTER
+from torchkiln.system.errors import InputError
 
 
 def edited(flavor, file, old, new):

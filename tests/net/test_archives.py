@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.wheels import tarball
-from torchkiln.errors import InputError
 from torchkiln.net.trees import package_folder, unpack
+from torchkiln.system.errors import InputError
 
 
 @pytest.fixture

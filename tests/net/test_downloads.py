@@ -3,11 +3,11 @@ import socket
 
 import pytest
 
-from torchkiln.errors import InputError, Unavailable
 from torchkiln.net.downloads import Artifact, fetch
 from torchkiln.net.index import project_links
 from torchkiln.net.mirrors import default_pip_index, find_mirrors
-from torchkiln.process import in_parallel
+from torchkiln.system.errors import InputError, Unavailable
+from torchkiln.system.tasks import in_parallel
 
 CONTENT = bytes(range(256)) * 64
 
@@ -108,7 +108,7 @@ def test_runs_at_once_fetch_a_file_once(project, server, artifact):
 
 
 def test_a_wait_says_what_it_is_for(project, server, artifact, monkeypatch, caplog):
-    monkeypatch.setattr("torchkiln.waiting.PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("torchkiln.system.waiting.PATIENCE_SECONDS", 0.1)
     monkeypatch.setattr("torchkiln.net.http.PATIENCE_SECONDS", 0.1)
     server.faults["/a.whl"], server.retry_after = [429], 1
     fetch(project.http, project.cache, [artifact], "")

@@ -4,8 +4,8 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from torchkiln.errors import InputError
 from torchkiln.net.urls import expand, redact, refuse_secret_query, stored_form
+from torchkiln.system.errors import InputError
 
 
 @pytest.mark.parametrize(

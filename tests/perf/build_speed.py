@@ -23,9 +23,9 @@ from tests.support.released import released_user
 from tests.support.user import REPOSITORY, User
 from torchkiln.conda.install import conda_address
 from torchkiln.conda.toolchain import tool
-from torchkiln.project import Project
-from torchkiln.reporter import Reporter
-from torchkiln.settings import load_settings
+from torchkiln.project.model import Project
+from torchkiln.project.settings import load_settings
+from torchkiln.system.reporter import Reporter
 
 BASELINE = """\
 Bootstrap: localimage

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support.user import User
-from torchkiln.files import sha256_file
+from torchkiln.system.files import sha256_file
 
 with tempfile.TemporaryDirectory(prefix="torchkiln-") as folder:
     user = User(Path(folder, "project"), TORCHKILN_CACHE=Path(folder, "cache"))

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.released import RELEASED, released_user
 from torchkiln.image.manifest import Manifest
-from torchkiln.records import parse_record
+from torchkiln.system.records import parse_record
 
 INTERFACE = """
 import json

@@ -14,13 +14,13 @@ from tests.support.released import RELEASED
 from tests.support.user import User
 from torchkiln.image.outputs.docker import DockerImage
 from torchkiln.image.store import find_image
-from torchkiln.project import Project
-from torchkiln.reporter import Reporter
-from torchkiln.request import BuildRequest, LockRequest
+from torchkiln.project.model import Project
+from torchkiln.project.request import BuildRequest, LockRequest
+from torchkiln.project.settings import load_settings
+from torchkiln.project.sites import find_site
 from torchkiln.runtime.container import container_spec
 from torchkiln.runtime.docker import DockerLauncher, create_options
-from torchkiln.settings import load_settings
-from torchkiln.sites import find_site
+from torchkiln.system.reporter import Reporter
 from torchkiln.workflows.build import BuildWorkflow
 
 pytestmark = pytest.mark.slow

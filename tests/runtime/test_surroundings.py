@@ -8,10 +8,10 @@ import pytest
 
 from tests.support.released import RELEASED
 from tests.support.user import User
-from torchkiln.errors import DeviceError
-from torchkiln.reporter import Reporter
 from torchkiln.runtime.container import ContainerSpec
 from torchkiln.runtime.docker import DockerLauncher
+from torchkiln.system.errors import DeviceError
+from torchkiln.system.reporter import Reporter
 
 pytestmark = pytest.mark.slow
 

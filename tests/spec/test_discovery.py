@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from torchkiln.errors import InputError
 from torchkiln.spec.discovery import find_spec
 from torchkiln.spec.imports import third_party_imports
 from torchkiln.spec.install_lines import with_install_hints
 from torchkiln.spec.loader import load_spec
+from torchkiln.system.errors import InputError
 
 CONDA = "channels: [conda-forge]\ndependencies:\n  - numpy\n"
 SETUP = "from setuptools import setup\nsetup(name='a', install_requires=['numpy'])\n"

@@ -4,8 +4,8 @@ import codecs
 
 import pytest
 
-from torchkiln.errors import InputError
 from torchkiln.spec.editing.editor import SpecEditor
+from torchkiln.system.errors import InputError
 
 REQUIREMENTS = "# Ours.\n-r more.txt\nnumpy==1.26  # for the old code\n\nPyYAML\n"
 YAML = """name: x

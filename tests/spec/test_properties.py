@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.user import REPOSITORY
-from torchkiln.errors import InputError
 from torchkiln.spec.loader import load_spec
+from torchkiln.system.errors import InputError
 
 SAMPLES = [path.read_text() for path in sorted((REPOSITORY / "tests/cases/spec").glob("*/*.*"))]
 

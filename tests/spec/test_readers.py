@@ -1,9 +1,9 @@
 import pytest
 
-from torchkiln.errors import InputError
-from torchkiln.source_folders import copy_sources
 from torchkiln.spec.loader import load_spec
 from torchkiln.spec.model import summarize
+from torchkiln.system.errors import InputError
+from torchkiln.system.source_folders import copy_sources
 
 
 @pytest.fixture

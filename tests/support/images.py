@@ -3,8 +3,8 @@
 import shutil
 from contextlib import contextmanager
 
+from torchkiln.catalog.platforms import DEFAULT_PLATFORM
 from torchkiln.image.formats import sif
-from torchkiln.platforms import DEFAULT_PLATFORM
 
 
 @contextmanager

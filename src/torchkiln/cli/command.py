@@ -18,10 +18,10 @@ from invoke import Argument, Context, Exit, Task
 
 from torchkiln.cli.streams import command_streams
 from torchkiln.cli.terminal import COMMAND_NAMES, Terminal
-from torchkiln.errors import InputError, KilnError, ToolFailed
-from torchkiln.project import Project
-from torchkiln.project_root import find_root
-from torchkiln.settings import load_settings, with_container_flags
+from torchkiln.project.model import Project
+from torchkiln.project.root import find_root
+from torchkiln.project.settings import load_settings, with_container_flags
+from torchkiln.system.errors import InputError, KilnError, ToolFailed
 
 INTERRUPTED = 130
 # At Python's default, collecting takes a fifth of a short command, most of which is imports.

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from torchkiln.errors import KilnError
-from torchkiln.flavors import FLAVORS
+from torchkiln.catalog.flavors import FLAVORS
+from torchkiln.catalog.platforms import PLATFORMS
 from torchkiln.image.store import OUTPUTS, build_names
-from torchkiln.platforms import PLATFORMS
-from torchkiln.project import Project
-from torchkiln.project_root import find_root
-from torchkiln.reporter import Reporter
-from torchkiln.settings import COMPRESSIONS, SOURCES, load_settings
-from torchkiln.sites import load_sites
+from torchkiln.project.model import Project
+from torchkiln.project.root import find_root
+from torchkiln.project.settings import COMPRESSIONS, SOURCES, load_settings
+from torchkiln.project.sites import load_sites
+from torchkiln.system.errors import KilnError
+from torchkiln.system.reporter import Reporter
 
 _TAKE_IMAGES = ("inspect", "verify", "diff", "compare", "push")
 

@@ -14,8 +14,8 @@ from torchkiln.cli.command import Command
 from torchkiln.cli.help import command_help, overview
 from torchkiln.cli.streams import command_streams
 from torchkiln.cli.terminal import Terminal, program_name
-from torchkiln.errors import UsageError
-from torchkiln.reporter import Reporter
+from torchkiln.system.errors import UsageError
+from torchkiln.system.reporter import Reporter
 
 
 class _Isolated(Config):

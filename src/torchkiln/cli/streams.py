@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
-from torchkiln import waiting
-from torchkiln.reporter import Reporter
+from torchkiln.system import waiting
+from torchkiln.system.reporter import Reporter
 
 
 class _Forgiving(io.FileIO):

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING
 
 from rich import filesize
 
-from torchkiln import waiting
-from torchkiln.errors import KilnError
 from torchkiln.net.urls import redact
-from torchkiln.reporter import Bar, Reporter
+from torchkiln.system import waiting
+from torchkiln.system.errors import KilnError
+from torchkiln.system.reporter import Bar, Reporter
 
 # rich is slow to import, and neither `--help` nor `run` needs it.
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from fnmatch import fnmatchcase
 
 from torchkiln.cluster.arrays import parse_indices
 from torchkiln.cluster.compatibility import Placement, Problem
-from torchkiln.durations import format_duration
+from torchkiln.project.sites import Partition, Site
 from torchkiln.runtime.mounts import expand
-from torchkiln.sites import Partition, Site
+from torchkiln.system.durations import format_duration
 
 # A script or a charge depends on these, so they have flags of their own.
 OUR_FLAGS = {

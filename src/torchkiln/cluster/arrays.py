@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from itertools import groupby
 
-from torchkiln.errors import InputError
+from torchkiln.system.errors import InputError
 
 _MOST_TASKS = 100_000
 _RANGE = r"([0-9]{1,7})(?:-([0-9]{1,7})(?::([1-9][0-9]{0,6}))?)?"

@@ -5,10 +5,10 @@ import shlex
 import unicodedata
 from pathlib import Path
 
-from torchkiln import process
-from torchkiln.errors import InputError
-from torchkiln.reporter import Reporter
-from torchkiln.text import Origin, read_text
+from torchkiln.system import process
+from torchkiln.system.errors import InputError
+from torchkiln.system.reporter import Reporter
+from torchkiln.system.text import Origin, read_text
 
 _MOST_COMMANDS = 10_000
 # These only change the shell that runs them, which ends with the line.

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 from packaging.version import Version
 
-from torchkiln.errors import InputError
-from torchkiln.flavors import MAIN_FLAVORS, Flavor, Variant, find_flavor, flavors_for
-from torchkiln.gpu_architectures import architecture_of, runs_on, vendor_of
+from torchkiln.catalog.flavors import MAIN_FLAVORS, Flavor, Variant, find_flavor, flavors_for
+from torchkiln.catalog.gpu_architectures import architecture_of, runs_on, vendor_of
+from torchkiln.catalog.platforms import DEFAULT_PLATFORM, Platform, find_platform
 from torchkiln.image.manifest import Manifest
 from torchkiln.image.outputs.image import Image
-from torchkiln.platforms import DEFAULT_PLATFORM, Platform, find_platform
-from torchkiln.project import Project
-from torchkiln.sites import Site, find_site, target_platform
+from torchkiln.project.model import Project
+from torchkiln.project.sites import Site, find_site, target_platform
+from torchkiln.system.errors import InputError
 
 _VENDORS = {"nvidia": "NVIDIA", "amd": "AMD"}
 # Those that serve the most GPUs and drivers come first.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchkiln.cluster.slurm import Status
-from torchkiln.files import write_atomic
+from torchkiln.system.files import write_atomic
 
 RECORDS = ".jobs"
 """This folder, beside the logs, has a record of each job and a folder for its script."""

@@ -5,12 +5,12 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from torchkiln import process
+from torchkiln.catalog.gpu_architectures import architecture_of
+from torchkiln.catalog.platforms import own_platform
 from torchkiln.cluster.compatibility import Placement, best_flavors, incompatibility_reason
-from torchkiln.gpu_architectures import architecture_of
 from torchkiln.lock.auto.flavor import Gpus
-from torchkiln.platforms import own_platform
-from torchkiln.sites import Site
+from torchkiln.project.sites import Site
+from torchkiln.system import process
 
 
 def gpus_at_hand(site: Placement) -> Gpus:

@@ -9,12 +9,12 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from torchkiln.cluster.models import unfinished_mark
-from torchkiln.errors import InputError, Unavailable
-from torchkiln.files import write_atomic
 from torchkiln.net.urls import redact
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.runtime.container import MODELS_MARKER
-from torchkiln.waiting import waiting_for
+from torchkiln.system.errors import InputError, Unavailable
+from torchkiln.system.files import write_atomic
+from torchkiln.system.waiting import waiting_for
 
 # A repository often holds the same weights for several frameworks.
 _NOT_FOR_TORCH = ("*.h5", "*.msgpack", "*.ot", "*.tflite", "*.onnx*", "*.gguf", "onnx/*", "openvino/*", "coreml/*")

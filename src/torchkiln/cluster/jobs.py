@@ -14,10 +14,10 @@ from torchkiln.cluster.arrays import format_indices, parse_indices
 from torchkiln.cluster.endings import RECORDS, ending, recorded_ending, state_folder
 from torchkiln.cluster.script import JobPlan
 from torchkiln.cluster.slurm import Status, Tasks
-from torchkiln.errors import InputError, ToolFailed, Unavailable
-from torchkiln.files import remove_tree, write_atomic
-from torchkiln.project import Project
-from torchkiln.records import Record, read_record
+from torchkiln.project.model import Project
+from torchkiln.system.errors import InputError, ToolFailed, Unavailable
+from torchkiln.system.files import remove_tree, write_atomic
+from torchkiln.system.records import Record, read_record
 
 
 class Job(Record):

@@ -6,12 +6,12 @@ import re
 from pathlib import Path
 
 from torchkiln.cluster import slurm
-from torchkiln.errors import InputError
-from torchkiln.files import write_atomic
 from torchkiln.image.outputs.image import Image
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.runtime import bash
 from torchkiln.runtime.container import ContainerSpec
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import write_atomic
 
 _LAUNCHER = "launch.sh"
 

@@ -6,7 +6,7 @@ from torchkiln.cluster import slurm
 from torchkiln.cluster.allocation import Allocation
 from torchkiln.cluster.script import Work
 from torchkiln.image.outputs.image import Image
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 
 _LIGHTNING = {"lightning", "pytorch-lightning", "lightning-fabric"}
 # mpi4py's wheels hold no MPI, so the library beside it decides. The others all descend from MPICH.

@@ -9,9 +9,9 @@ from pathlib import Path
 from torchkiln.cluster import slurm
 from torchkiln.cluster.jobs import Job, overall, task_statuses
 from torchkiln.cluster.slurm import Status, Tasks
-from torchkiln.errors import ToolFailed
-from torchkiln.files import read_chunks
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system.errors import ToolFailed
+from torchkiln.system.files import read_chunks
 
 # A controller serves the whole cluster, so it is asked less and less often.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.3, 15.0

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from torchkiln import process
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system import process
 
 FUNCTIONS = Path(__file__).with_name("templates") / "monitor.bash"
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from torchkiln.cluster.allocation import OUR_FLAGS, ResourceRequest
 from torchkiln.cluster.arrays import parse_indices
-from torchkiln.durations import ADVICE, parse_duration
-from torchkiln.errors import InputError, UsageError
-from torchkiln.request import AllocationRequest, JobRequest, checked
+from torchkiln.project.request import AllocationRequest, JobRequest, checked
+from torchkiln.system.durations import ADVICE, parse_duration
+from torchkiln.system.errors import InputError, UsageError
 
 _USUAL_WARNING, _LONGEST_WARNING = 120, 65535
 _RIVALS = {"warn": ("--signal",), "requeue": ("--signal", "--no-requeue"), "array": ("--array", "-a")}

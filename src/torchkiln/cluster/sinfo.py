@@ -5,7 +5,7 @@ from typing import Any
 
 import tomli_w
 
-from torchkiln.gpu_architectures import architecture_of
+from torchkiln.catalog.gpu_architectures import architecture_of
 
 
 def draft_profile(listing: str) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchkiln import process
 from torchkiln.cluster.arrays import parse_indices
-from torchkiln.errors import ToolFailed, Unavailable
 from torchkiln.runtime.mounts import path_variables
-from torchkiln.waiting import waiting_for
+from torchkiln.system import process
+from torchkiln.system.errors import ToolFailed, Unavailable
+from torchkiln.system.waiting import waiting_for
 
 _OVER = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT UNKNOWN"
 _VARIABLES = {

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchkiln.assets import CONTAINERS
-from torchkiln.files import fingerprint, overwrite, remove_tree, sha256, sha256_file
 from torchkiln.image.project import working_copy
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.runtime.container import ContainerSpec
 from torchkiln.spec.own_package import OwnPackage
+from torchkiln.system.assets import CONTAINERS
+from torchkiln.system.files import fingerprint, overwrite, remove_tree, sha256, sha256_file
 
 _HOOK = CONTAINERS / "snapshot/sitecustomize.py"
 _SOURCES = (".py", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".pyx")

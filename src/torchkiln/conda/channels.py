@@ -13,17 +13,17 @@ from urllib.parse import unquote
 import rattler
 from rattler.exceptions import GatewayError, SolverError
 
-from torchkiln.cache import Bucket
+from torchkiln.catalog.platforms import Platform
 from torchkiln.conda.install import conda_address
 from torchkiln.conda.lockfile import ALIAS
-from torchkiln.errors import Unavailable
-from torchkiln.files import fingerprint
 from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.net.urls import redact, stored_form, strip_credentials
-from torchkiln.platforms import Platform
-from torchkiln.process import set_for_libraries
-from torchkiln.project import Project
-from torchkiln.text import Origin
+from torchkiln.project.model import Project
+from torchkiln.system.cache import Bucket
+from torchkiln.system.errors import Unavailable
+from torchkiln.system.files import fingerprint
+from torchkiln.system.process import set_for_libraries
+from torchkiln.system.text import Origin
 
 T = TypeVar("T")
 

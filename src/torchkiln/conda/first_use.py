@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import yaml
 
-from torchkiln.assets import CONTAINERS
-from torchkiln.cache import Bucket
-from torchkiln.errors import Unavailable
-from torchkiln.files import fingerprint, write_atomic
-from torchkiln.platforms import DEFAULT_PLATFORM, Platform
-from torchkiln.project import Project
-from torchkiln.text import Origin
+from torchkiln.catalog.platforms import DEFAULT_PLATFORM, Platform
+from torchkiln.project.model import Project
+from torchkiln.system.assets import CONTAINERS
+from torchkiln.system.cache import Bucket
+from torchkiln.system.errors import Unavailable
+from torchkiln.system.files import fingerprint, write_atomic
+from torchkiln.system.text import Origin
 
 # The toolchain runs on the host, which may be as old as CentOS 7.
 GLIBC = {"toolchain": "2.17", "base": "2.28"}

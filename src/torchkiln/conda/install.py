@@ -9,12 +9,12 @@ from pathlib import Path
 import rattler
 
 from torchkiln.conda.lockfile import ALIAS, CondaPackage
-from torchkiln.errors import InputError, ToolFailed
-from torchkiln.files import overwrite, stays_inside
 from torchkiln.net.downloads import Artifact
 from torchkiln.net.urls import expand
-from torchkiln.process import set_for_libraries
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system.errors import InputError, ToolFailed
+from torchkiln.system.files import overwrite, stays_inside
+from torchkiln.system.process import set_for_libraries
 
 _LOCAL_FIELDS = ("extracted_package_dir", "package_tarball_full_path", "link")
 

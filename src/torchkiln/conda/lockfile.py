@@ -7,9 +7,9 @@ from pathlib import Path
 
 import yaml
 
-from torchkiln.errors import InputError
 from torchkiln.net.urls import file_name
-from torchkiln.text import Origin, read_text
+from torchkiln.system.errors import InputError
+from torchkiln.system.text import Origin, read_text
 
 ALIAS_VARIABLE = "CONDA_CHANNEL_ALIAS"
 ALIAS = f"${{{ALIAS_VARIABLE}}}"

@@ -4,13 +4,13 @@ import filecmp
 import json
 from pathlib import Path
 
-from torchkiln.cache import Bucket
-from torchkiln.claims import scratch
+from torchkiln.catalog.platforms import host_platform, own_platform
 from torchkiln.conda.first_use import own_lock, own_lock_place
 from torchkiln.conda.lockfile import CondaPackage, read_conda_lock
-from torchkiln.files import fingerprint, sha256_file
-from torchkiln.platforms import host_platform, own_platform
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system.cache import Bucket
+from torchkiln.system.claims import scratch
+from torchkiln.system.files import fingerprint, sha256_file
 
 _COMPLETE = ".complete"
 # These are loaded into this process, where a damaged one would crash it, so their bytes are checked too.

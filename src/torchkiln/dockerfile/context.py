@@ -10,8 +10,8 @@ from itertools import groupby
 from pathlib import Path
 
 from torchkiln.dockerfile.quoting import has_wildcard, quote
-from torchkiln.files import fingerprint, sha256_file
-from torchkiln.text import read_text
+from torchkiln.system.files import fingerprint, sha256_file
+from torchkiln.system.text import read_text
 
 _TOKEN = re.compile(r"\*\*/?|\[\^?[^\]\\\[]+\]|\\.|.")
 

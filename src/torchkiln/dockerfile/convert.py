@@ -11,10 +11,10 @@ from torchkiln.dockerfile.context import Context, read_context
 from torchkiln.dockerfile.emit import emit
 from torchkiln.dockerfile.syntax import parse_dockerfile
 from torchkiln.dockerfile.translate import Resolve, Translation
-from torchkiln.errors import InputError, ToolFailed, Unavailable
 from torchkiln.net.registry import Reference, describe
-from torchkiln.project import Project
-from torchkiln.text import read_text
+from torchkiln.project.model import Project
+from torchkiln.system.errors import InputError, ToolFailed, Unavailable
+from torchkiln.system.text import read_text
 
 ENGINES = ("torchkiln", "spython")
 

@@ -9,7 +9,7 @@ from torchkiln.dockerfile.copy_step import PARKING
 from torchkiln.dockerfile.helpers import calls_a_helper, helpers_for
 from torchkiln.dockerfile.quoting import comment, join
 from torchkiln.dockerfile.stage import Stage
-from torchkiln.errors import InputError
+from torchkiln.system.errors import InputError
 
 # Apptainer fails on a section of 64 KiB, and joins sections of the same name.
 _LONGEST_SECTION = 62_000

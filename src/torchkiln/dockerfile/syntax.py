@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from torchkiln.errors import InputError, suggest
-from torchkiln.text import Origin
+from torchkiln.system.errors import InputError, suggest
+from torchkiln.system.text import Origin
 
 KEYWORDS = (
     *("ADD", "ARG", "CMD", "COPY", "ENTRYPOINT", "ENV", "EXPOSE", "FROM", "HEALTHCHECK", "LABEL", "MAINTAINER"),

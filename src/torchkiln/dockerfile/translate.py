@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations, takewhile
 from typing import Any
 
+from torchkiln.catalog.platforms import own_platform
 from torchkiln.dockerfile import copy_step, home, run_step, variables
 from torchkiln.dockerfile.context import Context
 from torchkiln.dockerfile.quoting import quote
 from torchkiln.dockerfile.stage import Stage
 from torchkiln.dockerfile.syntax import Dockerfile, Instruction, parse_dockerfile, split_words
 from torchkiln.dockerfile.words import literal
-from torchkiln.errors import InputError, suggest
 from torchkiln.net.registry import Reference
-from torchkiln.platforms import own_platform
+from torchkiln.system.errors import InputError, suggest
 
 Resolve = Callable[[Reference], tuple[Reference, dict[str, Any] | None]]
 """This gives the name to build from, and the image's configuration if that can be had."""

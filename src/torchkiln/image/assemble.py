@@ -5,11 +5,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from torchkiln.cache import Bucket
 from torchkiln.conda.install import conda_artifact, install_conda, limit_threads
 from torchkiln.conda.lockfile import CondaPackage
 from torchkiln.conda.toolchain import toolchain
-from torchkiln.files import sha256
 from torchkiln.image.assembly import BASE_LAYER, OWN_LAYER, RECORDS_LAYER, Assembly
 from torchkiln.image.base.builtin import BASE_PREFIX, arrange_system, base_packages
 from torchkiln.image.base.checks import check_base
@@ -29,7 +27,9 @@ from torchkiln.image.packages.wheels import install_wheel
 from torchkiln.image.plan import INPUTS_FILE, BuildPlan
 from torchkiln.image.sbom import SBOM_FILE, render_sbom
 from torchkiln.lock.artifacts import pip_artifact
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system.cache import Bucket
+from torchkiln.system.files import sha256
 
 _DEFINITION = f"Bootstrap: scratch\n# Assembled by torchkiln from the locks in /{RECORDS}/lock.\n"
 

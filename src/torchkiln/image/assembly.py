@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torchkiln.files import fingerprint, sha256_file
+from torchkiln.catalog.platforms import Platform
 from torchkiln.image.formats.file import File
 from torchkiln.image.formats.squashfs.tree import Tree
 from torchkiln.image.manifest import Manifest
-from torchkiln.platforms import Platform
+from torchkiln.system.files import fingerprint, sha256_file
 
 # These layers are not packages. The layer of a pip package is named pip:NAME, and that of a conda package NAME.
 BASE_LAYER, OWN_LAYER, RECORDS_LAYER = "(base)", "(torchkiln)", "(records)"

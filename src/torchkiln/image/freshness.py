@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from torchkiln.errors import KilnError
 from torchkiln.image.manifest import Manifest
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.store import current_path
-from torchkiln.project import Project
-from torchkiln.remembered import remembered
-from torchkiln.reporter import Reporter
-from torchkiln.request import LockRequest
+from torchkiln.project.memo import memoize_on_disk
+from torchkiln.project.model import Project
+from torchkiln.project.request import LockRequest
+from torchkiln.system.errors import KilnError
+from torchkiln.system.reporter import Reporter
 
 
 def warn_if_stale(project: Project, image: Image) -> None:
@@ -24,7 +24,7 @@ def warn_if_stale(project: Project, image: Image) -> None:
         )
     settings = project.settings
     question = [str(project.cwd), str(settings.envs_dir), manifest.id, [entry.text for entry in settings.conda]]
-    if reason := remembered(project, question, lambda: _reason(project, manifest), watch=project.root):
+    if reason := memoize_on_disk(project, question, lambda: _reason(project, manifest), watch=project.root):
         rebuild = manifest.rebuild_command
         project.reporter.warn(f"{project.label(image.path)} is out of date: {reason}; to build it again: {rebuild}")
 

@@ -3,9 +3,9 @@
 from contextlib import suppress
 from pathlib import Path
 
-from torchkiln.errors import InputError
-from torchkiln.files import write_atomic
-from torchkiln.records import Record, read_record
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import write_atomic
+from torchkiln.system.records import Record, read_record
 
 
 class _History(Record):

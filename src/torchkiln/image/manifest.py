@@ -7,11 +7,11 @@ from typing import ClassVar
 from packaging.version import Version
 from pydantic import Field
 
-from torchkiln.flavors import Variant
-from torchkiln.platforms import DEFAULT_PLATFORM, find_platform
-from torchkiln.records import Model, Record
-from torchkiln.request import naming_options
+from torchkiln.catalog.flavors import Variant
+from torchkiln.catalog.platforms import DEFAULT_PLATFORM, find_platform
+from torchkiln.project.request import naming_options
 from torchkiln.spec.own_package import OwnPackage
+from torchkiln.system.records import Model, Record
 
 ENVIRONMENT = "opt/env"
 PREFIX = Path("/", ENVIRONMENT)

@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 
 from torchkiln import __version__
+from torchkiln.catalog.platforms import host_platform
 from torchkiln.conda.toolchain import tool_package
-from torchkiln.files import fingerprint, sha256
 from torchkiln.image.base.custom import Base
 from torchkiln.image.compile.host import SiteCompiler
 from torchkiln.image.manifest import PREFIX, RECORDS, ProjectRecord
@@ -15,9 +15,9 @@ from torchkiln.image.outputs.image import Image
 from torchkiln.image.packages.shipped import belongs_in, shipped_files
 from torchkiln.image.store import store_path
 from torchkiln.lock.model import Lock, SourceBuild
-from torchkiln.platforms import host_platform
-from torchkiln.project import Project
-from torchkiln.records import Record
+from torchkiln.project.model import Project
+from torchkiln.system.files import fingerprint, sha256
+from torchkiln.system.records import Record
 
 # Keys and ids hold these numbers in place of the code. tests/image/test_golden.py fails when one must be raised.
 LAYER_FORMAT = 3

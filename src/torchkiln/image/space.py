@@ -6,9 +6,9 @@ from pathlib import Path
 
 from rich import filesize
 
-from torchkiln.errors import ToolFailed
 from torchkiln.image.plan import BuildPlan
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system.errors import ToolFailed
 
 # What a package grows to, over the size of its archive.
 _PACKED, _UNPACKED = 1.3, 2.5

@@ -6,7 +6,7 @@ import tarfile
 from dataclasses import replace
 from pathlib import Path
 
-from torchkiln.errors import InputError, UsageError, suggest
+from torchkiln.catalog.platforms import PLATFORMS, own_platform
 from torchkiln.image.formats import sif
 from torchkiln.image.history import kept_builds, note_current, split_name
 from torchkiln.image.manifest import MANIFEST_FILE, SHARE
@@ -16,10 +16,10 @@ from torchkiln.image.outputs.image import Image
 from torchkiln.image.outputs.oci import OciArchive
 from torchkiln.image.outputs.sif import SifImage
 from torchkiln.image.outputs.sqsh import SqshImage, is_squashfs
-from torchkiln.platforms import PLATFORMS, own_platform
-from torchkiln.project import Project
-from torchkiln.settings import FILE_NAME
-from torchkiln.sites import find_site, target_platform
+from torchkiln.project.model import Project
+from torchkiln.project.settings import FILE_NAME
+from torchkiln.project.sites import find_site, target_platform
+from torchkiln.system.errors import InputError, UsageError, suggest
 
 OUTPUTS: dict[str, type[Image]] = {
     output.kind: output for output in (SifImage, SqshImage, OciArchive, DockerImage, PlainEnvironment)

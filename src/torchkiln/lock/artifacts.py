@@ -3,8 +3,6 @@
 from functools import partial
 from pathlib import Path
 
-from torchkiln.errors import InputError, Unavailable
-from torchkiln.files import fingerprint
 from torchkiln.lock.model import PIP_FILE, RECORD_FILE, Lock, LockedFile, PipPackage
 from torchkiln.lock.solve.other_indexes import real_address
 from torchkiln.lock.torch.sources import TITLES, index_address
@@ -13,9 +11,11 @@ from torchkiln.net.downloads import Artifact, fetch
 from torchkiln.net.index import page_links, project_links
 from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.net.urls import redact
-from torchkiln.project import Project
-from torchkiln.source_folders import copy_sources, source_digest
-from torchkiln.text import Origin
+from torchkiln.project.model import Project
+from torchkiln.system.errors import InputError, Unavailable
+from torchkiln.system.files import fingerprint
+from torchkiln.system.source_folders import copy_sources, source_digest
+from torchkiln.system.text import Origin
 
 
 def pip_artifact(project: Project, lock: Lock, package: PipPackage) -> Artifact:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from torchkiln.errors import KilnError, Unsatisfiable
-from torchkiln.flavors import Flavor
+from torchkiln.catalog.flavors import Flavor
 from torchkiln.lock.auto.flavor import has_modern_code, is_on_pypi
 from torchkiln.lock.model import Lock
 from torchkiln.lock.plan import LockPlan
@@ -15,11 +14,12 @@ from torchkiln.lock.refresh import NoSource, new_lock
 from torchkiln.lock.remedy import with_remedy
 from torchkiln.lock.torch.advice import fits
 from torchkiln.lock.torch.preferences import with_pin, with_preferences
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.spec.discovery import is_starter
 from torchkiln.spec.install_lines import with_install_hints
 from torchkiln.spec.model import Pin, Spec
-from torchkiln.text import Origin
+from torchkiln.system.errors import KilnError, Unsatisfiable
+from torchkiln.system.text import Origin
 
 _MOST_OTHER_FLAVORS = 3
 

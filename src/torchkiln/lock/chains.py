@@ -10,13 +10,13 @@ from email import message_from_bytes
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from torchkiln.cache import Bucket
-from torchkiln.errors import NotLocked, Unavailable
 from torchkiln.lock.model import Lock, PipPackage
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.spec.model import CondaItem, PipItem, Spec, applies
 from torchkiln.spec.rules import RENAMED
-from torchkiln.text import Origin
+from torchkiln.system.cache import Bucket
+from torchkiln.system.errors import NotLocked, Unavailable
+from torchkiln.system.text import Origin
 
 
 @dataclass(frozen=True)

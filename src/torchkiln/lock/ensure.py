@@ -6,19 +6,19 @@ from dataclasses import replace
 from functools import partial
 from math import inf
 
-from torchkiln.assets import STARTER
-from torchkiln.errors import StaleLock
-from torchkiln.files import write_atomic
-from torchkiln.limits import usable_memory
+from torchkiln.catalog.platforms import host_platform
 from torchkiln.lock import store
 from torchkiln.lock.model import Lock, changes
 from torchkiln.lock.plan import LockPlan
-from torchkiln.platforms import host_platform
-from torchkiln.process import in_parallel
-from torchkiln.project import Project
-from torchkiln.request import naming_options
+from torchkiln.project.model import Project
+from torchkiln.project.request import naming_options
 from torchkiln.spec.discovery import STARTER_SPEC, starter_place
-from torchkiln.text import brief
+from torchkiln.system.assets import STARTER
+from torchkiln.system.errors import StaleLock
+from torchkiln.system.files import write_atomic
+from torchkiln.system.limits import usable_memory
+from torchkiln.system.tasks import in_parallel
+from torchkiln.system.text import brief
 
 _MOST_SOLVERS, _BYTES_PER_SOLVER = 3, 600 << 20
 

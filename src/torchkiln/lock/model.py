@@ -9,12 +9,12 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 from pydantic import Field
 
+from torchkiln.catalog.flavors import CONDA_NAMES, Variant
+from torchkiln.catalog.platforms import DEFAULT_PLATFORM, Platform, find_platform
 from torchkiln.conda.lockfile import CondaPackage
-from torchkiln.errors import NotLocked
-from torchkiln.flavors import CONDA_NAMES, Variant
-from torchkiln.platforms import DEFAULT_PLATFORM, Platform, find_platform
-from torchkiln.records import Model, Record
 from torchkiln.spec.rules import pypi_name
+from torchkiln.system.errors import NotLocked
+from torchkiln.system.records import Model, Record
 
 RECORD_FILE = "lock.json"
 CONDA_FILE = "conda-lock.yml"

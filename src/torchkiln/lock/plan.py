@@ -8,23 +8,23 @@ from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 
-from torchkiln.assets import STARTER
-from torchkiln.errors import InputError, NewerFormat
-from torchkiln.files import fingerprint
-from torchkiln.flavors import CONDA_NAMES, CORE, Flavor, find_flavor
+from torchkiln.catalog.flavors import CONDA_NAMES, CORE, Flavor, find_flavor
+from torchkiln.catalog.platforms import PLATFORMS, Platform, find_platform
 from torchkiln.lock import store
 from torchkiln.lock.model import RECORD_FILE, Lock, LockRecord, SpecChoice
 from torchkiln.lock.validation import check_named_packages
 from torchkiln.net.urls import refuse_secret_query, stored_form
-from torchkiln.platforms import PLATFORMS, Platform, find_platform
-from torchkiln.project import Project
-from torchkiln.records import read_record
-from torchkiln.request import LockRequest, one_of
-from torchkiln.settings import SOURCES
+from torchkiln.project.model import Project
+from torchkiln.project.request import LockRequest, one_of
+from torchkiln.project.settings import SOURCES
 from torchkiln.spec.discovery import STARTER_SPEC, find_spec, is_starter, starter_place
 from torchkiln.spec.loader import load_spec
 from torchkiln.spec.model import Address, PipItem, Spec
 from torchkiln.spec.neighbours import MANIFESTS
+from torchkiln.system.assets import STARTER
+from torchkiln.system.errors import InputError, NewerFormat
+from torchkiln.system.files import fingerprint
+from torchkiln.system.records import read_record
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from torchkiln.catalog.flavors import COMPANIONS, CONDA_NAMES, CORE
+from torchkiln.catalog.platforms import DEFAULT_PLATFORM
+from torchkiln.catalog.target import PYTHONS, Target
 from torchkiln.conda.channels import Channels
 from torchkiln.conda.install import limit_threads
 from torchkiln.conda.lockfile import parse_conda_lock
-from torchkiln.errors import KilnError, Unavailable, Unsatisfiable
-from torchkiln.flavors import COMPANIONS, CONDA_NAMES, CORE
 from torchkiln.lock import store
 from torchkiln.lock.model import CONDA_FILE, Lock, LockRecord, PipPackage
 from torchkiln.lock.plan import LockPlan
@@ -29,15 +30,14 @@ from torchkiln.lock.torch.preferences import as_of_day
 from torchkiln.lock.torch.selection import select_source
 from torchkiln.lock.torch.sources import TITLES
 from torchkiln.net.urls import redact
-from torchkiln.platforms import DEFAULT_PLATFORM
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.spec.model import CondaItem, Spec, summarize
 from torchkiln.spec.neighbours import behind_the_spec
 from torchkiln.spec.pip_syntax import wheel_identity
 from torchkiln.spec.rewrite import drop_site_tags
 from torchkiln.spec.rules import matches
-from torchkiln.target import PYTHONS, Target
-from torchkiln.text import brief
+from torchkiln.system.errors import KilnError, Unavailable, Unsatisfiable
+from torchkiln.system.text import brief
 
 
 class NoSource(KilnError):

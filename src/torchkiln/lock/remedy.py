@@ -7,13 +7,13 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from torchkiln.errors import KilnError, Unsatisfiable
-from torchkiln.flavors import CONDA_NAMES
+from torchkiln.catalog.flavors import CONDA_NAMES
 from torchkiln.lock.plan import LockPlan
 from torchkiln.lock.refresh import new_lock
-from torchkiln.project import Project
-from torchkiln.reporter import Reporter
+from torchkiln.project.model import Project
 from torchkiln.spec.model import Spec
+from torchkiln.system.errors import KilnError, Unsatisfiable
+from torchkiln.system.reporter import Reporter
 
 _MOST_TRIALS = 5
 

@@ -2,16 +2,16 @@
 
 import yaml
 
-from torchkiln.assets import CONTAINERS
 from torchkiln.conda.channels import Channels, virtual_packages
 from torchkiln.conda.first_use import GLIBC, own_spec
-from torchkiln.files import write_atomic
 from torchkiln.lock.model import CONDA_FILE
 from torchkiln.lock.solve.conda_problem import CondaProblem
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.spec.model import Address
 from torchkiln.spec.rewrite import COMMUNITY
-from torchkiln.text import Origin
+from torchkiln.system.assets import CONTAINERS
+from torchkiln.system.files import write_atomic
+from torchkiln.system.text import Origin
 
 
 def refresh_pins(project: Project) -> None:

@@ -3,14 +3,14 @@
 import re
 from pathlib import Path
 
+from torchkiln.catalog.platforms import PLATFORMS
 from torchkiln.conda.lockfile import parse_conda_lock
-from torchkiln.errors import InputError, NewerFormat
-from torchkiln.files import remove_tree, write_atomic
 from torchkiln.lock.model import CONDA_FILE, PIP_FILE, RECORD_FILE, Lock, LockRecord, PipPackage
 from torchkiln.lock.validation import REMEDY, check_torch, check_whole, seals_of
-from torchkiln.platforms import PLATFORMS
-from torchkiln.records import parse_record
-from torchkiln.text import Origin, read_text
+from torchkiln.system.errors import InputError, NewerFormat
+from torchkiln.system.files import remove_tree, write_atomic
+from torchkiln.system.records import parse_record
+from torchkiln.system.text import Origin, read_text
 
 FILES = (CONDA_FILE, PIP_FILE, RECORD_FILE)
 

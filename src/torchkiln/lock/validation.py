@@ -4,9 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from packaging.version import InvalidVersion, Version
 
-from torchkiln.errors import InputError
-from torchkiln.files import fingerprint
-from torchkiln.flavors import (
+from torchkiln.catalog.flavors import (
     COMPANIONS,
     CONDA_NAMES,
     CORE,
@@ -15,11 +13,13 @@ from torchkiln.flavors import (
     find_flavor,
     fits_pypi_variant,
 )
+from torchkiln.catalog.platforms import DEFAULT_PLATFORM, PLATFORMS
 from torchkiln.lock.model import CONDA_FILE, PIP_FILE, RECORD_FILE, Lock
-from torchkiln.platforms import DEFAULT_PLATFORM, PLATFORMS
 from torchkiln.spec.rewrite import variant_in
 from torchkiln.spec.rules import OPENCV, matches
-from torchkiln.text import Origin
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import fingerprint
+from torchkiln.system.text import Origin
 
 REMEDY = "restore it, or lock again with --upgrade; to change a package, edit the spec"
 

@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchkiln.errors import InputError, ToolFailed, Unavailable
-from torchkiln.waiting import waiting_for
+from torchkiln.system.errors import InputError, ToolFailed, Unavailable
+from torchkiln.system.waiting import waiting_for
 
 if TYPE_CHECKING:
     from docker import DockerClient

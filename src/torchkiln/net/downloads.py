@@ -8,13 +8,13 @@ from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from tempfile import mkdtemp
 
-from torchkiln.cache import Bucket, Cache
-from torchkiln.errors import InputError, Unavailable
-from torchkiln.files import sha256_file
 from torchkiln.net.http import Http
 from torchkiln.net.transfer import transfer
-from torchkiln.process import in_parallel
-from torchkiln.reporter import Bar
+from torchkiln.system.cache import Bucket, Cache
+from torchkiln.system.errors import InputError, Unavailable
+from torchkiln.system.files import sha256_file
+from torchkiln.system.reporter import Bar
+from torchkiln.system.tasks import in_parallel
 
 CONNECTIONS = 6
 _ATTEMPTS = 3

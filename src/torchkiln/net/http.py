@@ -16,10 +16,10 @@ from urllib3 import BaseHTTPResponse
 from urllib3.util import Retry
 
 from torchkiln import __version__
-from torchkiln.errors import Unavailable
 from torchkiln.net.mirrors import MIRROR_HINT, Mirrors
 from torchkiln.net.urls import expand, redact, server_part, stored_form
-from torchkiln.waiting import PATIENCE_SECONDS, log, waiting_for
+from torchkiln.system.errors import Unavailable
+from torchkiln.system.waiting import PATIENCE_SECONDS, log, waiting_for
 
 _BUSY = (429, 500, 502, 503, 504)
 _DEADLINE_SECONDS = 8

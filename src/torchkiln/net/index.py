@@ -10,9 +10,9 @@ from urllib.request import url2pathname
 from pypi_simple import ACCEPT_JSON_PREFERRED, ProjectPage, RepositoryPage, UnsupportedContentTypeError
 from requests import Response
 
-from torchkiln.errors import Unavailable
 from torchkiln.net.http import Http, no_answer
 from torchkiln.net.urls import file_name, redact
+from torchkiln.system.errors import Unavailable
 
 _PACKAGE_FILE = re.compile(r"\.(whl|zip|tgz|tar)\b")
 

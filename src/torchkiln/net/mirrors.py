@@ -15,9 +15,9 @@ from typing import Any
 import yaml
 from rattler import Channel
 
-from torchkiln.errors import InputError
 from torchkiln.net.urls import hide_value_of
-from torchkiln.text import parse_toml, read_text
+from torchkiln.system.errors import InputError
+from torchkiln.system.text import parse_toml, read_text
 
 MIRROR_HINT = (
     "name a mirror: TORCHKILN_TORCH_INDEX for PyTorch's index, PIP_INDEX_URL or pip.conf for PyPI, "

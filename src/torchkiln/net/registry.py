@@ -12,9 +12,9 @@ from urllib.parse import urlencode
 
 import requests
 
-from torchkiln.errors import InputError, Unavailable
+from torchkiln.catalog.platforms import Platform
 from torchkiln.net.http import Http
-from torchkiln.platforms import Platform
+from torchkiln.system.errors import InputError, Unavailable
 
 _REFERENCE = re.compile(
     r"(?:(?P<host>localhost(?::\d+)?|[\w-]+(?:\.[\w-]+)+(?::\d+)?|[\w-]+:\d+)/)?"

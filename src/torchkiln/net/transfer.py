@@ -5,13 +5,13 @@ from pathlib import Path
 
 from urllib3.exceptions import HTTPError
 
-from torchkiln.errors import Unavailable
-from torchkiln.files import CHUNK, read_chunks
 from torchkiln.net.http import Http, explain, no_answer
 from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.net.urls import redact
-from torchkiln.process import stop_if_asked
-from torchkiln.reporter import Bar
+from torchkiln.system.errors import Unavailable
+from torchkiln.system.files import CHUNK, read_chunks
+from torchkiln.system.reporter import Bar
+from torchkiln.system.tasks import stop_if_asked
 
 _CUTS_WITHOUT_PROGRESS = 3
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import parse_qs
 
-from torchkiln import process
-from torchkiln.cache import Bucket, Cache
-from torchkiln.errors import InputError, Unavailable
-from torchkiln.files import fingerprint, stays_inside
 from torchkiln.net.http import Http
 from torchkiln.net.urls import redact
-from torchkiln.text import read_text
+from torchkiln.system import process
+from torchkiln.system.cache import Bucket, Cache
+from torchkiln.system.errors import InputError, Unavailable
+from torchkiln.system.files import fingerprint, stays_inside
+from torchkiln.system.text import read_text
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 _USES_TORCH = re.compile(r"^\s*(import|from) torch\b|^requires *=[^\]]*[\"']torch\b", re.MULTILINE)

@@ -6,10 +6,10 @@ from urllib.parse import urlencode, urljoin
 
 import requests
 
-from torchkiln.errors import Unavailable
 from torchkiln.net.http import Http
 from torchkiln.net.registry import Reference, Registry
 from torchkiln.net.urls import server_part
+from torchkiln.system.errors import Unavailable
 
 _LOG_IN = "log in with `docker login`, `podman login` or `apptainer registry login`, as someone who may push there"
 _ATTEMPTS = 3

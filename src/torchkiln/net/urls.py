@@ -8,7 +8,7 @@ import os
 import re
 from urllib.parse import quote, unquote, urlsplit
 
-from torchkiln.errors import InputError
+from torchkiln.system.errors import InputError
 
 USER_PLACEHOLDER = "${TORCHKILN_USER}"
 """This stands in a lock for a user name that the spec writes out, since that name may itself be the token."""

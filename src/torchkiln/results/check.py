@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchkiln.errors import KilnError
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.results.measure import in_image
 from torchkiln.results.model import Diagnosis, Finding, Result
 from torchkiln.results.store import save_result
 from torchkiln.runtime.apptainer import CannotRun
 from torchkiln.runtime.container import ContainerSpec
+from torchkiln.system.errors import KilnError
 
 # An image is often built for another machine's GPU, so these leave it to be checked on the CPU.
 _UNFIT_FOR_THIS_HOST = ("wrong-vendor", "driver-too-old", "driver-broken", "arch-not-supported", "gpu-busy")

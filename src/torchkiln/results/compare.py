@@ -5,7 +5,6 @@ from pathlib import Path
 
 from torchkiln.image.store import store_path
 from torchkiln.lock.model import changes
-from torchkiln.records import Model, Record
 from torchkiln.results.drift import earlier_spread, machine_ratio
 from torchkiln.results.intervals import (
     CONFIDENCE,
@@ -19,6 +18,7 @@ from torchkiln.results.intervals import (
 )
 from torchkiln.results.matching import matched_ratio
 from torchkiln.results.model import Measurement, Result
+from torchkiln.system.records import Model, Record
 
 
 class Side(Model):

@@ -10,16 +10,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar
 
-from torchkiln import process
-from torchkiln.assets import BENCH
-from torchkiln.errors import DeviceError, InputError, ToolFailed
-from torchkiln.project import Project
-from torchkiln.records import Record, parse_record
+from torchkiln.project.model import Project
 from torchkiln.results.model import Diagnosis, Fit, Result
 from torchkiln.runtime.container import ContainerSpec
 from torchkiln.runtime.host import ArgvLauncher
 from torchkiln.runtime.launch import Launcher, launcher
 from torchkiln.runtime.mounts import Mount
+from torchkiln.system.assets import BENCH
+from torchkiln.system.errors import DeviceError, InputError, ToolFailed
+from torchkiln.system.records import Record, parse_record
+from torchkiln.system.tasks import in_parallel
 
 R = TypeVar("R", bound=Record)
 
@@ -67,7 +67,7 @@ def benchmark_in_turns(
         targets = [stack.enter_context(in_image(project, spec, our_bench=our_bench)) for spec in specs]
         arguments = ["--output=", *options, f"--take-turns={turns}"]
         with project.reporter.stage("Timing in turns"):
-            return process.in_parallel([partial(target._ask, Result, arguments) for target in targets])
+            return in_parallel([partial(target._ask, Result, arguments) for target in targets])
 
 
 @contextmanager

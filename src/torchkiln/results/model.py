@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AwareDatetime, Field, FiniteFloat, PositiveInt
 
 from torchkiln.image.manifest import TorchBuild
-from torchkiln.records import Model, Record
+from torchkiln.system.records import Model, Record
 
 Seconds = Annotated[float, Field(gt=1e-12, lt=1e9)]
 

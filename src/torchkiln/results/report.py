@@ -7,12 +7,12 @@ from pathlib import Path
 
 import jinja2
 
-from torchkiln.errors import InputError
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.results import charts, history
 from torchkiln.results.intervals import CONFIDENCE, estimate
 from torchkiln.results.model import Measurement, Result
 from torchkiln.results.store import output_folder
+from torchkiln.system.errors import InputError
 
 _SIGNATURE = b'<meta name="generator" content="torchkiln">'
 # Readers with any common kind of colour blindness can tell these apart, and more lines would not be legible.

@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from torchkiln.errors import InputError, suggest
-from torchkiln.files import RESULT_FILES, ignore_in_git, write_atomic
 from torchkiln.image.store import BUILD_NAME, build_names, current_path, local_name, open_image, reference, usual_kind
-from torchkiln.project import Project
-from torchkiln.records import read_record
+from torchkiln.project.model import Project
 from torchkiln.results.model import Result
+from torchkiln.system.errors import InputError, suggest
+from torchkiln.system.files import RESULT_FILES, ignore_in_git, write_atomic
+from torchkiln.system.records import read_record
 
 # Tells torchkiln-bench, run by hand from the project's folder, that it may save here.
 _MARKER = ".torchkiln"

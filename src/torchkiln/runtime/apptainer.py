@@ -9,16 +9,16 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchkiln import process
+from torchkiln.catalog.platforms import own_platform
 from torchkiln.conda.toolchain import tool, toolchain_prefix
-from torchkiln.errors import NO_NAMESPACES, Unavailable
 from torchkiln.image.outputs.image import Image
-from torchkiln.platforms import own_platform
-from torchkiln.project import Project
-from torchkiln.remembered import remembered, state_of
+from torchkiln.project.memo import memoize_on_disk, state_of
+from torchkiln.project.model import Project
 from torchkiln.runtime.container import ContainerSpec, gpu_vendor
 from torchkiln.runtime.host import ArgvLauncher
-from torchkiln.waiting import waiting_for
+from torchkiln.system import process
+from torchkiln.system.errors import NO_NAMESPACES, Unavailable
+from torchkiln.system.waiting import waiting_for
 
 GPU_FLAGS = {"nvidia": ["--nv"], "amd": ["--rocm"], "cpu": []}
 
@@ -102,11 +102,11 @@ def working_mode(project: Project, image: Image, *, offline: bool = False) -> Mo
         mode = _probe(project, image, offline)
         return str(mode.program), mode.options
 
-    program, options = remembered(project, _circumstances(project, image), probe)
+    program, options = memoize_on_disk(project, _probe_cache_key(project, image), probe)
     return Mode(Path(program), tuple(options))
 
 
-def _circumstances(project: Project, image: Image) -> list[object]:
+def _probe_cache_key(project: Project, image: Image) -> list[object]:
     """Return all that decides whether a runtime can start an image: the two themselves, the host and our rights."""
     own, prefix = Path("/proc/self"), toolchain_prefix(project)
     ours = [prefix / name for name in ("bin/apptainer", "bin", "lib", "libexec/apptainer/bin/starter")]

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import jinja2
 
-from torchkiln.errors import KilnError
-from torchkiln.platforms import find_platform
-from torchkiln.project import Project
+from torchkiln.catalog.platforms import find_platform
+from torchkiln.project.model import Project
 from torchkiln.runtime import apptainer
 from torchkiln.runtime.container import ContainerSpec, podman_program
 from torchkiln.runtime.mounts import PATH_VARIABLES, SYSTEM_FOLDERS, Deferred, filled_in
+from torchkiln.system.errors import KilnError
 
 _TEMPLATES = Path(__file__).with_name("templates")
 

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchkiln.errors import InputError
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.project.settings import BIND_FLAG, Entry
 from torchkiln.runtime.mounts import Deferred, Mount, filled_in
-from torchkiln.settings import BIND_FLAG, Entry
+from torchkiln.system.errors import InputError
 
 
 def asked_mounts(project: Project) -> Iterator[Mount]:

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from torchkiln.flavors import Variant
+from torchkiln.catalog.flavors import Variant
+from torchkiln.catalog.platforms import own_platform
 from torchkiln.image.manifest import PROJECT_VARIABLE
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.outputs.oci import OciArchive
 from torchkiln.image.outputs.sif import SifImage
-from torchkiln.platforms import own_platform
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.project.sites import Site
 from torchkiln.runtime.binds import asked_mounts
 from torchkiln.runtime.mounts import Mount, can_mount, link_targets, parse_bind, path_variables, without_inner_links
-from torchkiln.sites import Site
 
 MODELS_MARKER = ".torchkiln"
 """This file marks a Hugging Face cache that `download` has filled."""

@@ -15,13 +15,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from torchkiln.errors import DeviceError
 from torchkiln.net.docker_daemon import daemon
-from torchkiln.process import ProcessResult
-from torchkiln.project import Project
-from torchkiln.reporter import Reporter
+from torchkiln.project.model import Project
 from torchkiln.runtime.container import ContainerSpec, host_vendor
 from torchkiln.runtime.mounts import path_variables
+from torchkiln.system.errors import DeviceError
+from torchkiln.system.process import ProcessResult
+from torchkiln.system.reporter import Reporter
 
 # Docker says one of these when it lacks the means to pass a GPU on. nvidia-container-cli names other causes itself.
 _NO_GPU = (

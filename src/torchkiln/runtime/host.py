@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchkiln import process
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.runtime.container import ContainerSpec
+from torchkiln.system import process
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Protocol
 
-from torchkiln.process import ProcessResult
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.runtime.apptainer import refuse_another_cpu
 from torchkiln.runtime.container import ContainerSpec
+from torchkiln.system.process import ProcessResult
 
 
 class Launcher(Protocol):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.runtime import bash
 from torchkiln.runtime.container import ContainerSpec
 from torchkiln.runtime.host import ArgvLauncher

@@ -6,10 +6,10 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from rattler import MatchSpec, Version, VersionSpec
 from rattler.exceptions import InvalidMatchSpecError
 
-from torchkiln.errors import InputError
 from torchkiln.net.urls import file_name
 from torchkiln.spec.model import CondaItem
-from torchkiln.text import Origin
+from torchkiln.system.errors import InputError
+from torchkiln.system.text import Origin
 
 _NAME = re.compile(r"[a-z0-9_][a-z0-9_.-]*")
 _BUILD = re.compile(r"[\w.*+-]*")

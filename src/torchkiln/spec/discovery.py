@@ -4,15 +4,15 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from torchkiln.assets import STARTER
-from torchkiln.errors import InputError
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.spec.loader import load_spec
 from torchkiln.spec.neighbours import MANIFESTS
 from torchkiln.spec.readers.context import Source
 from torchkiln.spec.readers.pyproject_toml import declares_dependencies
 from torchkiln.spec.search import dependency_files, lists_packages
-from torchkiln.text import brief, read_text
+from torchkiln.system.assets import STARTER
+from torchkiln.system.errors import InputError
+from torchkiln.system.text import brief, read_text
 
 STARTER_SPEC = STARTER / "environment.yml"
 

@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.spec.rules import MODULES
-from torchkiln.text import Origin
+from torchkiln.system.text import Origin
 
 _MOST_FILES, _MOST_BYTES = 5000, 1 << 20
 _NO_CODE = re.compile(r"\..*|__pycache__|node_modules|site-packages")

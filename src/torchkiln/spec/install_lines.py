@@ -9,12 +9,12 @@ from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from torchkiln.errors import InputError
-from torchkiln.flavors import CORE, SERIES, release_day
-from torchkiln.project import Project
+from torchkiln.catalog.flavors import CORE, SERIES, release_day
+from torchkiln.project.model import Project
 from torchkiln.spec.model import Hint, Pin, Spec, python_pin
 from torchkiln.spec.rewrite import variant_in
-from torchkiln.text import Origin, read_text
+from torchkiln.system.errors import InputError
+from torchkiln.system.text import Origin, read_text
 
 _FILES = (
     "[Rr][Ee][Aa][Dd][Mm][Ee]*",

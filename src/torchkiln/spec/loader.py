@@ -6,12 +6,9 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from torchkiln.errors import InputError
-from torchkiln.files import fingerprint, sha256_file
+from torchkiln.catalog.platforms import DEFAULT_PLATFORM, Platform
 from torchkiln.net.urls import strip_credentials
-from torchkiln.platforms import DEFAULT_PLATFORM, Platform
-from torchkiln.settings import Entry
-from torchkiln.source_folders import source_digest
+from torchkiln.project.settings import Entry
 from torchkiln.spec.conda_syntax import parse_conda
 from torchkiln.spec.model import Document, PipItem, Spec
 from torchkiln.spec.neighbours import follow_locked_torch, read_neighbours
@@ -27,6 +24,9 @@ from torchkiln.spec.readers import (
 )
 from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.spec.rewrite import rewrite
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import fingerprint, sha256_file
+from torchkiln.system.source_folders import source_digest
 
 Reader = Callable[[ReadContext, Source], None]
 

@@ -11,8 +11,8 @@ from packaging.markers import Marker, UndefinedComparison, UndefinedEnvironmentN
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from torchkiln.platforms import DEFAULT_PLATFORM, Platform
-from torchkiln.text import Origin, brief
+from torchkiln.catalog.platforms import DEFAULT_PLATFORM, Platform
+from torchkiln.system.text import Origin, brief
 
 Action = Literal["read", "dropped", "rewrote", "moved", "added", "chose", "left out"]
 

@@ -6,7 +6,8 @@ from functools import partial
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from torchkiln.flavors import CORE
+from torchkiln.catalog.flavors import CORE
+from torchkiln.catalog.target import PYTHONS
 from torchkiln.spec.conda_syntax import is_within
 from torchkiln.spec.model import Document, Hint, LockedVersion, Pin, Spec, applies, python_pin
 from torchkiln.spec.readers import environment_yml, foreign_locks, pixi, pyproject_toml
@@ -14,8 +15,7 @@ from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.spec.readers.setup_files import declared_by_setup
 from torchkiln.spec.rewrite import variant_in
 from torchkiln.spec.rules import matches, pypi_name
-from torchkiln.target import PYTHONS
-from torchkiln.text import Origin, parse_toml
+from torchkiln.system.text import Origin, parse_toml
 
 MANIFESTS = {
     "pixi.lock": ("pixi.toml", "pyproject.toml"),

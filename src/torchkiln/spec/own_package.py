@@ -1,6 +1,6 @@
 """What is known of a package of the user's own, whose code stays where it is."""
 
-from torchkiln.records import Model
+from torchkiln.system.records import Model
 
 UNKNOWN_VERSION = "0"
 SCRIPT_GROUPS = ("console_scripts", "gui_scripts")

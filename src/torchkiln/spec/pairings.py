@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from torchkiln.flavors import Variant
+from torchkiln.catalog.flavors import Variant
 from torchkiln.spec.model import Pin, PipItem
 from torchkiln.spec.rules import PAIRINGS
 

@@ -8,10 +8,10 @@ from packaging.markers import InvalidMarker, Marker
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
-from torchkiln.errors import InputError
 from torchkiln.net.urls import file_name
 from torchkiln.spec.model import PipItem
-from torchkiln.text import Origin
+from torchkiln.system.errors import InputError
+from torchkiln.system.text import Origin
 
 ARCHIVES = (".whl", ".zip", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 

@@ -8,12 +8,11 @@ from urllib.parse import unquote, urlsplit
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from torchkiln.catalog.flavors import CORE, EXTENSIONS
 from torchkiln.conda.lockfile import ALIAS
-from torchkiln.errors import InputError
-from torchkiln.flavors import CORE, EXTENSIONS
 from torchkiln.net.mirrors import DEFAULT_CONDA_ALIAS, default_pip_index
 from torchkiln.net.urls import redact
-from torchkiln.settings import FILE_NAME
+from torchkiln.project.settings import FILE_NAME
 from torchkiln.spec.conda_syntax import pip_ranges
 from torchkiln.spec.model import (
     Action,
@@ -31,7 +30,8 @@ from torchkiln.spec.model import (
 from torchkiln.spec.pairings import torch_pins
 from torchkiln.spec.pip_syntax import wheel_identity
 from torchkiln.spec.rules import RENAMED, matches
-from torchkiln.text import Origin
+from torchkiln.system.errors import InputError
+from torchkiln.system.text import Origin
 
 COMMUNITY = "conda-forge"
 PIP_RUNS_LAST = "the pip section pins it too, and pip runs last"

@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchkiln.errors import InputError
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.spec.loader import load_spec
 from torchkiln.spec.neighbours import MANIFESTS
-from torchkiln.text import read_text
+from torchkiln.system.errors import InputError
+from torchkiln.system.text import read_text
 
 _DEEPEST, _MOST_ENTRIES = 3, 20_000
 # The earlier kind wins among the files of one folder.

@@ -8,18 +8,18 @@ from typing import TypeVar
 from torchkiln.cluster.compatibility import find_placement, image_problems, torch_problems
 from torchkiln.cluster.resources import parse_resources
 from torchkiln.cluster.script import JobPlan, Work
-from torchkiln.errors import InputError, UsageError
 from torchkiln.image.manifest import BENCH_ACROSS_NODES
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.store import build_names, default_image
-from torchkiln.project import Project
-from torchkiln.request import BenchRequest, DoctorRequest, as_flags, checked
+from torchkiln.project.model import Project
+from torchkiln.project.request import BenchRequest, DoctorRequest, as_flags, checked
+from torchkiln.project.sites import find_site
 from torchkiln.results.measure import benchmark_in_turns, in_image, under_python
 from torchkiln.results.model import Diagnosis, Finding, Result
 from torchkiln.results.store import mark_results_folder, output_folder
 from torchkiln.runtime.container import container_spec, host_vendor
 from torchkiln.runtime.mounts import Mount
-from torchkiln.sites import find_site
+from torchkiln.system.errors import InputError, UsageError
 from torchkiln.workflows.images import image_to_run
 from torchkiln.workflows.jobs import plan_job
 

@@ -7,11 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from torchkiln.assets import STARTER
 from torchkiln.cluster import compatibility
 from torchkiln.cluster.allocation import ResourceRequest, allocate, as_arguments
-from torchkiln.errors import KilnError, UsageError
-from torchkiln.files import BUILD_FILES, ignore_in_git
 from torchkiln.image import store
 from torchkiln.image.base.builtin import base_files
 from torchkiln.image.base.choice import BUILTIN, as_from_the_root, choose_base, remember_base
@@ -27,17 +24,20 @@ from torchkiln.lock.ensure import amend_lock, ensure_locks, require_fresh
 from torchkiln.lock.model import Lock
 from torchkiln.lock.plan import LockPlan
 from torchkiln.lock.store import with_fields
-from torchkiln.project import Project
-from torchkiln.request import BuildRequest, one_of, parse_assignments
+from torchkiln.project.model import Project
+from torchkiln.project.request import BuildRequest, one_of, parse_assignments
+from torchkiln.project.settings import COMPRESSIONS
+from torchkiln.project.sites import Site
 from torchkiln.results.check import Check, check_image
 from torchkiln.results.store import mark_results_folder
 from torchkiln.runtime.binds import asked_mounts, without_missing_binds
 from torchkiln.runtime.container import container_spec
-from torchkiln.settings import COMPRESSIONS
-from torchkiln.sites import Site
 from torchkiln.spec.imports import Import, third_party_imports
 from torchkiln.spec.model import Spec
 from torchkiln.spec.own_package import UNKNOWN_VERSION
+from torchkiln.system.assets import STARTER
+from torchkiln.system.errors import KilnError, UsageError
+from torchkiln.system.files import BUILD_FILES, ignore_in_git
 from torchkiln.workflows.gpu_targets import asked_targets, choose_targets
 from torchkiln.workflows.lock import plan_locks
 from torchkiln.workflows.wrap import update_wrappers

@@ -7,14 +7,14 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchkiln.cache import Bucket
-from torchkiln.claims import abandoned_scratch
 from torchkiln.cluster.jobs import unfinished_jobs
 from torchkiln.conda.toolchain import toolchain_prefix
-from torchkiln.errors import KilnError, ToolFailed
-from torchkiln.files import disk_usage, remove_tree
 from torchkiln.image.store import OUTPUTS, current_path
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system.cache import Bucket
+from torchkiln.system.claims import abandoned_scratch
+from torchkiln.system.errors import KilnError, ToolFailed
+from torchkiln.system.files import disk_usage, remove_tree
 
 _STORED_BUILD = re.compile(rf"(.+)-[0-9a-f]{{12}}\.({'|'.join(OUTPUTS)})(?:\.tar)?")
 

@@ -4,14 +4,14 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from torchkiln.errors import InputError, KilnError, suggest
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.sbom import SBOM_FILE
 from torchkiln.image.store import BUILD_NAME, build_names, find_image, local_name
 from torchkiln.lock import store
 from torchkiln.lock.model import Lock
-from torchkiln.project import Project
-from torchkiln.records import Model, Record
+from torchkiln.project.model import Project
+from torchkiln.system.errors import InputError, KilnError, suggest
+from torchkiln.system.records import Model, Record
 
 
 class PackageDifference(Model):

@@ -2,12 +2,12 @@
 
 import os
 
+from torchkiln.catalog.flavors import Variant
+from torchkiln.catalog.gpu_architectures import PTX, can_compile, default_targets, in_order, parse_targets, runs_on
 from torchkiln.cluster.compatibility import Placement
-from torchkiln.errors import InputError
-from torchkiln.flavors import Variant
-from torchkiln.gpu_architectures import PTX, can_compile, default_targets, in_order, parse_targets, runs_on
 from torchkiln.lock.model import Lock
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system.errors import InputError
 
 AUTO = "auto"
 """As the value of --gpu-arch, this forgets an earlier choice."""

@@ -3,9 +3,9 @@
 from torchkiln.image.freshness import warn_if_stale
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.store import find_image
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.project.sites import find_site
 from torchkiln.runtime.container import ContainerSpec, container_spec
-from torchkiln.sites import find_site
 
 
 def image_to_run(project: Project, argument: str, site: str | None = None) -> Image:

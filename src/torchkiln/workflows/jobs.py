@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from torchkiln.catalog.platforms import own_platform
 from torchkiln.cluster import allocation, slurm
 from torchkiln.cluster.allocation import Allocation, ResourceRequest, as_arguments
 from torchkiln.cluster.arrays import format_indices
@@ -21,17 +22,16 @@ from torchkiln.cluster.resources import parse_job_resources, parse_resources
 from torchkiln.cluster.script import JobPlan, Work
 from torchkiln.cluster.sinfo import draft_profile
 from torchkiln.cluster.snapshot import Snapshot, take_snapshot
-from torchkiln.errors import InputError, KilnError, Unavailable, UsageError
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.project import working_copy
 from torchkiln.image.store import resolve_store_path
-from torchkiln.platforms import own_platform
-from torchkiln.project import Project
-from torchkiln.request import AllocationRequest, JobRequest, checked
+from torchkiln.project.model import Project
+from torchkiln.project.request import AllocationRequest, JobRequest, checked
+from torchkiln.project.sites import Site, find_site
 from torchkiln.runtime import bash
 from torchkiln.runtime.container import MODELS_MARKER, ContainerSpec, container_spec, gpu_vendor, startable
 from torchkiln.runtime.mounts import expand
-from torchkiln.sites import Site, find_site
+from torchkiln.system.errors import InputError, KilnError, Unavailable, UsageError
 from torchkiln.workflows.images import image_to_run
 
 

@@ -2,19 +2,19 @@
 
 from dataclasses import replace
 
-from torchkiln.assets import STARTER
+from torchkiln.catalog.platforms import find_platform
 from torchkiln.cluster.compatibility import find_placement
-from torchkiln.errors import NotLocked, UsageError
 from torchkiln.lock import store
 from torchkiln.lock.plan import LockPlan, plan_lock, platform_of
 from torchkiln.lock.torch.advice import conflict_error
-from torchkiln.platforms import find_platform
-from torchkiln.project import Project
-from torchkiln.request import LockRequest
-from torchkiln.sites import find_site, target_platform
+from torchkiln.project.model import Project
+from torchkiln.project.request import LockRequest
+from torchkiln.project.sites import find_site, target_platform
 from torchkiln.spec.imports import third_party_imports
 from torchkiln.spec.install_lines import read_install_hints
-from torchkiln.text import brief
+from torchkiln.system.assets import STARTER
+from torchkiln.system.errors import NotLocked, UsageError
+from torchkiln.system.text import brief
 
 
 def plan_locks(project: Project, request: LockRequest, *, frozen: bool = False) -> list[LockPlan]:

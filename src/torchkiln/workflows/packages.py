@@ -5,20 +5,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchkiln.errors import InputError
-from torchkiln.files import write_atomic
 from torchkiln.lock import store
 from torchkiln.lock.ensure import save_lock, solve_locks
 from torchkiln.lock.model import changes
 from torchkiln.lock.plan import LockPlan, platform_of, spec_path
-from torchkiln.project import Project
-from torchkiln.reporter import Reporter
-from torchkiln.request import LockRequest
-from torchkiln.settings import FILE_NAME, conda_setting
+from torchkiln.project.model import Project
+from torchkiln.project.request import LockRequest
+from torchkiln.project.settings import FILE_NAME, conda_setting
 from torchkiln.spec.discovery import PACKAGE_FILES
 from torchkiln.spec.editing.editor import SpecEditor
 from torchkiln.spec.loader import load_spec
-from torchkiln.text import as_if_written, read_text
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import write_atomic
+from torchkiln.system.reporter import Reporter
+from torchkiln.system.text import as_if_written, read_text
 from torchkiln.workflows.lock import plan_locks
 
 

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from torchkiln import process
-from torchkiln.errors import InputError
-from torchkiln.files import read_chunks
 from torchkiln.image.formats.file import File
 from torchkiln.image.formats.oci_archive import REGULAR_FILE, Blob, OciImage, read_archive
 from torchkiln.image.outputs.image import Image
 from torchkiln.net.registry import Reference
 from torchkiln.net.upload import Uploader
-from torchkiln.project import Project
-from torchkiln.reporter import Bar
+from torchkiln.project.model import Project
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import read_chunks
+from torchkiln.system.reporter import Bar
+from torchkiln.system.tasks import in_parallel, stop_if_asked
 
 _CONNECTIONS = 4
 
@@ -38,13 +38,13 @@ def push_image(project: Project, image: Image, destination: str, *, dry_run: boo
     with project.reporter.stage(f"Asking {reference.host} what it has"):
         # The first request logs in for the others.
         there = [uploader.has_blob(blobs[0].digest)]
-        there += process.in_parallel([partial(uploader.has_blob, blob.digest) for blob in blobs[1:]], _CONNECTIONS)
+        there += in_parallel([partial(uploader.has_blob, blob.digest) for blob in blobs[1:]], _CONNECTIONS)
     missing = [blob for blob, is_there in zip(blobs, there, strict=True) if not is_there]
     sent = sum(blob.file.size for blob in missing)
     if not dry_run:
         with project.reporter.stage("Uploading", sent, in_bytes=True) as bar:
             calls = [partial(uploader.send_blob, b.digest, b.file.size, partial(_counted, b, bar)) for b in missing]
-            process.in_parallel(calls, _CONNECTIONS)
+            in_parallel(calls, _CONNECTIONS)
         uploader.send_manifest(contents.manifest.descriptor["mediaType"], contents.manifest.file.read())
     name = f"{'oras://' if image.kind == 'sif' else ''}{reference}{'' if reference.tag else ':latest'}"
     return Pushed(name, contents.manifest.digest, sum(blob.file.size for blob in blobs), sent)
@@ -67,6 +67,6 @@ def _contents(project: Project, image: Image) -> OciImage:
 
 def _counted(blob: Blob, bar: Bar) -> Iterator[bytes]:
     for chunk in blob.file.chunks():
-        process.stop_if_asked()
+        stop_if_asked()
         yield chunk
         bar.advance(len(chunk))

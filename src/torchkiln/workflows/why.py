@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from torchkiln.errors import InputError, KilnError, suggest
 from torchkiln.lock.chains import Chain, chains_to
 from torchkiln.lock.model import Lock
 from torchkiln.lock.plan import plan_lock
 from torchkiln.lock.store import lock_names
-from torchkiln.project import Project
-from torchkiln.reporter import Reporter
-from torchkiln.request import LockRequest
-from torchkiln.sites import find_site, target_platform
+from torchkiln.project.model import Project
+from torchkiln.project.request import LockRequest
+from torchkiln.project.sites import find_site, target_platform
+from torchkiln.system.errors import InputError, KilnError, suggest
+from torchkiln.system.reporter import Reporter
 
 
 @dataclass(frozen=True)

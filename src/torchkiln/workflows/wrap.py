@@ -5,15 +5,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchkiln.cluster import slurm
-from torchkiln.errors import InputError, KilnError
-from torchkiln.files import ignore_in_git, write_atomic
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.store import current_path
-from torchkiln.project import Project
-from torchkiln.records import Record, read_record
+from torchkiln.project.model import Project
 from torchkiln.runtime import bash
 from torchkiln.runtime.container import ContainerSpec
 from torchkiln.runtime.mounts import Mount
+from torchkiln.system.errors import InputError, KilnError
+from torchkiln.system.files import ignore_in_git, write_atomic
+from torchkiln.system.records import Record, read_record
 
 _LAUNCHER = "torchkiln-launch"
 _HEADING = "#!/bin/sh\n# A wrapper that torchkiln wrote.\n"

@@ -4,9 +4,9 @@ from rich import filesize
 
 from torchkiln.cli.command import Trait, command
 from torchkiln.cli.terminal import show, show_json, show_result
-from torchkiln.errors import DeviceError, UsageError
-from torchkiln.project import Project
-from torchkiln.request import BenchRequest, DoctorRequest, as_flags
+from torchkiln.project.model import Project
+from torchkiln.project.request import BenchRequest, DoctorRequest, as_flags
+from torchkiln.system.errors import DeviceError, UsageError
 
 
 @command(

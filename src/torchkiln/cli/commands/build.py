@@ -4,9 +4,9 @@ import sys
 
 from torchkiln.cli.command import Trait, command
 from torchkiln.cli.terminal import program_name, show_json, show_result
-from torchkiln.errors import DeviceError
-from torchkiln.project import Project
-from torchkiln.request import BuildRequest
+from torchkiln.project.model import Project
+from torchkiln.project.request import BuildRequest
+from torchkiln.system.errors import DeviceError
 
 
 @command(traits=Trait.STARTS_A_CONTAINER | Trait.MAY_START_A_PROJECT)

@@ -4,7 +4,7 @@ from rich import filesize
 
 from torchkiln.cli.command import command
 from torchkiln.cli.terminal import show_result, show_table
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 
 
 @command(builds="Only the old builds.", caches="Only the caches.")

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from torchkiln.cli.command import command
 from torchkiln.cli.terminal import show_result
-from torchkiln.errors import InputError, Mismatch
-from torchkiln.project import Project
-from torchkiln.reporter import Reporter
-from torchkiln.request import one_of
+from torchkiln.project.model import Project
+from torchkiln.project.request import one_of
+from torchkiln.system.errors import InputError, Mismatch
+from torchkiln.system.reporter import Reporter
 
 
 @command(
@@ -55,9 +55,9 @@ def report(project: Project, output: str = "", json: bool = False, dry_run: bool
 
     torchkiln report --output report.html
     """
-    from torchkiln.files import write_atomic
     from torchkiln.results.report import render_report, report_path
     from torchkiln.results.store import all_results
+    from torchkiln.system.files import write_atomic
 
     path = report_path(project, output)
     results, skipped = all_results(project)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from torchkiln.cli.command import Trait, command
 from torchkiln.cli.terminal import show_json, show_result
-from torchkiln.errors import InputError, UsageError
-from torchkiln.project import Project
-from torchkiln.request import LockRequest, one_of, parse_assignments
+from torchkiln.project.model import Project
+from torchkiln.project.request import LockRequest, one_of, parse_assignments
+from torchkiln.system.errors import InputError, UsageError
 
 _SPYTHON = "spython's definitions often behave unlike the Dockerfile, and its `rm -rf /tmp/*` deletes your own files"
 
@@ -42,7 +42,7 @@ def convert(
     torchkiln convert Dockerfile --output image.def
     """
     from torchkiln.dockerfile import convert as engines
-    from torchkiln.files import write_atomic
+    from torchkiln.system.files import write_atomic
 
     path = project.cwd / dockerfile
     path = path / "Dockerfile" if path.is_dir() else path
@@ -100,9 +100,9 @@ def export(
 
     torchkiln export --flavor cu121
     """
-    from torchkiln.files import BUILD_FILES, ignore_in_git
     from torchkiln.image.outputs.export import export_recipes
     from torchkiln.lock.ensure import ensure_locks, require_fresh
+    from torchkiln.system.files import BUILD_FILES, ignore_in_git
     from torchkiln.workflows.lock import plan_locks
 
     plans = plan_locks(project, request, frozen=locked)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torchkiln.cli.command import Trait, command
 from torchkiln.cli.terminal import show, show_json, show_result
-from torchkiln.errors import UsageError
-from torchkiln.project import Project
-from torchkiln.request import checked
+from torchkiln.project.model import Project
+from torchkiln.project.request import checked
+from torchkiln.system.errors import UsageError
 
 
 @command(
@@ -20,11 +20,11 @@ def init(project: Project, site: str = "", json: bool = False, dry_run: bool = F
     """
     from torchkiln.cluster import slurm
     from torchkiln.cluster.sinfo import as_toml, draft_profile, with_configuration
-    from torchkiln.files import write_atomic
     from torchkiln.lock.ensure import copy_starter
-    from torchkiln.settings import FILE_NAME
-    from torchkiln.sites import find_site, load_sites
+    from torchkiln.project.settings import FILE_NAME
+    from torchkiln.project.sites import find_site, load_sites
     from torchkiln.spec.discovery import find_spec, starter_place
+    from torchkiln.system.files import write_atomic
 
     name = checked("--site", site.lower(), r"[\w.-]*", "use letters, digits, dots and dashes")
     known = load_sites(project)

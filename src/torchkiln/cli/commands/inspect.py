@@ -2,8 +2,8 @@
 
 from torchkiln.cli.command import command
 from torchkiln.cli.terminal import show_json, show_result
-from torchkiln.errors import InputError, Mismatch
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system.errors import InputError, Mismatch
 
 _MOST_SHOWN = 50
 

@@ -2,8 +2,8 @@
 
 from torchkiln.cli.command import Trait, command
 from torchkiln.cli.terminal import show_json, show_result
-from torchkiln.project import Project
-from torchkiln.request import LockRequest
+from torchkiln.project.model import Project
+from torchkiln.project.request import LockRequest
 
 
 @command(all="Include the old CUDA flavors and each ROCm variant.")
@@ -14,9 +14,9 @@ def flavors(
 
     torchkiln flavors --site lumi
     """
+    from torchkiln.catalog.flavors import FLAVORS, MAIN_FLAVORS, flavors_for
     from torchkiln.cli.views import listings
     from torchkiln.cluster.compatibility import best_flavors, find_placement, flavor_incompatibility
-    from torchkiln.flavors import FLAVORS, MAIN_FLAVORS, flavors_for
 
     place = find_placement(project, site, gpu_type, platform)
     known = flavors_for(place.platform)

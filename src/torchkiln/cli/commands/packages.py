@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from torchkiln.cli.command import command
 from torchkiln.cli.terminal import show_json, show_result
-from torchkiln.errors import UsageError
-from torchkiln.project import Project
-from torchkiln.text import brief
+from torchkiln.project.model import Project
+from torchkiln.system.errors import UsageError
+from torchkiln.system.text import brief
 
 if TYPE_CHECKING:
     from torchkiln.workflows.packages import PackageEdit
@@ -97,7 +97,7 @@ def diff(project: Project, a: str, b: str, json: bool = False) -> None:
 
 
 def _show_edit(project: Project, edit: "PackageEdit", json: bool, dry_run: bool) -> None:
-    from torchkiln.flavors import FLAVORS
+    from torchkiln.catalog.flavors import FLAVORS
 
     locks = [{"name": name, "changes": changes} for name, changes in edit.locks.items()]
     facts = {"edits": edit.edits, "files": list(map(project.label, edit.files)), "locks": locks, "dry_run": dry_run}

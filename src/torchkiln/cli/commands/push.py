@@ -6,7 +6,7 @@ from rich import filesize
 
 from torchkiln.cli.command import command
 from torchkiln.cli.terminal import show_result
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 
 
 @command("image", "reference", reference="Where it goes, as in ghcr.io/lab/project:1.")

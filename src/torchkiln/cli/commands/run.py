@@ -4,12 +4,12 @@ import shlex
 import sys
 from contextlib import nullcontext
 
-from torchkiln import process
 from torchkiln.cli.command import Trait, command, passthrough_args
 from torchkiln.cli.terminal import show, show_result
-from torchkiln.errors import UsageError
-from torchkiln.project import Project
-from torchkiln.request import AllocationRequest
+from torchkiln.project.model import Project
+from torchkiln.project.request import AllocationRequest
+from torchkiln.system import process
+from torchkiln.system.errors import UsageError
 
 
 @command(traits=Trait.STARTS_A_CONTAINER)

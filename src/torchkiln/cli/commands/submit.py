@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from torchkiln.cli.command import Trait, command, passthrough_args
-from torchkiln.errors import UsageError
-from torchkiln.project import Project
-from torchkiln.request import JobRequest
+from torchkiln.project.model import Project
+from torchkiln.project.request import JobRequest
+from torchkiln.system.errors import UsageError
 
 
 @command(traits=Trait.STARTS_A_CONTAINER)

@@ -6,7 +6,7 @@ import sys
 
 from torchkiln.cli.terminal import show, show_json, show_table
 from torchkiln.results.compare import Comparison, Side
-from torchkiln.text import brief
+from torchkiln.system.text import brief
 
 
 def _table(comparison: Comparison) -> None:

@@ -11,8 +11,8 @@ from torchkiln.cluster.cost import cost_of
 from torchkiln.cluster.logs import LogReader, follow
 from torchkiln.cluster.script import JobPlan
 from torchkiln.cluster.slurm import Tasks
-from torchkiln.files import LOG_FILES, ignore_in_git
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system.files import LOG_FILES, ignore_in_git
 
 _REMEDIES = {
     "TIMEOUT": "ask for more with --time, or let it go on with --requeue",

@@ -5,11 +5,11 @@ from typing import Any
 
 from rich import filesize
 
+from torchkiln.catalog.flavors import Flavor
 from torchkiln.cli.terminal import show, show_fields, show_table
-from torchkiln.flavors import Flavor
 from torchkiln.image.manifest import Manifest
 from torchkiln.lock.store import has_lock
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.results.model import Finding, Measurement, Result
 
 

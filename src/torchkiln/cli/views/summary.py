@@ -8,7 +8,7 @@ from rich import filesize
 from torchkiln.cli.terminal import program_name, show, show_fields
 from torchkiln.cli.views import listings
 from torchkiln.image.store import reference
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.runtime.apptainer import GPU_FLAGS, site_runtimes
 from torchkiln.workflows.build import BuildResult
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import yaml
 
+from torchkiln.catalog.platforms import Platform
 from torchkiln.conda.first_use import own_lock, own_spec
 from torchkiln.conda.lockfile import CondaPackage, dependency_closure, parse_conda_lock
-from torchkiln.files import overwrite, remove_tree
 from torchkiln.image.packages.shipped import BASE_LOCK
-from torchkiln.platforms import Platform
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system.files import overwrite, remove_tree
 
 BASE_PREFIX = Path("/usr")
 

@@ -5,13 +5,13 @@ from fnmatch import fnmatchcase
 
 from packaging.version import Version
 
-from torchkiln.errors import InputError
+from torchkiln.catalog.platforms import Platform
 from torchkiln.image.formats.squashfs.tree import Tree
 from torchkiln.image.manifest import ENVIRONMENT, PREFIX
 from torchkiln.lock.model import Lock
-from torchkiln.platforms import Platform
-from torchkiln.reporter import Reporter
-from torchkiln.settings import glibc_setting_for
+from torchkiln.project.settings import glibc_setting_for
+from torchkiln.system.errors import InputError
+from torchkiln.system.reporter import Reporter
 
 
 def check_base(reporter: Reporter, base: Tree, label: str, lock: Lock) -> None:

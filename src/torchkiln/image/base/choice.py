@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from torchkiln.errors import InputError
-from torchkiln.files import write_atomic
-from torchkiln.project import Project
-from torchkiln.records import Record, read_record
+from torchkiln.project.model import Project
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import write_atomic
+from torchkiln.system.records import Record, read_record
 
 BUILTIN = "none"
 """As the value of --base, this goes back to the built-in base."""

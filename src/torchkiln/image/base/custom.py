@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchkiln.cache import Bucket
-from torchkiln.errors import InputError, StaleLock
-from torchkiln.files import fingerprint, sha256, sha256_file, write_atomic
+from torchkiln.catalog.platforms import host_platform
 from torchkiln.image.formats import sif
 from torchkiln.image.formats.file import walk_folder
-from torchkiln.platforms import host_platform
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system.cache import Bucket
+from torchkiln.system.errors import InputError, StaleLock
+from torchkiln.system.files import fingerprint, sha256, sha256_file, write_atomic
 
 if TYPE_CHECKING:
     from torchkiln.net.registry import Reference

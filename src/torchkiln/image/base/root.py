@@ -6,15 +6,15 @@ import stat
 import sys
 from pathlib import Path
 
-from torchkiln import process
-from torchkiln.cache import Bucket
 from torchkiln.conda.toolchain import tool
-from torchkiln.errors import NO_NAMESPACES, InputError, Unavailable
-from torchkiln.files import fingerprint
 from torchkiln.image.base import as_mapped_root
 from torchkiln.image.base.custom import Base
 from torchkiln.image.formats import sif
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system import process
+from torchkiln.system.cache import Bucket
+from torchkiln.system.errors import NO_NAMESPACES, InputError, Unavailable
+from torchkiln.system.files import fingerprint
 
 
 def unpack_base(project: Project, base: Base, root: Path, *, offline: bool) -> None:

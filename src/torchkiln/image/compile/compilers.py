@@ -8,10 +8,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from torchkiln.catalog.gpu_architectures import number_of
 from torchkiln.conda.install import conda_artifact, install_conda
 from torchkiln.conda.lockfile import CondaPackage
-from torchkiln.files import fingerprint, overwrite
-from torchkiln.gpu_architectures import number_of
 from torchkiln.image.compile import driver
 from torchkiln.image.manifest import PREFIX
 from torchkiln.image.packages.contents import site_packages
@@ -19,8 +18,9 @@ from torchkiln.image.packages.staging import Staging
 from torchkiln.image.plan import BuildPlan
 from torchkiln.lock.model import RECORD_FILE, LockedFile, SourceBuild
 from torchkiln.net.downloads import fetch
-from torchkiln.project import Project
-from torchkiln.text import Origin
+from torchkiln.project.model import Project
+from torchkiln.system.files import fingerprint, overwrite
+from torchkiln.system.text import Origin
 
 _DRIVEN = {"gcc": "gcc", "cc": "gcc", "g++": "g++", "c++": "g++", "gfortran": "gfortran"}
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchkiln import process
-from torchkiln.errors import InputError
-from torchkiln.files import fingerprint
 from torchkiln.lock.model import Lock, SourceBuild
+from torchkiln.system import process
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import fingerprint
 
 # These are switches such as DS_BUILD_OPS=1 and APEX_CUDA_EXT=1, and packages' own lists of architectures.
 _SWITCH = re.compile(

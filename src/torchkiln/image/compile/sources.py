@@ -8,12 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchkiln.cache import Bucket
+from torchkiln.catalog.flavors import CONDA_NAMES
+from torchkiln.catalog.gpu_architectures import PTX, runs_on
 from torchkiln.conda.lockfile import dependency_closure
-from torchkiln.errors import InputError
-from torchkiln.files import fingerprint, remove_tree, sha256_file, write_atomic
-from torchkiln.flavors import CONDA_NAMES
-from torchkiln.gpu_architectures import PTX, runs_on
 from torchkiln.image.assembly import BASE_LAYER, OWN_LAYER
 from torchkiln.image.compile import host
 from torchkiln.image.compile.wheel_builder import WheelBuilder
@@ -27,7 +24,10 @@ from torchkiln.image.packages.wheels import install_wheel
 from torchkiln.image.plan import COMPILE_FORMAT
 from torchkiln.lock.artifacts import source_identity
 from torchkiln.lock.model import PipPackage
-from torchkiln.records import Record, read_record
+from torchkiln.system.cache import Bucket
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import fingerprint, remove_tree, sha256_file, write_atomic
+from torchkiln.system.records import Record, read_record
 
 _RECORD = "wheel.json"
 # From this many compilations of a file for a GPU on, a build takes several minutes on a login node.

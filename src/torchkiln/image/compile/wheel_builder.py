@@ -11,23 +11,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
 
-from torchkiln.assets import CONTAINERS
-from torchkiln.errors import ToolFailed
-from torchkiln.files import LOG_FILES, ignore_in_git, remove_tree
-from torchkiln.gpu_architectures import number_of
+from torchkiln.catalog.gpu_architectures import number_of
 from torchkiln.image.compile.compilers import compiler_variables, install_compilers
 from torchkiln.image.compile.diagnosis import first_error, has_compiler_error
 from torchkiln.image.formats.fatbin import gpu_code_under
 from torchkiln.image.packages.staging import Staging
 from torchkiln.image.plan import BuildPlan
-from torchkiln.limits import compiler_jobs
 from torchkiln.lock.artifacts import requirement_artifact, source_tree
 from torchkiln.lock.model import PipPackage, SourceBuild
 from torchkiln.net.downloads import fetch
-from torchkiln.project import Project
-from torchkiln.reporter import Bar
+from torchkiln.project.model import Project
+from torchkiln.project.uv import run_uv
 from torchkiln.spec.rules import COMPILER_MEMORY
-from torchkiln.uv import run_uv
+from torchkiln.system.assets import CONTAINERS
+from torchkiln.system.errors import ToolFailed
+from torchkiln.system.files import LOG_FILES, ignore_in_git, remove_tree
+from torchkiln.system.limits import compiler_jobs
+from torchkiln.system.reporter import Bar
 
 # One compiler process can take this many GB.
 _FOR_CUDA, _FOR_TORCH, _FOR_C = 3, 2, 1

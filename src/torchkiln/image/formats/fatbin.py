@@ -10,7 +10,7 @@ from pathlib import Path
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
-from torchkiln.gpu_architectures import in_order
+from torchkiln.catalog.gpu_architectures import in_order
 
 _MAGIC = struct.pack("<I", 0xBA55ED50)
 # the size of this header; the size of its entries

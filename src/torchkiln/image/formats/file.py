@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from torchkiln.files import read_chunks
+from torchkiln.system.files import read_chunks
 
 
 @dataclass(frozen=True, slots=True)

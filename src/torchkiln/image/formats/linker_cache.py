@@ -6,8 +6,8 @@ import re
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from torchkiln.catalog.platforms import Platform
 from torchkiln.image.formats.squashfs.tree import Tree
-from torchkiln.platforms import Platform
 
 FOLDERS = ("opt/env/lib", "usr/lib", "usr/lib64")
 """These are the folders of etc/ld.so.conf, and then glibc's own. The first that has a library wins."""

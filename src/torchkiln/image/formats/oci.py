@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
 
-from torchkiln.files import read_chunks
+from torchkiln.catalog.platforms import Platform
 from torchkiln.image.formats.file import File
-from torchkiln.platforms import Platform
+from torchkiln.system.files import read_chunks
 
 _EPOCH = "1970-01-01T00:00:00Z"
 _END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torchkiln.errors import InputError
-from torchkiln.files import sha256
 from torchkiln.image.formats.file import File
 from torchkiln.image.formats.oci import read_tar
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import sha256
 
 MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
 CONFIG_TYPE = "application/vnd.oci.image.config.v1+json"

@@ -12,8 +12,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from torchkiln.files import read_chunks, sha256
-from torchkiln.platforms import Platform
+from torchkiln.catalog.platforms import Platform
+from torchkiln.system.files import read_chunks, sha256
 
 DEFINITION, JSON = 0x4001, 0x4006
 FILE_SYSTEM, INSPECT_METADATA = "file system", "inspect-metadata.json"

@@ -14,9 +14,6 @@ from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
-from torchkiln.cache import Bucket
-from torchkiln.errors import ToolFailed
-from torchkiln.files import write_atomic
 from torchkiln.image.assembly import BASE_LAYER, Assembly
 from torchkiln.image.formats import oci
 from torchkiln.image.formats.file import File
@@ -26,9 +23,12 @@ from torchkiln.image.outputs.variables import VARIABLES
 from torchkiln.image.packages.shipped import DOCKER_ENTRYPOINT
 from torchkiln.lock.model import Lock
 from torchkiln.net import docker_daemon
-from torchkiln.project import Project
-from torchkiln.reporter import Bar
+from torchkiln.project.model import Project
 from torchkiln.spec.rules import matches
+from torchkiln.system.cache import Bucket
+from torchkiln.system.errors import ToolFailed
+from torchkiln.system.files import write_atomic
+from torchkiln.system.reporter import Bar
 
 FOREIGN = "docker-daemon:"
 """This goes before the name of any image in the daemon, to make an image argument of it."""

@@ -6,9 +6,6 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from torchkiln.claims import scratch
-from torchkiln.errors import InputError
-from torchkiln.files import disk_usage, remove_tree
 from torchkiln.image.assembly import Assembly
 from torchkiln.image.formats.file import File, walk_folder
 from torchkiln.image.manifest import ENVIRONMENT, MANIFEST_FILE, SHARE
@@ -16,8 +13,11 @@ from torchkiln.image.outputs.image import Image
 from torchkiln.image.outputs.reuse import Reuse
 from torchkiln.image.packages.relocation import relocate, unpack
 from torchkiln.lock.model import Lock
-from torchkiln.project import Project
-from torchkiln.settings import glibc_setting_for
+from torchkiln.project.model import Project
+from torchkiln.project.settings import glibc_setting_for
+from torchkiln.system.claims import scratch
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import disk_usage, remove_tree
 
 
 class PlainEnvironment(Image):

@@ -7,13 +7,10 @@ from pathlib import Path
 from string import Template
 
 from torchkiln import __version__
-from torchkiln.assets import BENCH, CONTAINERS
 from torchkiln.conda.first_use import micromamba_lock
 from torchkiln.conda.lockfile import read_conda_lock
 from torchkiln.dockerfile.context import Context
 from torchkiln.dockerfile.convert import convert_text, unresolved
-from torchkiln.errors import InputError
-from torchkiln.files import fingerprint, overwrite, write_atomic
 from torchkiln.image.manifest import MANIFEST_FILE, Manifest, TorchBuild
 from torchkiln.image.packages.shipped import read_folder, write_files
 from torchkiln.lock.model import Lock
@@ -21,9 +18,12 @@ from torchkiln.lock.torch.sources import TITLES
 from torchkiln.net import trees
 from torchkiln.net.mirrors import DEFAULT_CONDA_ALIAS, default_pip_index
 from torchkiln.net.registry import Reference
-from torchkiln.project import Project
-from torchkiln.settings import Settings
-from torchkiln.source_folders import copy_sources
+from torchkiln.project.model import Project
+from torchkiln.project.settings import Settings
+from torchkiln.system.assets import BENCH, CONTAINERS
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import fingerprint, overwrite, write_atomic
+from torchkiln.system.source_folders import copy_sources
 
 _MARKER = ".torchkiln"
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from torchkiln.files import replacing
 from torchkiln.image.assembly import Assembly
 from torchkiln.image.formats.file import File
 from torchkiln.image.manifest import MANIFEST_FILE, Manifest
 from torchkiln.lock.model import Lock
-from torchkiln.project import Project
-from torchkiln.records import parse_record
+from torchkiln.project.model import Project
+from torchkiln.system.files import replacing
+from torchkiln.system.records import parse_record
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from torchkiln import process
-from torchkiln.cache import Bucket
-from torchkiln.claims import scratch
-from torchkiln.errors import InputError
-from torchkiln.files import fingerprint, read_chunks, write_atomic
 from torchkiln.image.assembly import BASE_LAYER, OWN_LAYER, RECORDS_LAYER, Assembly
 from torchkiln.image.formats import oci
 from torchkiln.image.formats.file import File
@@ -34,8 +29,13 @@ from torchkiln.image.outputs.image import Image
 from torchkiln.image.outputs.variables import variables_with_gpus
 from torchkiln.image.packages.relocation import unpack
 from torchkiln.image.packages.shipped import DOCKER_ENTRYPOINT
-from torchkiln.project import Project
-from torchkiln.reporter import Bar
+from torchkiln.project.model import Project
+from torchkiln.system.cache import Bucket
+from torchkiln.system.claims import scratch
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import fingerprint, read_chunks, write_atomic
+from torchkiln.system.reporter import Bar
+from torchkiln.system.tasks import in_parallel, stop_if_asked
 
 # Docker takes at most 125 layers.
 _LARGE, _MOST_LARGE, _SHARED_LAYERS = 24 << 20, 64, 48
@@ -55,7 +55,7 @@ class OciArchive(Image):
         with scratch(path.parent) as beside:
             with project.reporter.stage("Packing", sum(file.size for file in files), in_bytes=True) as bar:
                 packer = _Packer(assembly, _earlier_layers(path.parent), project.cache.path(Bucket.LAYERS), beside, bar)
-                layers = process.in_parallel([partial(packer.layer, each) for each in groups.values()], project.jobs)
+                layers = in_parallel([partial(packer.layer, each) for each in groups.values()], project.jobs)
             contents = {name: content for name, (content, _) in zip(groups, layers, strict=True)}
             image = OciImage.of(_config(assembly, contents), [blob for _, blob in layers], name)
             with (beside / "draft").open("wb") as draft:
@@ -76,7 +76,7 @@ class OciArchive(Image):
     def files(self, project: Project, work: Path, *, offline: bool) -> Iterator[File]:
         layers = read_archive(self.path).layers
         calls = [partial(_files_of, layer, work / f"{number}.tar") for number, layer in enumerate(layers)]
-        by_path = {file.path: file for files in process.in_parallel(calls, project.jobs) for file in files}
+        by_path = {file.path: file for files in in_parallel(calls, project.jobs) for file in files}
         return (by_path[path] for path in sorted(by_path))
 
     def unpacked(self, project: Project) -> Path:
@@ -142,7 +142,7 @@ class _Packer:
         plain, path = hashlib.sha256(), self.work / note.name
         with path.open("wb") as packed:
             for block in _in_blocks(oci.tar_chunks(files)):
-                process.stop_if_asked()
+                stop_if_asked()
                 plain.update(block)
                 packed.write(self.assembly.tree.codec.gzip_member(block))
                 self.bar.advance(len(block))

@@ -7,13 +7,13 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from torchkiln.errors import InputError
-from torchkiln.files import write_atomic
 from torchkiln.image.assembly import RECORDS_LAYER
 from torchkiln.image.formats.file import File
 from torchkiln.image.formats.squashfs.tree import Tree
 from torchkiln.image.manifest import ENVIRONMENT
-from torchkiln.records import Record, read_record
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import write_atomic
+from torchkiln.system.records import Record, read_record
 
 # A link is as old as its file, and clusters purge old files from their scratch disks.
 _OLDEST_SECONDS = 7 * 24 * 3600

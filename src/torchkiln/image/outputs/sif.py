@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from fnmatch import filter as matching
 from pathlib import Path
 
-from torchkiln.claims import scratch
+from torchkiln.catalog.platforms import Platform
 from torchkiln.image.assembly import Assembly
 from torchkiln.image.formats import sif
 from torchkiln.image.formats.file import File
@@ -15,9 +15,9 @@ from torchkiln.image.manifest import MANIFEST_FILE, RECORDS
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.outputs.squashfs import unsquash, write_squashfs
 from torchkiln.image.sbom import SBOM_FILE
-from torchkiln.platforms import Platform
-from torchkiln.project import Project
-from torchkiln.reporter import Reporter
+from torchkiln.project.model import Project
+from torchkiln.system.claims import scratch
+from torchkiln.system.reporter import Reporter
 
 
 class SifImage(Image):

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from torchkiln.claims import scratch
 from torchkiln.image.assembly import Assembly
 from torchkiln.image.formats.file import File
 from torchkiln.image.manifest import MANIFEST_FILE, RECORDS, Manifest
@@ -14,7 +13,8 @@ from torchkiln.image.outputs.image import Image
 from torchkiln.image.outputs.squashfs import unsquash, write_squashfs
 from torchkiln.image.outputs.variables import variables_with_gpus
 from torchkiln.image.sbom import SBOM_FILE
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system.claims import scratch
 
 
 class SqshImage(Image):

@@ -7,15 +7,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from torchkiln import process
 from torchkiln.conda.toolchain import tool
-from torchkiln.errors import ToolFailed
 from torchkiln.image.formats.file import File, walk_folder
 from torchkiln.image.formats.squashfs import tables
 from torchkiln.image.formats.squashfs.layer import Layer
 from torchkiln.image.formats.squashfs.tree import Tree
-from torchkiln.project import Project
-from torchkiln.reporter import Bar, Reporter
+from torchkiln.project.model import Project
+from torchkiln.system import process
+from torchkiln.system.errors import ToolFailed
+from torchkiln.system.reporter import Bar, Reporter
+from torchkiln.system.tasks import stop_if_asked
 
 _STEP, _FLUSH_EVERY = 16 << 20, 128 << 20
 
@@ -43,7 +44,7 @@ def _copy_layers(layers: Iterable[tuple[Layer, int]], image: int, helpers: Threa
         with layer.file.open("rb") as source:
             done = 0
             while done < layer.data_size:
-                process.stop_if_asked()
+                stop_if_asked()
                 count = _copy(source.fileno(), image, min(_STEP, layer.data_size - done), done, start + done)
                 if not count:
                     raise ToolFailed(f"{layer.file} changed during the build", "build again")

@@ -1,6 +1,6 @@
 """The variables that an image declares to runtimes other than Apptainer."""
 
-from torchkiln.flavors import Variant
+from torchkiln.catalog.flavors import Variant
 from torchkiln.image.manifest import PREFIX, Manifest
 
 VARIABLES = (

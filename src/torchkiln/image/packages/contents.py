@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 
 from packaging.utils import canonicalize_name
 
-from torchkiln.errors import InputError
 from torchkiln.image.assembly import BASE_LAYER, OWN_LAYER
 from torchkiln.image.formats.squashfs.tree import Tree
 from torchkiln.image.manifest import ENVIRONMENT, TorchBuild
 from torchkiln.lock.model import Lock
+from torchkiln.system.errors import InputError
 
 _MODULE = re.compile(r"((?:\w+/)+)__init__\.py|(\w+)(?:\.py|\.[\w-]+\.so)")
 _NOT_THE_PACKAGE = re.compile(r"(tests?|testing|docs?|examples?|benchmarks|scripts|setup)(\.|$)|_")

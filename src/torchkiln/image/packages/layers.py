@@ -9,11 +9,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from torchkiln import process
+from torchkiln.catalog.platforms import host_platform
 from torchkiln.conda.first_use import python_lock
 from torchkiln.conda.install import conda_artifact, install_conda
 from torchkiln.conda.lockfile import CondaPackage, dependency_closure, read_conda_lock
-from torchkiln.files import fingerprint, remove_tree, replacing, stays_inside
 from torchkiln.image import space
 from torchkiln.image.formats.fatbin import gpu_code_under
 from torchkiln.image.formats.squashfs.codec import Codec
@@ -23,9 +22,11 @@ from torchkiln.image.packages import bytecode
 from torchkiln.image.packages.staging import Staging
 from torchkiln.image.plan import LAYER_FORMAT, BuildPlan
 from torchkiln.net.downloads import CONNECTIONS, Artifact, Downloader, downloading
-from torchkiln.platforms import host_platform
-from torchkiln.project import Project
-from torchkiln.reporter import Bar
+from torchkiln.project.model import Project
+from torchkiln.system import process
+from torchkiln.system.files import fingerprint, remove_tree, replacing, stays_inside
+from torchkiln.system.reporter import Bar
+from torchkiln.system.tasks import in_parallel, stop_if_asked
 
 _PYTHON = "python/bin/python"
 _COMPILING = {"PATH": os.defpath, "PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", "LC_ALL": "C.UTF-8"}
@@ -78,7 +79,7 @@ class LayerMaker:
     def make(self, sources: Sequence[LayerSource]) -> dict[str, Layer]:
         """Build or reuse each source's layer. Return them by name, in the order of the sources."""
         cached = [partial(read_layer, self.file_of(source), self.codec) for source in sources]
-        found = process.in_parallel(cached, self.project.jobs)
+        found = in_parallel(cached, self.project.jobs)
         layers = {source.name: layer for source, layer in zip(sources, found, strict=True) if layer}
         if layers and len(sources) > 1:
             self.project.reporter.note(f"{len(layers)} of {len(sources)} packages are packed already")
@@ -105,7 +106,7 @@ class LayerMaker:
             sources = sorted(sources, key=lambda source: (source.name != "python", -sizes[source.name]))
             with project.reporter.stage("Installing", sum(sizes.values())) as bar:
                 calls = [partial(self._make_one, source, downloader, bar) for source in sources]
-                made = process.in_parallel(calls, project.jobs + CONNECTIONS)
+                made = in_parallel(calls, project.jobs + CONNECTIONS)
         return {source.name: layer for source, layer in zip(sources, made, strict=True)}
 
     def _make_one(self, source: LayerSource, downloader: Downloader, bar: Bar) -> Layer:
@@ -114,7 +115,7 @@ class LayerMaker:
         if source.needs_python:
             self._install_python(downloader)
         with self._cores:
-            process.stop_if_asked()
+            stop_if_asked()
             staging.work.mkdir()
             source.install(staging, archives)
             if source.needs_python:

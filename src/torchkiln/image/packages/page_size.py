@@ -4,9 +4,9 @@ import stat
 import struct
 from collections.abc import Iterator
 
+from torchkiln.catalog.platforms import DEFAULT_PLATFORM, Platform
 from torchkiln.image.formats.squashfs.tree import Tree
-from torchkiln.platforms import DEFAULT_PLATFORM, Platform
-from torchkiln.text import brief
+from torchkiln.system.text import brief
 
 # pyelftools would want the whole file, which is never unpacked.
 # where the table of segments is; how many it has

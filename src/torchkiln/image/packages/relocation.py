@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from torchkiln.errors import InputError
 from torchkiln.image.formats.file import File
 from torchkiln.image.manifest import ENVIRONMENT, PREFIX
-from torchkiln.process import in_parallel, stop_if_asked
+from torchkiln.system.errors import InputError
+from torchkiln.system.tasks import in_parallel, stop_if_asked
 
 _OLD = os.fsencode(PREFIX)
 _SHEBANG = re.compile(rb"#!%s/bin/(\S+)(.*)\n" % _OLD)

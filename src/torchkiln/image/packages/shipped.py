@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from torchkiln.assets import BENCH, CONTAINERS
-from torchkiln.errors import InputError
-from torchkiln.files import overwrite, stays_inside
 from torchkiln.image.manifest import ENVIRONMENT, RECORDS
 from torchkiln.image.outputs.image import Image
+from torchkiln.system.assets import BENCH, CONTAINERS
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import overwrite, stays_inside
 
 BASE_LOCK = f"{RECORDS}/base"
 DOCKER_ENTRYPOINT = ".singularity.d/docker-entrypoint"

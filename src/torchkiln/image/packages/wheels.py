@@ -7,13 +7,13 @@ import re
 import shlex
 from pathlib import Path
 
-from torchkiln.files import overwrite
+from torchkiln.catalog.target import Target
 from torchkiln.image.manifest import PREFIX
 from torchkiln.image.packages.staging import Staging
 from torchkiln.lock.model import Lock
-from torchkiln.project import Project
-from torchkiln.target import Target
-from torchkiln.uv import run_uv
+from torchkiln.project.model import Project
+from torchkiln.project.uv import run_uv
+from torchkiln.system.files import overwrite
 
 # An installer starts a script with /bin/sh when its interpreter's path is long or holds a space.
 SHEBANG = re.compile(rb"#!/bin/sh\n'''exec' .*\n(' '''\n)?|#!.*\n")

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchkiln.errors import InputError
-from torchkiln.files import stays_inside
 from torchkiln.image.manifest import ENVIRONMENT, ProjectRecord
 from torchkiln.image.project import working_copy
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.spec.own_package import OwnPackage
-from torchkiln.text import brief
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import stays_inside
+from torchkiln.system.text import brief
 
 
 def included_project(project: Project, packages: tuple[OwnPackage, ...]) -> tuple[ProjectRecord, dict[str, bytes]]:

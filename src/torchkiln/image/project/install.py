@@ -5,15 +5,15 @@ import re
 
 from packaging.utils import canonicalize_name
 
-from torchkiln.assets import CONTAINERS
 from torchkiln.image.manifest import ENVIRONMENT, PREFIX, ProjectRecord
 from torchkiln.image.packages.contents import site_packages
 from torchkiln.image.packages.wheels import record_hash
 from torchkiln.lock.model import Lock
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.spec.model import Spec
 from torchkiln.spec.own_package import SCRIPT_GROUPS, OwnPackage
 from torchkiln.spec.readers.package_metadata import own_packages
+from torchkiln.system.assets import CONTAINERS
 
 _LOADER = "_torchkiln_project"
 _SCRIPT = """#!{prefix}/bin/python

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from rich import filesize
 
-from torchkiln import process
-from torchkiln.errors import InputError
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.spec.own_package import OwnPackage
+from torchkiln.system import process
+from torchkiln.system.errors import InputError
 
 _MOST_BYTES, _MOST_FILES = 200 * 10**6, 20_000
 

@@ -10,11 +10,11 @@ from pathlib import PurePosixPath
 
 from packaging.utils import canonicalize_name
 
-from torchkiln.files import sha256
 from torchkiln.image.formats.file import File
 from torchkiln.image.packages.contents import site_packages
 from torchkiln.image.packages.wheels import SHEBANG, record_hash
 from torchkiln.lock.model import Lock
+from torchkiln.system.files import sha256
 
 
 def compare_files(

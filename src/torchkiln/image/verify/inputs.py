@@ -4,8 +4,6 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torchkiln.assets import CONTAINERS
-from torchkiln.files import fingerprint, sha256
 from torchkiln.image.base.custom import Base
 from torchkiln.image.formats.file import File
 from torchkiln.image.manifest import RECORDS, Manifest
@@ -13,8 +11,10 @@ from torchkiln.image.packages.shipped import BASE_LOCK, belongs_in, read_folder,
 from torchkiln.image.plan import INPUTS_FILE, BuildInputs, BuildPlan, compressor_of
 from torchkiln.image.store import OUTPUTS
 from torchkiln.lock.store import FILES, parse_lock
-from torchkiln.project import Project
-from torchkiln.records import parse_record
+from torchkiln.project.model import Project
+from torchkiln.system.assets import CONTAINERS
+from torchkiln.system.files import fingerprint, sha256
+from torchkiln.system.records import parse_record
 
 INPUTS_PATH = f"{RECORDS}/{INPUTS_FILE}"
 _LOCK = f"{RECORDS}/lock"

@@ -6,12 +6,12 @@ from contextlib import suppress
 from urllib.parse import unquote
 
 from torchkiln.conda.lockfile import ALIAS, CondaPackage, dependency_closure
-from torchkiln.errors import InputError
 from torchkiln.image.base.builtin import base_packages
 from torchkiln.image.plan import BuildPlan
 from torchkiln.lock.store import read_lock
 from torchkiln.net.urls import redact, variables_in
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system.errors import InputError
 
 
 def require_trust(project: Project, plan: BuildPlan, label: str) -> None:

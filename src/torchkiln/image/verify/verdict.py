@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from torchkiln.errors import InputError
-from torchkiln.files import fingerprint, sha256_file
 from torchkiln.image.assemble import assemble
 from torchkiln.image.assembly import Assembly
 from torchkiln.image.formats import sif
@@ -21,8 +19,10 @@ from torchkiln.image.store import OUTPUTS, resolve_store_path
 from torchkiln.image.verify.comparison import compare_files
 from torchkiln.image.verify.inputs import INPUTS_PATH, RecordedInputs
 from torchkiln.image.verify.trust import require_trust
-from torchkiln.project import Project
-from torchkiln.records import Record
+from torchkiln.project.model import Project
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import fingerprint, sha256_file
+from torchkiln.system.records import Record
 
 _TITLES = {"sif": "SIF", "oci": "archive"}
 _BYTECODE = r".*/__pycache__(/[^/]+\.pyc)?"

@@ -11,12 +11,13 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from torchkiln import process
-from torchkiln.errors import Unavailable
-from torchkiln.flavors import SERIES, release_day
-from torchkiln.project import Project
+from torchkiln.catalog.flavors import SERIES, release_day
+from torchkiln.project.model import Project
 from torchkiln.spec.model import Spec
 from torchkiln.spec.rules import pypi_name
+from torchkiln.system import process
+from torchkiln.system.errors import Unavailable
+from torchkiln.system.tasks import in_parallel
 
 _RECENT = timedelta(days=183)
 _MOST_LOOKUPS = 30
@@ -74,7 +75,7 @@ def _pinned_days(project: Project, spec: Spec) -> Iterator[Day]:
     ]
     sample = exact_pins[:: 1 + len(exact_pins) // _MOST_LOOKUPS]
     with project.reporter.stage("Dating the pins"):
-        days = process.in_parallel([partial(_uploaded, project, name, version) for name, version, _ in sample], 8)
+        days = in_parallel([partial(_uploaded, project, name, version) for name, version, _ in sample], 8)
     for (name, version, origin), uploaded in zip(sample, days, strict=True):
         if uploaded:
             yield Day(uploaded, f"the release of {name}=={version} ({origin})")

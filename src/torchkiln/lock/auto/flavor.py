@@ -6,13 +6,13 @@ from datetime import date
 
 from packaging.version import Version
 
-from torchkiln.errors import Unsatisfiable
-from torchkiln.flavors import Flavor, Series, Variant, flavors_for, release_day, series_for, series_of
+from torchkiln.catalog.flavors import Flavor, Series, Variant, flavors_for, release_day, series_for, series_of
 from torchkiln.lock.torch.advice import conflict_error, fitting_flavors
 from torchkiln.lock.torch.candidates import candidate_sets, known_candidates
 from torchkiln.lock.torch.preferences import as_of_day, with_pin, with_preferences
 from torchkiln.spec.model import Hint, Pin, Spec
-from torchkiln.text import Origin
+from torchkiln.system.errors import Unsatisfiable
+from torchkiln.system.text import Origin
 
 # cu128 has code for every NVIDIA GPU from the V100 to the B200, and runs under any driver of CUDA 12.
 _MOST_USEFUL = ("cu128", "cu126", "cu130", "cu124", "cu121", "cu132", "cu129", "cu118", "cu117", "cu113")

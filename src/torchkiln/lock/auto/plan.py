@@ -4,23 +4,23 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from torchkiln.errors import InputError
-from torchkiln.flavors import SERIES, Flavor, release_day
+from torchkiln.catalog.flavors import SERIES, Flavor, release_day
+from torchkiln.catalog.platforms import Platform, find_platform
 from torchkiln.lock.auto.day import Day, day_of
 from torchkiln.lock.auto.flavor import Choice, Gpus, is_on_pypi, rank_flavors, suits
 from torchkiln.lock.model import RECORD_FILE, LockRecord
 from torchkiln.lock.plan import Automatic, LockPlan, chosen, parse_day, plan_lock, spec_path
 from torchkiln.lock.torch.preferences import with_pin
-from torchkiln.platforms import Platform, find_platform
-from torchkiln.project import Project
-from torchkiln.records import read_record
-from torchkiln.reporter import Reporter
-from torchkiln.request import LockRequest
+from torchkiln.project.model import Project
+from torchkiln.project.request import LockRequest
 from torchkiln.spec.discovery import STARTER_SPEC, is_starter
 from torchkiln.spec.install_lines import with_install_hints
 from torchkiln.spec.loader import load_spec
 from torchkiln.spec.model import Pin, Spec
-from torchkiln.text import Origin
+from torchkiln.system.errors import InputError
+from torchkiln.system.records import read_record
+from torchkiln.system.reporter import Reporter
+from torchkiln.system.text import Origin
 
 _STARTER_FLAVOR = "cu121"
 

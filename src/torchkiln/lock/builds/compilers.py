@@ -1,12 +1,12 @@
 """Choosing the conda-forge compilers for a source package."""
 
+from torchkiln.catalog.flavors import USUAL_GCC
 from torchkiln.conda.channels import Channels, is_for_cuda, virtual_packages
 from torchkiln.conda.lockfile import CondaPackage
-from torchkiln.errors import Unsatisfiable
-from torchkiln.flavors import USUAL_GCC
 from torchkiln.lock.builds.survey import Survey
 from torchkiln.lock.model import NVCC, Lock, LockedFile
 from torchkiln.spec.rules import CUDA_HEADERS, matches
+from torchkiln.system.errors import Unsatisfiable
 
 
 def solve_compilers(channels: Channels, lock: Lock, found: Survey, name: str) -> tuple[LockedFile, ...]:

@@ -9,8 +9,8 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from torchkiln.errors import InputError, Unsatisfiable
-from torchkiln.flavors import CORE, release_day
+from torchkiln.catalog.flavors import CORE, release_day
+from torchkiln.catalog.target import Target
 from torchkiln.lock.builds.survey import Survey
 from torchkiln.lock.model import Lock, LockedFile, PipPackage
 from torchkiln.lock.solve.cutoff import Cutoff
@@ -19,13 +19,13 @@ from torchkiln.lock.solve.local_index import Stub
 from torchkiln.lock.solve.other_indexes import OtherIndexes
 from torchkiln.lock.solve.pip_solver import PipProblem, PipSolver
 from torchkiln.lock.torch.preferences import python_day
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.project.uv import BUILD_CONSTRAINT
 from torchkiln.spec.model import PipItem, Spec, applies
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.rules import LIMITS, MODULES
-from torchkiln.target import Target
-from torchkiln.text import Origin
-from torchkiln.uv import BUILD_CONSTRAINT
+from torchkiln.system.errors import InputError, Unsatisfiable
+from torchkiln.system.text import Origin
 
 # Many a setup.py imports these and does not declare them.
 _USUAL_IMPORTS = {"cython", "numpy", "packaging", "psutil", "pybind11", "setuptools-scm"}

@@ -4,21 +4,21 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
 
-from torchkiln.cache import Bucket
 from torchkiln.conda.channels import Channels
-from torchkiln.errors import InputError, Unavailable
-from torchkiln.files import fingerprint, remove_tree, write_atomic
 from torchkiln.lock.artifacts import source_identity, source_tree
 from torchkiln.lock.builds.compilers import solve_compilers
 from torchkiln.lock.builds.requirements import packages_used, solve_requirements
 from torchkiln.lock.builds.survey import survey
 from torchkiln.lock.model import NVCC, Lock, PipPackage, SourceBuild
-from torchkiln.project import Project
-from torchkiln.records import Record, read_record
+from torchkiln.project.model import Project
 from torchkiln.spec.model import Address
 from torchkiln.spec.rewrite import COMMUNITY
 from torchkiln.spec.rules import matches
-from torchkiln.text import Origin
+from torchkiln.system.cache import Bucket
+from torchkiln.system.errors import InputError, Unavailable
+from torchkiln.system.files import fingerprint, remove_tree, write_atomic
+from torchkiln.system.records import Record, read_record
+from torchkiln.system.text import Origin
 
 
 def solve_builds(project: Project, lock: Lock, previous: Lock | None, work: Path) -> dict[str, SourceBuild]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from torchkiln.spec.readers.setup_files import declared_by_setup
-from torchkiln.text import parse_toml, read_text
+from torchkiln.system.text import parse_toml, read_text
 
 _SCRIPTS = ("setup.py", "setup.cfg", "pyproject.toml", "CMakeLists.txt", "meson.build", "Makefile")
 _C_SOURCES = {".c", ".cc", ".cpp", ".cxx", ".cu", ".pyx", ".rs", ".f", ".f90"}

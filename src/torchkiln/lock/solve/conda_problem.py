@@ -10,17 +10,17 @@ from tempfile import TemporaryDirectory
 
 import yaml
 
-from torchkiln import process
-from torchkiln.cache import Bucket
 from torchkiln.conda.channels import Channels
 from torchkiln.conda.lockfile import CondaPackage, dependency_closure, parse_conda_lock
 from torchkiln.conda.toolchain import tool
-from torchkiln.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
 from torchkiln.lock.model import CONDA_FILE
 from torchkiln.net.mirrors import MIRROR_HINT
-from torchkiln.project import Project
-from torchkiln.remembered import remembered
-from torchkiln.text import Origin
+from torchkiln.project.memo import memoize_on_disk
+from torchkiln.project.model import Project
+from torchkiln.system import process
+from torchkiln.system.cache import Bucket
+from torchkiln.system.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
+from torchkiln.system.text import Origin
 
 
 class CondaProblem:
@@ -44,7 +44,7 @@ class CondaProblem:
         """Return the text of conda-lock.yml. An earlier answer holds for as long as rattler expects the same."""
         run = partial(_run_conda_lock, self._project, self._channels, self._specs, self._virtual)
         question = [self._specs, self._virtual, self._channels.stored, [(p.url, p.sha256) for p in self.expected]]
-        return remembered(self._project, question, run) if self.expected else run()
+        return memoize_on_disk(self._project, question, run) if self.expected else run()
 
     def was_expected(self, text: str | None) -> bool:
         return text is not None and _identities(parse_conda_lock(text, CONDA_FILE)) == _identities(self.expected)

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 from torchkiln.conda.channels import Channels, virtual_packages
 from torchkiln.conda.lockfile import CondaPackage, parse_conda_lock
-from torchkiln.files import fingerprint
 from torchkiln.lock.model import CONDA_FILE, Lock
 from torchkiln.lock.solve.conda_problem import CondaProblem
 from torchkiln.lock.solve.cutoff import Cutoff
 from torchkiln.lock.solve.partition import PackagePartition
 from torchkiln.lock.torch.candidates import CandidateSet
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.spec.model import Spec
+from torchkiln.system.files import fingerprint
 
 
 @dataclass

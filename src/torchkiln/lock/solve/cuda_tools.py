@@ -1,11 +1,11 @@
 """The conda packages that let an image compile CUDA code while it runs."""
 
 from torchkiln.conda.channels import Channels, is_for_cuda
-from torchkiln.errors import Unsatisfiable
 from torchkiln.lock.torch.candidates import Candidate
 from torchkiln.spec.model import Note, Spec
 from torchkiln.spec.rules import CUDA_HEADERS, matches
-from torchkiln.text import Origin
+from torchkiln.system.errors import Unsatisfiable
+from torchkiln.system.text import Origin
 
 SETTING = Origin("the setting nvcc")
 _NVCC = "cuda-nvcc"

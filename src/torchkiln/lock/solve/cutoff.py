@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import date, timedelta
 
+from torchkiln.catalog.target import Target
 from torchkiln.net.index import Link
 from torchkiln.spec.rules import matches
-from torchkiln.target import Target
-from torchkiln.text import brief
+from torchkiln.system.text import brief
 
 _STEPS = tuple(timedelta(days=days) for days in (0, 91, 183, 365, 730, 1461))
 _FILTERED = re.compile(

@@ -4,13 +4,13 @@ import re
 
 from packaging.specifiers import SpecifierSet
 
-from torchkiln.errors import Unsatisfiable
+from torchkiln.catalog.target import Target
 from torchkiln.lock.solve.other_indexes import OtherIndexes
-from torchkiln.project import Project
-from torchkiln.settings import GLIBCS
+from torchkiln.project.model import Project
+from torchkiln.project.settings import GLIBCS
 from torchkiln.spec.model import Spec
 from torchkiln.spec.pip_syntax import wheel_identity
-from torchkiln.target import Target
+from torchkiln.system.errors import Unsatisfiable
 
 
 def glibc_needed(project: Project, others: OtherIndexes, pythons: set[str], name: str, specifier: str) -> str:

@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from torchkiln.errors import KilnError
 from torchkiln.lock.solve.local_index import page_text
 from torchkiln.net.downloads import Artifact, fetch
 from torchkiln.net.index import Link
-from torchkiln.process import Stopped
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system.errors import KilnError
+from torchkiln.system.tasks import Stopped
 
 _LARGEST_EXCERPT = 4 << 20
 

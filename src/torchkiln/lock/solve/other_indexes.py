@@ -8,13 +8,13 @@ from functools import cache, cached_property
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from torchkiln.errors import InputError, Unavailable
+from torchkiln.catalog.target import Target
 from torchkiln.net.index import Link, Refused, page_links, project_links
 from torchkiln.net.urls import redact, stored_form, variables_in
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.spec.model import Address, PipItem
 from torchkiln.spec.pip_syntax import wheel_identity
-from torchkiln.target import Target
+from torchkiln.system.errors import InputError, Unavailable
 
 
 def real_address(project: Project, url: str) -> str:

@@ -9,22 +9,22 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from torchkiln.catalog.flavors import CONDA_NAMES, CORE
 from torchkiln.conda.channels import Channels, is_python_package, runs_on
 from torchkiln.conda.lockfile import CondaPackage, dependency_closure
-from torchkiln.errors import InputError, Unsatisfiable
-from torchkiln.flavors import CONDA_NAMES, CORE
 from torchkiln.lock.model import PipPackage
 from torchkiln.lock.solve.cuda_tools import cuda_tools_for
 from torchkiln.lock.solve.provided import Provided
 from torchkiln.lock.torch.candidates import CandidateSet, wanted
 from torchkiln.net.urls import strip_credentials
-from torchkiln.settings import FILE_NAME
+from torchkiln.project.settings import FILE_NAME
 from torchkiln.spec.conda_syntax import conda_range, is_within, pip_ranges
 from torchkiln.spec.model import Action, CondaItem, Note, PipItem, Spec, applies
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.rewrite import PIP_RUNS_LAST
 from torchkiln.spec.rules import LIBRARIES, LIMITS, OPENCV, matches, pypi_name
-from torchkiln.text import Origin
+from torchkiln.system.errors import InputError, Unsatisfiable
+from torchkiln.system.text import Origin
 
 OURS = Origin("")
 """This is the origin of what torchkiln adds."""

@@ -17,7 +17,7 @@ import tomli_w
 from packaging.utils import canonicalize_name
 from packaging.version import VERSION_PATTERN
 
-from torchkiln.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
+from torchkiln.catalog.target import Target
 from torchkiln.lock.model import PipPackage
 from torchkiln.lock.solve.cutoff import Cutoff
 from torchkiln.lock.solve.index_relay import IndexRelay
@@ -28,14 +28,14 @@ from torchkiln.net import trees
 from torchkiln.net.index import Link
 from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.net.urls import file_name, redact, refuse_secret_query, stored_form
-from torchkiln.process import ProcessResult
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.project.uv import BUILD_CONSTRAINT, run_uv
 from torchkiln.spec.model import PipItem, Spec, applies
 from torchkiln.spec.pip_syntax import wheel_identity
 from torchkiln.spec.rules import pypi_name
-from torchkiln.target import Target
-from torchkiln.text import read_text
-from torchkiln.uv import BUILD_CONSTRAINT, run_uv
+from torchkiln.system.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
+from torchkiln.system.process import ProcessResult
+from torchkiln.system.text import read_text
 
 _MOST_RUNS = 80
 _BUILD_FAILURE = re.compile(r"Failed to (?:download and )?build `(?:([\w.-]+)==([^`]+)|(?:[\w.-]+ @ )?(file:[^`]+))`")

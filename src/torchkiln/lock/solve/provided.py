@@ -15,13 +15,13 @@ from conda_package_streaming.package_streaming import CondaComponent, stream_con
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from torchkiln.cache import Bucket
 from torchkiln.conda.install import conda_artifact
 from torchkiln.conda.lockfile import CondaPackage
-from torchkiln.files import write_atomic
 from torchkiln.lock.solve.local_index import Stub
 from torchkiln.net.downloads import fetch
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system.cache import Bucket
+from torchkiln.system.files import write_atomic
 
 _METADATA = re.compile(r"(.*/)?site-packages/[^/]+\.(dist-info/METADATA|egg-info(/PKG-INFO)?|egg/EGG-INFO/PKG-INFO)")
 

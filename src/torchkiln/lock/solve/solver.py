@@ -9,11 +9,10 @@ from itertools import islice
 
 from packaging.version import Version
 
-from torchkiln import process
+from torchkiln.catalog.flavors import COMPANIONS, CORE, TRITONS, Variant, companion_range, release_day
+from torchkiln.catalog.target import Target
 from torchkiln.conda.channels import Channels
 from torchkiln.conda.lockfile import CondaPackage
-from torchkiln.errors import KilnError, Unsatisfiable
-from torchkiln.flavors import COMPANIONS, CORE, TRITONS, Variant, companion_range, release_day
 from torchkiln.lock.model import Lock, PipPackage
 from torchkiln.lock.solve.conda_solver import CondaSolver
 from torchkiln.lock.solve.local_index import Stub, write_stub
@@ -24,12 +23,13 @@ from torchkiln.lock.solve.undeclared import limit_on_numpy, limits_in_extras
 from torchkiln.lock.torch.candidates import Candidate, CandidateSet
 from torchkiln.lock.torch.sources import family_links
 from torchkiln.net.index import Link
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.spec.model import Note, Spec, summarize
 from torchkiln.spec.pairings import limit_for
 from torchkiln.spec.pip_syntax import wheel_identity
 from torchkiln.spec.rules import PAIRINGS
-from torchkiln.target import Target
+from torchkiln.system.errors import KilnError, Unsatisfiable
+from torchkiln.system.tasks import head_start
 
 _MOST_ROUNDS = 12
 _MOST_ALTERNATIVES = 6
@@ -124,7 +124,7 @@ class Solver:
         problem, dates = self.conda.problem(choice, partition), (dict(cutoff.moved), cutoff.is_lifted)
         if problem.expected and all(package.sha256 for package in problem.expected):
             try:
-                with process.head_start(lambda: self.conda.locks.update({inputs: problem.solve()})):
+                with head_start(lambda: self.conda.locks.update({inputs: problem.solve()})):
                     solution = self._settle(choice, partition, {inputs: problem.expected})
             except KilnError:
                 if problem.was_expected(self.conda.locks.get(inputs)):

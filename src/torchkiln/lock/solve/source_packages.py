@@ -13,18 +13,18 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import VERSION_PATTERN
 
-from torchkiln.errors import InputError, KilnError
-from torchkiln.files import sha256_file
 from torchkiln.lock.model import PipPackage
 from torchkiln.lock.solve.local_index import Stub
 from torchkiln.net import trees
 from torchkiln.net.downloads import Artifact, fetch
 from torchkiln.net.urls import file_name, redact, stored_form
-from torchkiln.project import Project
-from torchkiln.source_folders import copy_sources
+from torchkiln.project.model import Project
 from torchkiln.spec.model import PipItem
 from torchkiln.spec.readers.setup_files import declared_by_setup
-from torchkiln.text import parse_toml, read_text
+from torchkiln.system.errors import InputError, KilnError
+from torchkiln.system.files import sha256_file
+from torchkiln.system.source_folders import copy_sources
+from torchkiln.system.text import parse_toml, read_text
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from datetime import date
 
 from packaging.version import Version
 
-from torchkiln.errors import ToolFailed, Unsatisfiable
-from torchkiln.flavors import CORE
+from torchkiln.catalog.flavors import CORE
 from torchkiln.lock.model import PipPackage
 from torchkiln.lock.solve.local_index import UNDATED
 from torchkiln.lock.solve.pip_solver import PipProblem, PipSolver
 from torchkiln.spec.model import PipItem
 from torchkiln.spec.rules import matches
-from torchkiln.text import Origin
+from torchkiln.system.errors import ToolFailed, Unsatisfiable
+from torchkiln.system.text import Origin
 
 # NumPy 2's first release candidate came out on this day, so no earlier wheel can be compiled for it.
 _NUMPY_2 = date(2024, 3, 30)

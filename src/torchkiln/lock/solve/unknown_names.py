@@ -5,11 +5,11 @@ import sys
 from difflib import get_close_matches
 from functools import partial
 
-from torchkiln.errors import Unsatisfiable
 from torchkiln.lock.solve.other_indexes import OtherIndexes
-from torchkiln.process import in_parallel
 from torchkiln.spec.model import Spec
 from torchkiln.spec.rules import COMMON, MODULES
+from torchkiln.system.errors import Unsatisfiable
+from torchkiln.system.tasks import in_parallel
 
 
 def blame_unknown_names(others: OtherIndexes, spec: Spec, error: Unsatisfiable) -> None:

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from packaging.version import Version
 
-from torchkiln.errors import Unsatisfiable
-from torchkiln.flavors import FLAVORS, Flavor, Variant, flavors_for
+from torchkiln.catalog.flavors import FLAVORS, Flavor, Variant, flavors_for
 from torchkiln.lock.torch.candidates import Candidate, allows_python, candidate_sets, known_candidates
-from torchkiln.request import naming_options
+from torchkiln.project.request import naming_options
 from torchkiln.spec.model import Pin, Spec
 from torchkiln.spec.rules import matches
+from torchkiln.system.errors import Unsatisfiable
 
 
 def blockers(spec: Spec, flavor: Flavor) -> list[str]:

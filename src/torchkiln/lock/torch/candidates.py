@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
-from torchkiln.flavors import COMPANIONS, Flavor, Variant, companion_range
+from torchkiln.catalog.flavors import COMPANIONS, Flavor, Variant, companion_range
+from torchkiln.catalog.target import PYTHONS
 from torchkiln.net.index import Link
 from torchkiln.spec.model import Pin, Spec, applies
-from torchkiln.target import PYTHONS
 
 
 @dataclass(frozen=True)

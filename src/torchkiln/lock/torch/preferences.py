@@ -6,7 +6,7 @@ from datetime import date, timedelta
 
 from packaging.version import Version
 
-from torchkiln.flavors import Flavor, release_day
+from torchkiln.catalog.flavors import Flavor, release_day
 from torchkiln.lock.torch.advice import fits
 from torchkiln.lock.torch.candidates import CandidateSet
 from torchkiln.spec.model import Pin, Spec

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from datetime import date
 
+from torchkiln.catalog.flavors import Flavor, unknown_flavor
 from torchkiln.conda.channels import Channels
-from torchkiln.errors import KilnError, Unavailable, Unsatisfiable
-from torchkiln.flavors import Flavor, unknown_flavor
 from torchkiln.lock.torch import advice
 from torchkiln.lock.torch.candidates import CandidateSet, candidate_sets
 from torchkiln.lock.torch.sources import TITLES, list_candidates
 from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.net.urls import redact
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.spec.model import Spec
+from torchkiln.system.errors import KilnError, Unavailable, Unsatisfiable
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,21 @@
 """What each source of torch offers for a flavor."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from datetime import date
+from functools import partial
 
 from packaging.version import InvalidVersion, Version
 
+from torchkiln.catalog.flavors import CONDA_NAMES, CORE, EXTENSIONS, TRITONS, Flavor, Variant
+from torchkiln.catalog.target import PYTHONS, Target
 from torchkiln.conda.channels import Channels, runs_on
-from torchkiln.errors import Unavailable
-from torchkiln.flavors import CONDA_NAMES, CORE, EXTENSIONS, TRITONS, Flavor, Variant
 from torchkiln.lock.torch.candidates import Candidate
 from torchkiln.lock.validation import conda_variant, wheel_fits
 from torchkiln.net.index import Link, project_links
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.spec.pip_syntax import wheel_identity
-from torchkiln.target import PYTHONS, Target
+from torchkiln.system.errors import Unavailable
+from torchkiln.system.tasks import in_parallel
 
 TITLES = {"pytorch": "PyTorch's index", "pypi": "PyPI", "conda-forge": "conda-forge"}
 """`auto` tries the sources in this order."""
@@ -35,18 +36,16 @@ def list_candidates(
     else:
         # One variant goes first, so that a silent index costs one time-out.
         candidates = _wheel_candidates(project, source, flavor.variants[0])
-        with ThreadPoolExecutor(8) as pool:
-            for more in pool.map(lambda variant: _wheel_candidates(project, source, variant), flavor.variants[1:]):
-                candidates += more
+        others = [partial(_wheel_candidates, project, source, variant) for variant in flavor.variants[1:]]
+        candidates += [candidate for found in in_parallel(others, 8) for candidate in found]
     return _released_by(project, candidates, as_of) if as_of else candidates
 
 
 def family_links(project: Project, variant: Variant) -> dict[str, list[Link]]:
     """Return what PyTorch's index has of Triton and the like. Its stale copies of other packages are never read."""
     index, names = index_address(project, "pytorch", variant), TRITONS + EXTENSIONS
-    with ThreadPoolExecutor(8) as pool:
-        pages = pool.map(lambda name: project_links(project.http, index, name, hides_absence=True), names)
-        return {name: links for name, links in zip(names, pages, strict=True) if links}
+    pages = in_parallel([partial(project_links, project.http, index, name, hides_absence=True) for name in names], 8)
+    return {name: links for name, links in zip(names, pages, strict=True) if links}
 
 
 def _wheel_candidates(project: Project, source: str, variant: Variant) -> list[Candidate]:

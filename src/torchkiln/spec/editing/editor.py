@@ -10,11 +10,10 @@ from pathlib import Path
 from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
-from torchkiln.errors import InputError, suggest
-from torchkiln.flavors import CONDA_NAMES
-from torchkiln.project import Project
-from torchkiln.request import checked
-from torchkiln.settings import FILE_NAME
+from torchkiln.catalog.flavors import CONDA_NAMES
+from torchkiln.project.model import Project
+from torchkiln.project.request import checked
+from torchkiln.project.settings import FILE_NAME
 from torchkiln.spec.conda_syntax import conda_range, parse_conda
 from torchkiln.spec.editing import text_lists, toml_lists
 from torchkiln.spec.editing.listing import Listing
@@ -30,7 +29,8 @@ from torchkiln.spec.readers import (
 )
 from torchkiln.spec.readers.context import Source
 from torchkiln.spec.rules import pypi_name
-from torchkiln.text import PLAIN_SPACES, Origin, read_text
+from torchkiln.system.errors import InputError, suggest
+from torchkiln.system.text import PLAIN_SPACES, Origin, read_text
 
 Lists = Callable[[str], Iterator[Listing]]
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import tomlkit
 
-from torchkiln.errors import InputError
 from torchkiln.spec.conda_syntax import parse_conda
 from torchkiln.spec.editing.listing import Listing
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.readers import poetry
-from torchkiln.text import Origin
+from torchkiln.system.errors import InputError
+from torchkiln.system.text import Origin
 
 
 @dataclass(kw_only=True)

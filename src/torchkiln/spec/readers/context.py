@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchkiln.errors import InputError
 from torchkiln.spec.model import Document
-from torchkiln.text import Origin, line_of, read_text
+from torchkiln.system.errors import InputError
+from torchkiln.system.text import Origin, line_of, read_text
 
 MAX_DEPTH = 20
 MAX_FILES = 200

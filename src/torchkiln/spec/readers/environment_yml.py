@@ -7,14 +7,14 @@ from difflib import get_close_matches
 
 import yaml
 
-from torchkiln.errors import InputError
 from torchkiln.spec.conda_syntax import parse_conda
 from torchkiln.spec.model import Address, Note
 from torchkiln.spec.readers import requirements_txt
 from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.spec.readers.selectors import selector_in, selects
 from torchkiln.spec.readers.yaml_nodes import compose, entries, is_empty, origin_of, pairs, text_of
-from torchkiln.text import Origin, line_of
+from torchkiln.system.errors import InputError
+from torchkiln.system.text import Origin, line_of
 
 _WITHOUT_EFFECT = ("name", "platforms", "category", "description")
 

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 import rattler
 from packaging.utils import canonicalize_name
 
-from torchkiln.errors import InputError
+from torchkiln.catalog.platforms import Platform
+from torchkiln.catalog.target import PYTHONS, Target
 from torchkiln.net.urls import file_name
-from torchkiln.platforms import Platform
 from torchkiln.spec.conda_syntax import parse_conda
 from torchkiln.spec.model import LockedVersion, Note, applies, python_pin
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.readers.context import ReadContext, Source
-from torchkiln.target import PYTHONS, Target
-from torchkiln.text import line_of, parse_toml
+from torchkiln.system.errors import InputError
+from torchkiln.system.text import line_of, parse_toml
 
 Versions = Iterator[LockedVersion]
 

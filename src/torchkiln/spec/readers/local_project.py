@@ -9,13 +9,13 @@ from urllib.parse import unquote
 
 from packaging.utils import canonicalize_name
 
-from torchkiln.errors import InputError
 from torchkiln.spec.model import Note, PipItem
 from torchkiln.spec.pip_syntax import parse_requirement, wheel_identity
 from torchkiln.spec.readers import pyproject_toml
 from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.spec.readers.setup_files import compiles, declared_by_setup
-from torchkiln.text import Origin, line_of, read_text
+from torchkiln.system.errors import InputError
+from torchkiln.system.text import Origin, line_of, read_text
 
 ReadRequirements = Callable[[ReadContext, Source], None]
 

@@ -13,15 +13,15 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import InvalidVersion, Version
 
-from torchkiln import process
-from torchkiln.assets import STARTER
-from torchkiln.errors import InputError
-from torchkiln.project import Project
+from torchkiln.project.model import Project
 from torchkiln.spec.model import Spec
 from torchkiln.spec.own_package import SCRIPT_GROUPS, UNKNOWN_VERSION, OwnPackage
 from torchkiln.spec.readers.setup_files import declared_by_setup
 from torchkiln.spec.readers.setup_script import listed_lines, parse_script
-from torchkiln.text import Origin, line_of, parse_toml, read_text
+from torchkiln.system import process
+from torchkiln.system.assets import STARTER
+from torchkiln.system.errors import InputError
+from torchkiln.system.text import Origin, line_of, parse_toml, read_text
 
 _FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _NAME = re.compile(r"[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?", re.ASCII)

@@ -4,12 +4,12 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from torchkiln.errors import InputError, suggest
 from torchkiln.spec.model import Address, python_pin
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.readers import local_project, poetry, requirements_txt
 from torchkiln.spec.readers.context import ReadContext, Source
-from torchkiln.text import parse_toml
+from torchkiln.system.errors import InputError, suggest
+from torchkiln.system.text import parse_toml
 
 _MARKER_KEYS = ("sys_platform", "os_name", "platform_system", "platform_machine", "python_version")
 

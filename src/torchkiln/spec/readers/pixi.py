@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from torchkiln.errors import InputError, suggest
 from torchkiln.spec.conda_syntax import parse_conda
 from torchkiln.spec.model import Address, Note
 from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.spec.readers.pipfile import add_requirement
 from torchkiln.spec.rules import matches
-from torchkiln.text import parse_toml
+from torchkiln.system.errors import InputError, suggest
+from torchkiln.system.text import parse_toml
 
 Table = dict[str, Any]
 

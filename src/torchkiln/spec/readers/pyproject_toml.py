@@ -9,14 +9,14 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
-from torchkiln.errors import InputError, suggest
-from torchkiln.platforms import Platform
+from torchkiln.catalog.platforms import Platform
 from torchkiln.spec.model import Address, Note, Pin, PipItem, applies, python_pin
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.readers import poetry
 from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.spec.readers.setup_files import declared_by_setup
-from torchkiln.text import Origin, line_of, parse_toml
+from torchkiln.system.errors import InputError, suggest
+from torchkiln.system.text import Origin, line_of, parse_toml
 
 ReadRequirements = Callable[[ReadContext, Source], None]
 AddItem = Callable[[ReadContext, PipItem, Path, ReadRequirements], None]

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchkiln.errors import InputError, suggest
 from torchkiln.spec.model import Address, Note
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.readers import local_project
 from torchkiln.spec.readers.context import ReadContext, Source
-from torchkiln.text import Origin
+from torchkiln.system.errors import InputError, suggest
+from torchkiln.system.text import Origin
 
 _SHORT = {
     "-r": "--requirement",

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from torchkiln.platforms import Platform
+from torchkiln.catalog.platforms import Platform
 
 _WORD = re.compile(
     r"(linux|unix|osx|win|emscripten|wasi)?_?(32|64|x86(_64)?|arm(64|v\dl)?|aarch64|ppc64(le)?|s390x|wasm32)?"

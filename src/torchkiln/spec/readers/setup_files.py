@@ -13,7 +13,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from torchkiln.spec.readers.setup_script import listed_lines, parse_script
-from torchkiln.text import read_text
+from torchkiln.system.text import read_text
 
 
 @dataclass

@@ -2,9 +2,9 @@
 
 import yaml
 
-from torchkiln.errors import InputError
 from torchkiln.spec.readers.context import Source
-from torchkiln.text import Origin
+from torchkiln.system.errors import InputError
+from torchkiln.system.text import Origin
 
 MAX_ALIASES = 100
 MAX_NESTING = 20

@@ -7,7 +7,7 @@ from ctypes import c_char_p, c_int, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
 
-from torchkiln.errors import ToolFailed, Unavailable
+from torchkiln.system.errors import ToolFailed, Unavailable
 
 BLOCK = 1 << 17
 """This is mksquashfs's default. A larger one would make each small read of `import torch` slower."""

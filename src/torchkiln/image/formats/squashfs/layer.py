@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from torchkiln.files import read_chunks, sha256_file
 from torchkiln.image.formats.file import walk_folder
 from torchkiln.image.formats.squashfs.codec import BLOCK, Codec
 from torchkiln.image.formats.squashfs.startup import is_startup_bytecode, startup_ranges
-from torchkiln.process import stop_if_asked
+from torchkiln.system.files import read_chunks, sha256_file
+from torchkiln.system.tasks import stop_if_asked
 
 STORED = 1 << 24
 """This marks the size of a block that is not compressed."""

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 
 from packaging.version import Version
 
-from torchkiln.errors import InputError
-from torchkiln.flavors import Variant
+from torchkiln.catalog.flavors import Variant
+from torchkiln.system.errors import InputError
 
 # By the names that sites give their GPU types. The first pattern that matches counts.
 _MODELS = {

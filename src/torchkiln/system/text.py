@@ -12,7 +12,7 @@ from typing import Any
 
 import tomli
 
-from torchkiln.errors import InputError
+from torchkiln.system.errors import InputError
 
 MAX_BYTES = 4 << 20
 

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchkiln.files import fingerprint, sha256_file
+from torchkiln.system.files import fingerprint, sha256_file
 
 _MADE_BY_TOOLS = re.compile(r"\.git|\.venv|\.(pytest|mypy|ruff)_cache|__pycache__|.*\.egg-info")
 _PROJECT_FILES = ("setup.py", "setup.cfg", "pyproject.toml", "CMakeLists.txt", "MANIFEST.in")

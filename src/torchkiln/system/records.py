@@ -6,7 +6,7 @@ from typing import ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from torchkiln.errors import InputError, NewerFormat
+from torchkiln.system.errors import InputError, NewerFormat
 
 _MOST_BYTES = 8 << 20
 

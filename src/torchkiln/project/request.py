@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from torchkiln.errors import InputError, suggest
-from torchkiln.platforms import Platform, own_platform
+from torchkiln.catalog.platforms import Platform, own_platform
+from torchkiln.system.errors import InputError, suggest
 
 T = TypeVar("T")
 

@@ -6,11 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchkiln.cache import Cache
-from torchkiln.limits import usable_cores
-from torchkiln.platforms import Platform, own_platform
-from torchkiln.reporter import Reporter
-from torchkiln.settings import Settings
+from torchkiln.catalog.platforms import Platform, own_platform
+from torchkiln.project.settings import Settings
+from torchkiln.system.cache import Cache
+from torchkiln.system.limits import usable_cores
+from torchkiln.system.reporter import Reporter
 
 if TYPE_CHECKING:
     from torchkiln.net.http import Http

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tomli
 
-from torchkiln.errors import InputError, Unavailable, suggest
+from torchkiln.system.errors import InputError, Unavailable, suggest
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from typing import Annotated, Any, Literal
 import tomli
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from torchkiln import process
-from torchkiln.durations import parse_duration
-from torchkiln.errors import InputError, suggest
-from torchkiln.platforms import Platform, find_platform, own_platform
-from torchkiln.project import Project
-from torchkiln.settings import FILE_NAME
-from torchkiln.text import Origin, line_of, read_text
+from torchkiln.catalog.platforms import Platform, find_platform, own_platform
+from torchkiln.project.model import Project
+from torchkiln.project.settings import FILE_NAME
+from torchkiln.system import process
+from torchkiln.system.durations import parse_duration
+from torchkiln.system.errors import InputError, suggest
+from torchkiln.system.text import Origin, line_of, read_text
 
 
 def _pattern(text: str) -> str:

@@ -1,37 +1,25 @@
-"""Locks and working folders, where `flock` works, is missing, or holds on one node only."""
+"""Locks and working folders that hold with no help from `flock`."""
 
-import errno
-import fcntl
 import os
 import subprocess
 import sys
 import time
 
-import pytest
-
-from torchkiln import claims
-from torchkiln.claims import abandoned_scratch, scratch
-from torchkiln.process import in_parallel
-
-
-@pytest.fixture(params=["works", "missing", "local"])
-def _flock(request, monkeypatch):
-    def missing(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
-
-    if request.param != "works":
-        monkeypatch.setattr(fcntl, "flock", missing if request.param == "missing" else lambda *_: None)
+from torchkiln.system import claims
+from torchkiln.system.claims import abandoned_scratch, scratch
+from torchkiln.system.tasks import in_parallel
 
 
 def killed_run(folder):
-    code = "import os, pathlib, sys, torchkiln.claims as c\nwith c.scratch(pathlib.Path(sys.argv[1])): os._exit(0)"
+    code = (
+        "import os, pathlib, sys, torchkiln.system.claims as c\nwith c.scratch(pathlib.Path(sys.argv[1])): os._exit(0)"
+    )
     subprocess.run([sys.executable, "-c", code, folder], check=True)
 
 
-@pytest.mark.usefixtures("_flock")
 def test_scratch_clears_what_dead_runs_left_and_spares_living_ones(tmp_path):
     killed_run(tmp_path)
-    (tmp_path / f"{0:012}/left-by-the-first-release").mkdir(parents=True)
+    (tmp_path / f"{0:012}/left-by-a-crash").mkdir(parents=True)
     (tmp_path / f"{0:012}.claim").touch()
     with scratch(tmp_path) as first, scratch(tmp_path) as second:
         assert {path for path in tmp_path.iterdir() if path.is_dir()} == {first, second}
@@ -47,7 +35,6 @@ def test_another_nodes_folder_is_spared_until_it_has_long_been_silent(tmp_path, 
     assert claim in abandoned_scratch(tmp_path)
 
 
-@pytest.mark.usefixtures("_flock")
 def test_one_run_at_a_time_works_on_a_path(project, tmp_path):
     inside, most = [], []
 
@@ -62,7 +49,6 @@ def test_one_run_at_a_time_works_on_a_path(project, tmp_path):
     assert most == [1] * 6
 
 
-@pytest.mark.usefixtures("_flock")
 def test_builds_share_the_cache_and_keep_clean_away(project):
     with project.cache.shared_lock(), project.cache.shared_lock(), project.cache.try_lock_all() as rival:
         assert rival.startswith(f"process {os.getpid()} on ")

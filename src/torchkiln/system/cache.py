@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
-from torchkiln.claims import scratch, try_flock, try_lock
-from torchkiln.files import fingerprint
-from torchkiln.process import stop_if_asked
-from torchkiln.reporter import Reporter
+from torchkiln.system.claims import scratch, try_lock
+from torchkiln.system.files import fingerprint
+from torchkiln.system.reporter import Reporter
+from torchkiln.system.tasks import stop_if_asked
 
 
 class Bucket(Enum):
@@ -26,7 +26,7 @@ class Bucket(Enum):
     GIT = "git", "git checkouts", r"[0-9a-f]{16}"
     PROVIDES = "provides", "package listings", r"[0-9a-f]{64}\.json"
     PINS = "pins", "locks solved at first use", r"[0-9a-f]{64}\.yml"
-    NOTES = "notes", "notes that make commands start sooner", r"[0-9a-f]{64}\.json"
+    NOTES = "notes", "cached results", r"[0-9a-f]{64}\.json"
     TOOL_CACHES = "tool-caches", "the tools' caches", r".+"
     TOOLCHAIN = "toolchain", "toolchain", r"[0-9a-f]{12}"
 
@@ -59,12 +59,9 @@ class Cache:
         """Keep `clean` away. Any number of builds may hold this lock at once."""
         return self._wait(lambda: self.try_lock_all(shared=True), f"that is cleaning the cache {self.root}")
 
-    @contextmanager
-    def try_lock_all(self, *, shared: bool = False) -> Iterator[str]:
+    def try_lock_all(self, *, shared: bool = False) -> AbstractContextManager[str]:
         """Try once to lock the whole cache. Yield who is in the way, which is nobody ("") if the lock is now held."""
-        name = self.root / "guards/cache"
-        with try_lock(name, shared=shared) as rival, name.open("a+") as file:
-            yield rival or ("" if try_flock(file, shared=shared) else "an older release")
+        return try_lock(self.root / "guards/cache", shared=shared)
 
     @contextmanager
     def _wait(self, attempt: Callable[[], AbstractContextManager[str]], doing: str) -> Iterator[None]:

@@ -1,7 +1,7 @@
 import pytest
 
-from torchkiln.errors import InputError
-from torchkiln.settings import load_settings
+from torchkiln.project.settings import load_settings
+from torchkiln.system.errors import InputError
 
 
 def test_the_environment_wins_over_the_file_and_the_file_over_the_default(tmp_path):

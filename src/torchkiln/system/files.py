@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from torchkiln.waiting import waiting_for
+from torchkiln.system.waiting import waiting_for
 
 CHUNK = 1 << 20
 # These match what torchkiln writes into a folder that the user had already.

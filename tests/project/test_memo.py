@@ -1,7 +1,7 @@
 import os
 
 from torchkiln.image.history import earlier_bytes
-from torchkiln.remembered import remembered
+from torchkiln.project.memo import memoize_on_disk
 
 
 def test_an_answer_holds_until_what_was_read_changes(project):
@@ -14,7 +14,7 @@ def test_an_answer_holds_until_what_was_read_changes(project):
         return (folder / "spec").read_text() + "!" * (folder / "other").exists()
 
     def ask(question="what"):
-        return remembered(project, question, find, watch=folder.parent), len(searches)
+        return memoize_on_disk(project, question, find, watch=folder.parent), len(searches)
 
     assert [ask(), ask(), ask("which")] == [("one", 1), ("one", 1), ("one", 2)]
     (folder / "spec").write_text("three")

@@ -7,9 +7,9 @@ from pathlib import Path
 import tomli_w
 from uv import find_uv_bin
 
-from torchkiln import process
-from torchkiln.cache import Bucket
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system import process
+from torchkiln.system.cache import Bucket
 
 # Many older setup.py files import pkg_resources, which setuptools 81 and later lack.
 BUILD_CONSTRAINT = "setuptools<81"

@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from torchkiln import __version__
-from torchkiln.cache import Bucket
-from torchkiln.files import fingerprint, write_atomic
-from torchkiln.project import Project
+from torchkiln.project.model import Project
+from torchkiln.system.cache import Bucket
+from torchkiln.system.files import fingerprint, write_atomic
 
 T = TypeVar("T")
 
 _watchers: list[set[str]] = []
 
 
-def remembered(project: Project, question: object, find: Callable[[], T], *, watch: Path | None = None) -> T:
+def memoize_on_disk(project: Project, question: object, find: Callable[[], T], *, watch: Path | None = None) -> T:
     """Return the last answer to this question, or find one. Both must fit into JSON.
 
     With `watch`, the answer holds until that folder changes, or any file or folder that `find` has read.
@@ -59,7 +59,7 @@ def _paths_read() -> Iterator[set[str]]:
 
 @cache
 def _listen() -> None:
-    installed = (f"{sys.prefix}/lib", f"{sys.base_prefix}/lib", str(Path(__file__).parent), "/proc/", "/dev/")
+    installed = (f"{sys.prefix}/lib", f"{sys.base_prefix}/lib", str(Path(__file__).parents[1]), "/proc/", "/dev/")
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if _watchers and event in ("open", "os.scandir", "os.listdir") and isinstance(arguments[0], str | Path):

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from torchkiln.files import replacing, write_atomic
+from torchkiln.system.files import replacing, write_atomic
 
 
 def test_an_interrupted_write_leaves_the_old_file(tmp_path):

@@ -4,7 +4,6 @@ A claim is a file that names the process which holds it. On that process's machi
 runs. Other machines go by the file's time, which the process keeps fresh.
 """
 
-import fcntl
 import os
 import secrets
 import socket
@@ -14,9 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import IO
 
-from torchkiln.files import remove_tree
+from torchkiln.system.files import remove_tree
 
 _HEARTBEAT_SECONDS = 20
 # A claim from another machine counts as dead after so long a silence. Nobody waits for a folder, so it gets longer.
@@ -62,15 +60,6 @@ def abandoned_scratch(parent: Path) -> Iterator[Path]:
             yield from (claim.with_suffix(""), claim)
 
 
-def try_flock(file: IO[str], *, shared: bool = False) -> bool:
-    """Take the kind of lock that the first release uses. Return False only if someone else is known to hold it."""
-    try:
-        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
-    return True
-
-
 @contextmanager
 def _claim(path: Path) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -78,7 +67,6 @@ def _claim(path: Path) -> Iterator[None]:
     _start_heartbeat()
     try:
         with draft.open("w") as file:
-            try_flock(file)
             file.write(f"{socket.gethostname()} {_machine()} {os.getpid()} {_start_time(os.getpid())}\n")
             file.flush()
             draft.rename(path)
@@ -95,12 +83,12 @@ def _living_holder(claim: Path, patience: float) -> str:
     try:
         with claim.open() as file:
             words, silence = file.read().split(), time.time() - os.fstat(file.fileno()).st_mtime
-            if len(words) != 4:  # the first release left its claims empty
-                return "" if try_flock(file, shared=True) else "an older torchkiln"
     except FileNotFoundError:
         return ""
     except PermissionError:
         return "another user's torchkiln"
+    if len(words) != 4:  # a crash of the machine can leave a claim empty
+        return ""
     host, machine, pid, started = words
     here = (host, machine) == (socket.gethostname(), _machine())
     alive = _start_time(int(pid)) in (started, _HIDDEN) if here else silence < patience

@@ -4,28 +4,17 @@ import os
 import signal
 import subprocess
 import threading
-import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NoReturn, TypeVar
+from typing import IO, Any
 
-from torchkiln.errors import KilnError, ToolFailed, Unavailable
+from torchkiln.system.errors import ToolFailed, Unavailable
+from torchkiln.system.tasks import on_cancel, stop_if_asked
 
 Argv = Sequence[str | Path]
-T = TypeVar("T")
-
-# Ctrl-C and errors reach one thread; these let it end what the others have started.
-_running: set["subprocess.Popen[str]"] = set()
-_failures: list[BaseException] = []
-_GRACE_SECONDS = 5
-
-
-class Stopped(BaseException):
-    """Unwinds a thread whose work is no longer wanted."""
 
 
 @dataclass(frozen=True)
@@ -57,22 +46,21 @@ def capture(
     """Run a tool and keep its output. At the time limit, or if we are interrupted, it ends with all of its children."""
     pipe, errors = subprocess.PIPE, subprocess.STDOUT if merge_stderr else subprocess.PIPE
     child = _start(argv, env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=pipe, stderr=errors, start_new_session=True)
-    with child, ThreadPoolExecutor(1) as pool:
-        _running.add(child)
+    with child, ThreadPoolExecutor(1) as pool, on_cancel(lambda: _kill(child)):
         timer = threading.Timer(time_limit or 0, _kill, [child])
         try:
             if time_limit:
                 timer.start()
-            stop_if_asked()
             stderr = pool.submit(_drain, child.stderr, None)
             stdout = _drain(child.stdout, on_line)
-            return ProcessResult(_exit_code(child.wait()), stdout, stderr.result())
+            result = ProcessResult(_exit_code(child.wait()), stdout, stderr.result())
+            stop_if_asked()  # a tool that was killed for that reason has not failed
+            return result
         except BaseException:
             _kill(child)
             raise
         finally:
             timer.cancel()
-            _running.discard(child)
 
 
 @contextmanager
@@ -84,85 +72,6 @@ def run_in_background(argv: Argv) -> Iterator[None]:
             yield
         finally:
             _kill(child)
-
-
-def in_parallel(calls: Sequence[Callable[[], T]], at_once: int = 0) -> list[T]:
-    """Return each call's value, in order. The first failure, or Ctrl-C, ends the others and their child processes."""
-    if len(calls) < 2 or at_once == 1:
-        return [call() for call in calls]
-    values: dict[int, T] = {}
-    waiting = deque(enumerate(calls))
-
-    def work() -> None:
-        while not _failures:
-            try:
-                number, call = waiting.popleft()
-            except IndexError:
-                return
-            try:
-                values[number] = call()
-            except BaseException as error:
-                _stop(error)
-
-    threads = [threading.Thread(target=work, daemon=True) for _ in range(min(at_once or len(calls), len(calls)))]
-    try:
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            while thread.is_alive() and not _failures:
-                thread.join(0.1)
-    except KeyboardInterrupt as error:
-        _stop(error)
-    if _failures:
-        _raise_first_failure(threads)
-    return [values[number] for number in range(len(calls))]
-
-
-@contextmanager
-def head_start(call: Callable[[], object]) -> Iterator[None]:
-    """Make a call on another thread during the block, and wait for it at the end.
-
-    This is for work that keeps its result and is asked for again, so its errors are left for that second call.
-    """
-
-    def work() -> None:
-        with suppress(KilnError, OSError, Stopped):
-            call()
-
-    thread = threading.Thread(target=work, daemon=True)
-    thread.start()
-    try:
-        try:
-            yield
-        except (Exception, Stopped):
-            thread.join()
-            raise
-        thread.join()
-    except KeyboardInterrupt as error:
-        _stop(error)
-        _raise_first_failure([thread])
-
-
-def _raise_first_failure(threads: Sequence[threading.Thread]) -> NoReturn:
-    """Give the threads time to unwind. One that waits for a silent server is left behind."""
-    deadline, first = time.monotonic() + _GRACE_SECONDS, _failures[0]
-    for thread in filter(threading.Thread.is_alive, threads):
-        thread.join(max(0, deadline - time.monotonic()))
-    if threading.current_thread() is threading.main_thread():
-        _failures.clear()
-    raise first
-
-
-def stop_if_asked() -> None:
-    """Unwind a long loop under `in_parallel` once its work is no longer wanted."""
-    if _failures:
-        raise Stopped
-
-
-def _stop(cause: BaseException) -> None:
-    _failures.append(cause)
-    for child in list(_running):
-        _kill(child)
 
 
 def _kill(child: "subprocess.Popen[str]") -> None:

@@ -7,7 +7,7 @@ from functools import cache
 from packaging import tags
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
-from torchkiln.platforms import Platform
+from torchkiln.catalog.platforms import Platform
 
 PYTHONS = tuple(f"3.{minor}" for minor in range(19, 5, -1))
 """A wheel may be for any of these Pythons. The newest comes first."""

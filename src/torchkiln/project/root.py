@@ -3,7 +3,7 @@
 import stat
 from pathlib import Path
 
-from torchkiln.settings import FILE_NAME
+from torchkiln.project.settings import FILE_NAME
 
 _OURS = (FILE_NAME, "envs/*/lock.json")
 _SPECS = (

@@ -10,8 +10,8 @@ import tomli
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from torchkiln.errors import InputError, suggest
-from torchkiln.platforms import DEFAULT_PLATFORM, Platform
+from torchkiln.catalog.platforms import DEFAULT_PLATFORM, Platform
+from torchkiln.system.errors import InputError, suggest
 
 COMPANIONS = ("torchvision", "torchaudio")
 CORE = ("torch", *COMPANIONS)

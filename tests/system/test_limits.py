@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from torchkiln.limits import usable_cores
+from torchkiln.system.limits import usable_cores
 
 V2, V1 = "0::/job/step\n", "4:cpu,cpuacct:/job\n3:memory:/job\n"
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from torchkiln.errors import InputError, suggest
-from torchkiln.platforms import PLATFORMS
-from torchkiln.request import parse_assignments
-from torchkiln.text import Origin, line_of, parse_toml, read_text
+from torchkiln.catalog.platforms import PLATFORMS
+from torchkiln.project.request import parse_assignments
+from torchkiln.system.errors import InputError, suggest
+from torchkiln.system.text import Origin, line_of, parse_toml, read_text
 
 FILE_NAME = "torchkiln.toml"
 BIND_FLAG = "--bind"

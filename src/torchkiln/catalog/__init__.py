@@ -1,0 +1,1 @@
+"""The facts about flavors, GPUs and platforms, which are kept as data."""

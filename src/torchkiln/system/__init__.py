@@ -1,0 +1,1 @@
+"""Files, processes, errors and the cache: the parts that know nothing about PyTorch."""
