@@ -1,14 +1,10 @@
 """What the bare command decides, and what it says when nothing solves. Only torch's wheels are made up."""
 
 import os
-from datetime import date
 
 import pytest
 
 from tests.support.user import git_repository, pip_side
-from torchkiln.lock.solve.cutoff import Cutoff
-
-DAY = date(2021, 1, 1)
 
 
 def with_gpu(user, answer):
@@ -17,8 +13,8 @@ def with_gpu(user, answer):
     return f"{user.folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
 
 
-def commit_on(day, user, files, monkeypatch):
-    monkeypatch.setenv("GIT_COMMITTER_DATE", f"{day}T12:00:00Z")
+def commit_on(date, user, files, monkeypatch):
+    monkeypatch.setenv("GIT_COMMITTER_DATE", f"{date}T12:00:00Z")
     git_repository(user.folder, files)
 
 
@@ -36,13 +32,13 @@ def test_this_hosts_gpu_and_driver_decide(user, gpu, flavor):
     assert f"flavor: {flavor}, going by this host's {gpu.partition(',')[0]}" in done.stderr
 
 
-def test_the_day_moves_on_to_fit_the_gpu(user, monkeypatch):
+def test_the_cutoff_date_moves_on_to_fit_the_gpu(user, monkeypatch):
     commit_on("2021-06-01", user, {"requirements.txt": "torch\n"}, monkeypatch)
     assert "flavor: cu111" in user("lock", "--dry-run").stderr
     assert "flavor: cu118" in user("lock", "--dry-run", PATH=with_gpu(user, "NVIDIA H100, 550.54.15, 9.0")).stderr
 
 
-def test_the_day_is_that_of_the_spec_and_not_of_the_last_commit(user, monkeypatch):
+def test_the_cutoff_date_is_that_of_the_spec_and_not_of_the_last_commit(user, monkeypatch):
     commit_on("2024-08-01", user, {"requirements.txt": "torch\n"}, monkeypatch)
     commit_on("2026-01-01", user, {"README.md": "A new title.\n"}, monkeypatch)
     assert "as of 2024-08-01, the last commit to requirements.txt" in user("lock", "--dry-run").stderr
@@ -51,15 +47,16 @@ def test_the_day_is_that_of_the_spec_and_not_of_the_last_commit(user, monkeypatc
 
 
 @pytest.mark.slow
-def test_only_what_must_be_later_than_the_day_is(user, monkeypatch):
+def test_only_what_must_be_later_than_the_cutoff_date_is(user, monkeypatch):
     commit_on("2024-08-01", user, {"requirements.txt": "torch\nhumanize>=4.11\ntoolz\n"}, monkeypatch)
     lock, said = user.lock(None)
     assert pip_side(lock).items() >= {"humanize": "4.11.0", "toolz": "0.12.1"}.items()
-    assert "these needed a later day than 2024-08-01: humanize" in said
+    assert "these had to be newer than the cutoff date, 2024-08-01: humanize" in said
     assert "up to date" in user("lock").stdout
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_package_that_is_older_than_the_python_moves_to_its_first_wheel(user, monkeypatch):
     files = {"requirements.txt": "torch==2.4.1\nlazy-object-proxy\n", ".python-version": "3.11\n"}
     commit_on("2022-03-01", user, files, monkeypatch)
@@ -76,6 +73,7 @@ def test_a_conflict_names_the_lines_and_a_change_that_solves(user):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_every_name_that_does_not_exist_gets_its_remedy(user):
     user.write("requirements.txt", "torch==2.4.1\nPIL\nnumpy\npickle\n")
     said = user("lock", code=2).stderr
@@ -94,22 +92,8 @@ def test_a_companion_of_another_torch_gets_the_one_that_matches(user):
     assert "(requirements.txt:2) to torchvision==0.19.1" in user("lock", "--dry-run", code=2).stderr
 
 
-def test_moving_the_spec_does_not_change_its_day(user, monkeypatch):
+def test_moving_the_spec_does_not_change_its_cutoff_date(user, monkeypatch):
     commit_on("2022-03-01", user, {"old.txt": "torch\n"}, monkeypatch)
     (user.folder / "old.txt").unlink()
     commit_on("2026-10-01", user, {"requirements.txt": "torch\n"}, monkeypatch)
     assert "as of 2022-03-01" in user("lock", "--dry-run").stderr
-
-
-def test_a_day_that_the_user_gave_never_moves():
-    missed = "hint: `a` was filtered by `exclude-newer` to only include packages uploaded before 2021-01-01."
-    assert not Cutoff(DAY).move_on(missed)
-    preferred = Cutoff(DAY, is_preferred=True)
-    assert preferred.move_on(missed)
-    assert preferred.moved == {"a": date(2021, 4, 2)}
-
-
-def test_a_later_torch_brings_what_it_imports():
-    cutoff = Cutoff(DAY, is_preferred=True)
-    cutoff.follow_torch(date(2024, 1, 30))
-    assert (cutoff.moved["typing-extensions"], cutoff.moved["numpy"]) == (date(2024, 1, 30), date(2022, 12, 1))

@@ -6,7 +6,7 @@ from tests.support.server import Server
 from tests.support.user import REPOSITORY, conda_side, git_repository, pip_side
 from tests.support.wheels import conda_package, wheel
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 CASES = REPOSITORY / "tests/cases/spec"
 
@@ -138,7 +138,6 @@ def test_git_requirements(case, tmp_path):
     assert newer in case.lock("cpu", "--upgrade")[0].texts["requirements.txt"]
 
 
-@pytest.mark.thorough
 def test_opencv_needs_libgl(case):
     _, said = case.lock("cpu")
     assert "opencv-python-headless" in said

@@ -85,7 +85,7 @@ def test_auto_follows_the_file(spec, text, flavor):
 
 
 @pytest.mark.parametrize(
-    ("text", "day", "flavor"),
+    ("text", "as_of", "flavor"),
     [
         ("torch>=2", None, "cu128"),
         ("torch>=2.12", None, "cu126"),
@@ -94,8 +94,8 @@ def test_auto_follows_the_file(spec, text, flavor):
         ("torch>=2.6", date(2020, 3, 1), "cu124"),
     ],
 )
-def test_auto_takes_a_cuda_flavor_where_nothing_names_one(spec, text, day, flavor):
-    choices = rank_flavors(spec(text), Gpus(), day)
+def test_auto_takes_a_cuda_flavor_where_nothing_names_one(spec, text, as_of, flavor):
+    choices = rank_flavors(spec(text), Gpus(), as_of)
     assert choices[0].flavor.name == flavor
     assert {choice.flavor.vendor for choice in choices} == {"nvidia"}
 

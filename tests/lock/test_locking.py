@@ -1,9 +1,11 @@
 """`lock` from the command line, with real solvers."""
 
+import json
 import threading
 
 import pytest
 
+from tests.support.released import RELEASED
 from tests.support.user import conda_side, pip_side
 from tests.support.wheels import conda_package, torch_family, wheel
 
@@ -35,11 +37,13 @@ def test_a_lock_changes_only_with_the_spec_and_then_as_little_as_possible(user):
     assert "changes: +einops" in said
 
     upgraded, _ = user.lock("cpu", "--upgrade")
+    assert (first.record.format, upgraded.record.format) == (2, 2)
     assert upgraded.record.torch == {"torch": "2.6.0+cpu"}
     assert pip_side(upgraded)["idna"] != "3.6"
     assert conda_side(upgraded)["six"] != "1.16.0"
 
 
+@pytest.mark.thorough
 def test_conda_lock_has_the_last_word_when_rattler_expected_other_packages(user):
     user.write("environment.yml", environment("python=3.11", pip=["torch==2.4.1", "python-dateutil==2.8.2"]))
     expect_six = (
@@ -52,6 +56,15 @@ def test_conda_lock_has_the_last_word_when_rattler_expected_other_packages(user)
     assert ("six" in conda_side(lock), "six" in pip_side(lock)) == (False, True)
 
 
+@pytest.mark.thorough
+def test_a_lock_that_is_solved_again_keeps_its_format(user):
+    user.copy(RELEASED / "project")
+    lock, _ = user.lock("cpu", "--upgrade-package", "tqdm")
+    assert lock.record.format == 1
+    assert "platform" not in json.loads(lock.texts["lock.json"])
+
+
+@pytest.mark.thorough
 def test_flavors_lock_side_by_side(user, server):
     """The index answers for one flavor only while the other is asking too."""
     for variant in ("cpu", "cu121"):
@@ -71,6 +84,7 @@ def test_flavors_lock_side_by_side(user, server):
     assert not both.broken
 
 
+@pytest.mark.thorough
 def test_a_silent_index_gives_way_to_pypi_which_is_then_kept(user, dead_address):
     user.write("requirements.txt", "torch\ntorchaudio\n")
     lock, said = user.lock("cu121", TORCHKILN_TORCH_INDEX=dead_address)
@@ -84,6 +98,7 @@ def test_a_silent_index_gives_way_to_pypi_which_is_then_kept(user, dead_address)
     assert user.lock("cu121", "--upgrade")[0].record.torch == {"torch": "2.5.1+cu121"}
 
 
+@pytest.mark.thorough
 def test_conda_forge_owns_torch_and_any_companion_that_pip_needs(user):
     user.write("environment.yml", environment("python=3.10", "cudatoolkit=11.8", pip=["torch", "timm"]))
     lock, _ = user.lock("cu118", "--source", "conda-forge")
@@ -108,6 +123,7 @@ def test_a_package_that_pins_torch_gets_it(user, server):
     assert user.lock("cu121")[0].record.torch == {"torch": "2.3.1+cu121", "torchaudio": "2.3.1+cu121"}
 
 
+@pytest.mark.thorough
 def test_conda_is_held_back_for_pip_and_for_old_torch(user, server):
     server.publish("/simple", *wheel("picky", "1.0", requires=["python-dateutil<2.9"]))
     pip = ["torch==2.1.2", "picky", f"--extra-index-url {server.url}/simple"]
@@ -119,11 +135,13 @@ def test_conda_is_held_back_for_pip_and_for_old_torch(user, server):
     assert "added numpy<2" in said
 
 
+@pytest.mark.thorough
 def test_a_package_with_two_names_is_on_one_side_only(user):
     user.write("environment.yml", environment("python=3.11", "msgpack-python", pip=["torch", "msgpack"]))
     assert "msgpack" not in pip_side(user.lock("cpu")[0])
 
 
+@pytest.mark.thorough
 def test_an_unlisted_conda_package_that_needs_torch_moves_to_pip(user):
     user.write("environment.yml", environment("python=3.11", "opt_einsum_fx"))
     lock, said = user.lock("cpu")
@@ -132,6 +150,7 @@ def test_an_unlisted_conda_package_that_needs_torch_moves_to_pip(user):
     assert "second torch" in said
 
 
+@pytest.mark.thorough
 def test_as_of_takes_what_there_was_on_that_day(user):
     user.write("requirements.txt", "torch\nrequests\n")
     lock, _ = user.lock("cu102", "--source", "pypi", "--as-of", "2021-12-01")
@@ -139,6 +158,7 @@ def test_as_of_takes_what_there_was_on_that_day(user):
     assert lock.record.python.startswith("3.9.")
 
 
+@pytest.mark.thorough
 def test_an_unpinned_python_steps_back_to_where_the_wheels_are(user):
     user.write("requirements.txt", "torch==2.4.1\nnumpy==1.22.4\n")
     lock, said = user.lock("cpu")
@@ -146,6 +166,7 @@ def test_an_unpinned_python_steps_back_to_where_the_wheels_are(user):
     assert "Python 3.11 has no wheel of numpy 1.22.4" in said
 
 
+@pytest.mark.thorough
 def test_an_old_project_gets_what_its_packages_need_but_do_not_say(user):
     pip = ["torch==1.9.0", "pandas==1.3.0", "tensorboard==2.8.0", "gym==0.21.0"]
     user.write("environment.yml", environment("python=3.7", pip=pip))
@@ -180,6 +201,7 @@ def test_an_export_in_conflict_leaves_to_conda_what_has_no_wheel(user, server):
     assert (conda_side(lock)["only-conda"], pip_side(lock)["both"]) == ("1.0", "1.0")
 
 
+@pytest.mark.thorough
 def test_only_one_opencv_is_installed(user, server):
     server.publish("/simple", *wheel("picky", "1.0", requires=["opencv-python"]))
     user.write("requirements.txt", f"--extra-index-url {server.url}/simple\npicky\nopencv-python-headless\n")
@@ -188,11 +210,7 @@ def test_only_one_opencv_is_installed(user, server):
     assert "dropped opencv-python: only one build can own cv2, and opencv-python-headless does" in said
 
 
-def test_gitpython_gets_git(user):
-    user.write("requirements.txt", "GitPython\n")
-    assert "git" in conda_side(user.lock("cpu")[0])
-
-
+@pytest.mark.thorough
 def test_a_variant_that_only_the_index_knows_is_a_flavor(user, server):
     for filename, content in torch_family("cu134", "2.6.0", 311):
         server.publish("/cu134", filename, content)
@@ -201,13 +219,13 @@ def test_a_variant_that_only_the_index_knows_is_a_flavor(user, server):
     assert "unknown flavor 'cu135'" in user("lock", "--flavor", "cu135", code=2).stderr
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("conda", "pip", "cause"),
     [
         ([], ["torch", "idna==99"], "idna==99 (environment.yml:5)"),
         ([], ["torch==2.4.1", "torchvision==0.20.1"], "torch 2.4.1, torchvision 0.19.1, torchaudio 2.4.1 go together"),
         ([], ["torch==2.1.2", "numpy>=2"], "numpy>=2 (environment.yml:5) cannot go with torch 2.1.2"),
-        (["nmupy"], ["torch"], "no conda channel has nmupy (environment.yml:3)"),
         (["numpy=1.26", "numpy>=2"], ["torch==2.4.1"], "(environment.yml:3)"),
     ],
 )

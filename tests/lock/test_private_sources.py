@@ -60,6 +60,7 @@ def test_a_dependency_that_alone_is_refused_stops_the_lock(user, server):
     assert not (user.folder / "envs").exists()
 
 
+@pytest.mark.thorough
 def test_an_index_that_hides_absence_is_used_with_a_warning_and_site_tags_follow_the_indexes(user, server):
     server.publish("/simple", *wheel("labtool", "1.0+git5"))
     user.write("requirements.txt", f"--extra-index-url {server.url}/simple\nlabtool==1.0+git5\nsix==1.16.0+lumi\n")
@@ -69,6 +70,7 @@ def test_an_index_that_hides_absence_is_used_with_a_warning_and_site_tags_follow
     assert "check that these are meant to come from PyPI: six" in said
 
 
+@pytest.mark.thorough
 def test_private_sources_are_locked_without_their_secrets_and_each_file_is_fetched_once(user, server):
     start, name, token, folder = time.time(), *(secrets.token_hex(8) for _ in range(3))
     server.login, server.missing = f"{name}:{token}/+", 404
@@ -100,6 +102,7 @@ def test_private_sources_are_locked_without_their_secrets_and_each_file_is_fetch
         )
 
 
+@pytest.mark.thorough
 def test_an_index_with_ranges_is_not_asked_for_whole_wheels(user, server):
     server.ranges = True
     filename, content = fresh_wheel("labtool", requires=["six"])
@@ -109,6 +112,7 @@ def test_an_index_with_ranges_is_not_asked_for_whole_wheels(user, server):
     assert server.sent[f"/simple/{filename}"] < len(content) / 2
 
 
+@pytest.mark.thorough
 def test_a_refresh_keeps_the_order_of_channels(user, server):
     server.missing = 404
     server.publish_channel("lab", conda_package("tomli-w", "0.1"))
@@ -118,6 +122,7 @@ def test_a_refresh_keeps_the_order_of_channels(user, server):
     assert conda_side(lock)["tomli-w"] == "0.1"
 
 
+@pytest.mark.thorough
 def test_torchs_own_triton_meets_the_need_for_one(user, server):
     for made in torch_family("rocm6.2", "2.5.1", 311):
         server.publish("/whl/rocm6.2", *made)

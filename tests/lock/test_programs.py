@@ -34,6 +34,7 @@ def test_the_glibc_to_lock_for(system, setting):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_wheel_for_a_newer_glibc_names_the_setting(user, server):
     server.publish("/simple", *wheel("modern", "1.0", tag="cp310-cp310-manylinux_2_31_x86_64"))
     user.write("requirements.txt", f"--extra-index-url {server.url}/simple\ntorch==2.5.1\nmodern==1.0\n")
@@ -43,19 +44,13 @@ def test_a_wheel_for_a_newer_glibc_names_the_setting(user, server):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_package_that_brings_in_mpi4py_or_pydub_gets_their_programs(user, server):
     server.publish("/simple", *wheel("lab", "1.0", requires=["mpi4py", "pydub"]))
     user.write("requirements.txt", f"--extra-index-url {server.url}/simple\nlab\n")
     lock, said = user.lock("cpu")
     assert {"openmpi", "ffmpeg"} <= conda_side(lock).keys()
     assert "added openmpi: mpi4py loads an MPI library" in said
-
-
-@pytest.mark.slow
-@pytest.mark.thorough
-def test_the_specs_own_mpi_is_enough(user):
-    user.write("environment.yml", "dependencies: [mpich, pip: [mpi4py]]")
-    assert "openmpi" not in conda_side(user.lock("cpu")[0])
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ from torchkiln.project.sites import find_site
 from torchkiln.runtime.container import container_spec
 from torchkiln.runtime.docker import DockerLauncher, create_options
 from torchkiln.system.reporter import Reporter
-from torchkiln.workflows.build import BuildWorkflow
+from torchkiln.workflows.build import plan_builds, run_builds
 
 pytestmark = pytest.mark.slow
 
@@ -41,9 +41,8 @@ def me(tmp_path_factory, torch_index, far_away):
     user.project = Project(user.folder, load_settings(user.folder, os.environ | user.env), Reporter())
     # A workflow needs neither Invoke nor a terminal.
     for output in ("sif", "env"):
-        [result] = BuildWorkflow(
-            user.project, BuildRequest(lock=LockRequest(flavor="cpu"), format=output, no_check=True)
-        ).run()
+        request = BuildRequest(lock=LockRequest(flavor="cpu"), format=output, no_check=True)
+        [result] = run_builds(plan_builds(user.project, request))
         assert result.image.path == user.folder / f"out/cpu.{output}"
     yield user
     shutil.rmtree(top)

@@ -54,7 +54,7 @@ class Channels:
 
     @cached_property
     def urls(self) -> list[str]:
-        """These are the real addresses, and each is known to answer."""
+        """Return the real addresses, having checked that each one answers."""
         urls = [conda_address(self._project, url) for url in self._written]
         for url, address in zip(urls, self._addresses, strict=True):
             where = f" ({address.origin})" if address.origin.file else ""
@@ -88,9 +88,9 @@ class Channels:
         return {name: self._records[name] for name in names}
 
     def nearest(
-        self, specs: Sequence[str], virtual: dict[str, str], old: Mapping[str, str], day: date | None = None
+        self, specs: Sequence[str], virtual: dict[str, str], old: Mapping[str, str], as_of: date | None = None
     ) -> list[str]:
-        """Return exact specs for the solution, as of a day, that is nearest to an old lock; or none without one.
+        """Return exact specs for the solution, as of a date, that is nearest to an old lock; or none without one.
 
         `old` has the start of each old package's file name. conda-lock cannot be told to prefer, only to take.
         """
@@ -98,7 +98,7 @@ class Channels:
         preferred = [
             next((r for r in listed[name] if r.file_name.startswith(start)), None) for name, start in old.items()
         ]
-        solution = self.solve(specs, virtual, [record for record in preferred if record], day)
+        solution = self.solve(specs, virtual, [record for record in preferred if record], as_of)
         return [f"{record.name.normalized} =={record.version} {record.build}" for record in solution]
 
     def solve(
@@ -106,7 +106,7 @@ class Channels:
         specs: Sequence[str],
         virtual: dict[str, str],
         preferred: Sequence[rattler.RepoDataRecord] = (),
-        day: date | None = None,
+        as_of: date | None = None,
     ) -> list[rattler.RepoDataRecord]:
         """Return rattler's solution, or nothing if there is none."""
         host = [
@@ -124,7 +124,7 @@ class Channels:
                     self._subdirs,
                     locked_packages=preferred,
                     virtual_packages=host,
-                    exclude_newer=datetime.combine(day, datetime.max.time(), timezone.utc) if day else None,
+                    exclude_newer=datetime.combine(as_of, datetime.max.time(), timezone.utc) if as_of else None,
                     timestamp_policy="allow-missing",
                     channel_priority=rattler.ChannelPriority.Flexible,
                 )
@@ -153,7 +153,7 @@ class Channels:
 
     @cached_property
     def _recent_gateway(self) -> rattler.Gateway | None:
-        """Some mirrors send conda-forge's whole list each time. A user's own channel is small, and is always asked."""
+        """Return a gateway to a recent copy of conda-forge's lists, which some mirrors send whole each time."""
         is_public = [address.url for address in self._addresses] == ["conda-forge"]
         if not (is_public and self._stamp.exists() and time.time() - self._stamp.stat().st_mtime < _FRESH_SECONDS):
             return None
@@ -161,7 +161,7 @@ class Channels:
 
     @cached_property
     def _stamp(self) -> Path:
-        """This file lies among the cached lists, and is as old as they are."""
+        """Return a file that lies among the cached lists, and is as old as they are."""
         # rattler writes each channel's whole address into its cache, so one with a secret gets a passing cache.
         passing = self._work if any(redact(url) != url for url in self.urls) else None
         folder = (passing or self._project.cache.path(Bucket.TOOL_CACHES)) / "repodata"
@@ -194,7 +194,7 @@ def runs_on(record: rattler.RepoDataRecord, python: str) -> bool:
 
 
 def is_for_cuda(record: rattler.RepoDataRecord, cuda: str) -> bool:
-    """A part of the toolkit either depends on `cuda-version`, or has that version itself."""
+    """Return whether a part of the toolkit is for this CUDA, by its `cuda-version` or else by its own version."""
     if any(dependency.startswith("cuda-version") for dependency in record.depends):
         return accepts(record, "cuda-version", cuda)
     return str(record.version).startswith(f"{cuda}.")

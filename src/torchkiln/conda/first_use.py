@@ -78,7 +78,7 @@ def _solve(
     remedy: str = "",
     otherwise: Sequence[str] = (),
 ) -> None:
-    """rattler solves these, since conda-lock needs the toolchain."""
+    """Solve the specs with rattler and keep the lock in the cache. conda-lock would itself need the toolchain."""
     from torchkiln.conda.channels import Channels, virtual_packages  # slow to import
 
     title = f"{title} for {platform.name}"

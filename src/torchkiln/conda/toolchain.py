@@ -44,7 +44,7 @@ def toolchain_prefix(project: Project) -> Path:
 
 
 def _is_whole(prefix: Path) -> bool:
-    """Compare the programs and libraries with what their installer recorded."""
+    """Return whether the programs and libraries match what their installer recorded."""
     try:
         records = [json.loads(path.read_bytes()) for path in prefix.glob("conda-meta/*.json")]
         for file in (file for record in records for file in record["paths_data"]["paths"]):

@@ -69,7 +69,7 @@ def _graph(project: Project, lock: Lock) -> dict[str, list[str]]:
 
 
 def _from_wheels(project: Project, lock: Lock) -> dict[str, tuple[str, ...]]:
-    """An older lock does not say what its pip packages need, but their wheels in the cache do."""
+    """Return what the pip packages need by their wheels in the cache, for an older lock that does not say."""
     declared = {each.name: list(_requirements(project, lock, each)) for each in lock.record.pip if not each.from_source}
     markers: dict[str, dict[str, str]] = {
         parent: {canonicalize_name(each.name): str(each.marker or "") for each in reversed(requirements)}

@@ -69,16 +69,16 @@ def _ensure_lock(project: Project, plan: LockPlan) -> tuple[LockPlan, Lock]:
 def _solve(project: Project, plan: LockPlan) -> tuple[LockPlan, Lock]:
     if plan.existing and not plan.stale_reason:
         return plan, plan.existing
-    from torchkiln.lock.attempts import solve_plan  # slow to import, and seldom needed
-    from torchkiln.lock.builds.solver import solve_builds
+    from torchkiln.lock.builds.solver import solve_builds  # slow to import, and seldom needed
+    from torchkiln.lock.refresh import new_lock
 
     host_platform()
     project = project.for_platform(plan.flavor.platform)
     project.reporter.note(f"locking {plan.name}: {plan.stale_reason}")
     with project.cache.shared_lock(), project.cache.scratch() as work:
-        done, lock = solve_plan(project, plan, work)
+        done, lock = new_lock(project, plan, work)
         if lock.sources:
-            builds = solve_builds(project, lock, done.existing if done.keep_versions else None, work)
+            builds = solve_builds(project, lock, done.previous, work)
             lock = store.with_fields(lock, builds=builds)
     return replace(done, stale_reason=plan.stale_reason), lock
 

@@ -91,7 +91,7 @@ class LockRecord(Record):
     }
 
     format: int = 2
-    """Format 2 adds `platform`. A lock for x86_64 needs none and is written in format 1, which every release reads."""
+    """Format 2 adds `platform`. A lock of format 1 is for x86_64."""
     platform: str = DEFAULT_PLATFORM.name
     flavor: str
     variant: str

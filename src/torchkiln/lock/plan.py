@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import cache, partial
 from pathlib import Path
 
 from torchkiln.catalog.flavors import CONDA_NAMES, CORE, Flavor, find_flavor
@@ -18,6 +19,7 @@ from torchkiln.project.model import Project
 from torchkiln.project.request import LockRequest, one_of
 from torchkiln.project.settings import SOURCES
 from torchkiln.spec.discovery import STARTER_SPEC, find_spec, is_starter, starter_place
+from torchkiln.spec.install_lines import with_install_hints
 from torchkiln.spec.loader import load_spec
 from torchkiln.spec.model import Address, PipItem, Spec
 from torchkiln.spec.neighbours import MANIFESTS
@@ -48,6 +50,11 @@ class LockPlan:
     needs_starter: bool = False
     automatic: "Automatic | None" = None
 
+    @property
+    def previous(self) -> Lock | None:
+        """Return the lock that a new one stays near to."""
+        return self.existing if self.keep_versions else None
+
 
 @dataclass(frozen=True)
 class Automatic:
@@ -59,21 +66,61 @@ class Automatic:
     plan_for: Callable[[Flavor], LockPlan]
 
 
-def plan_lock(project: Project, request: LockRequest) -> LockPlan:
-    """Plan one flavor's lock. If the flavor or the platform is left out, it is that of the named lock."""
+@dataclass(frozen=True, kw_only=True)
+class ResolvedRequest:
+    """A request with its flags checked and its platform known. The plans of all flavors are made from one."""
+
+    asked: LockRequest
+    platform: Platform
+    source: str
+    as_of: date | None
+    spec_file: Path | None
+    """If there is none, the spec is searched for."""
+    extras: tuple[str, ...] | None
+    groups: tuple[str, ...] | None
+    """If either is None, the lock's own are kept."""
+    read_spec: Callable[[Path | None, tuple[str, ...], tuple[str, ...]], Spec]
+    """This reads a file, or else the starter, with its extras and groups. Each is read only once."""
+    read_lock: Callable[[Path], Lock | None]
+    """This reads the old lock in a folder, also only once."""
+
+
+def resolve_request(project: Project, request: LockRequest, platform: Platform | None = None) -> ResolvedRequest:
+    """Check a request's flags. Unless a platform is given, it is the request's, or else that of the named lock."""
     if request.name and not re.fullmatch(r"[A-Za-z0-9][\w.-]*", request.name, re.ASCII):
         raise InputError(f"{request.name!r} cannot be a name", "use letters, digits, dots, dashes and underscores")
-    platform = find_platform(request.platform) if request.platform else platform_of(project, request.name)
-    name = platform.suffixed(request.name or find_flavor(request.flavor).name)
+    platform = platform or (find_platform(request.platform) if request.platform else platform_of(project, request.name))
+    return ResolvedRequest(
+        asked=request,
+        platform=platform,
+        source=one_of("--source", request.source or project.settings.source, SOURCES),
+        as_of=_parse_as_of(request.as_of or "today"),
+        spec_file=named_spec(project, request.spec),
+        extras=_names_in(request.extra) if request.extra else None,
+        groups=_names_in(request.group) if request.group else None,
+        read_spec=cache(partial(_read_spec, project, platform)),
+        read_lock=cache(partial(_existing, project, upgrade=request.upgrade)),
+    )
+
+
+def plan_lock(project: Project, request: LockRequest) -> LockPlan:
+    """Plan the lock of a request that has one flavor, or that names a lock."""
+    return plan_flavor(project, resolve_request(project, request), request.flavor)
+
+
+def plan_flavor(project: Project, request: ResolvedRequest, flavor_name: str) -> LockPlan:
+    """Plan one flavor's lock. If the flavor is left out, it is that of the named lock."""
+    asked, platform = request.asked, request.platform
+    name = platform.suffixed(asked.name or find_flavor(flavor_name).name)
     folder = project.settings.envs_dir / name
-    existing = _existing(project, folder, request.upgrade)
+    existing = request.read_lock(folder)
     if existing and existing.platform != platform:
         message = f"{existing.label} is a lock for {existing.platform.name}, not for {platform.name}"
         raise InputError(message, "give this one another --name")
-    flavor = find_flavor(request.flavor or (existing.record.flavor if existing else ""), platform)
+    flavor = find_flavor(flavor_name or (existing.record.flavor if existing else ""), platform)
     old = existing.record if existing else None
     recorded = project.root / old.spec.path if old else None
-    path = spec_path(project, request, recorded)
+    path = request.spec_file or find_spec(project, recorded)
     needs_starter = not (path or existing)
     if needs_starter:
         path = STARTER_SPEC
@@ -82,40 +129,36 @@ def plan_lock(project: Project, request: LockRequest) -> LockPlan:
             old, recorded = existing.record, path
     if not path:
         assert old
-        if request.upgrade or old.flavor != flavor.name:
+        if asked.upgrade or old.flavor != flavor.name:
             raise InputError(f"the lock's spec, {old.spec.path}, is gone", "name one with --spec")
         project.reporter.note(f"{old.spec.path} is gone, so {project.label(folder)} is used as it is")
         return LockPlan(name=name, folder=folder, flavor=flavor, choice=old.spec, existing=existing)
 
     # A lock of the starter, or of another flavor, says nothing about the one that replaces it.
-    same = old if old and recorded and old.flavor == flavor.name and _continues(recorded, path) else None
-    choice = SpecChoice(
-        path=project.relative(starter_place(project) if needs_starter else path),
-        extras=chosen(request.extra, same.spec.extras if same and recorded == path else ()),
-        groups=chosen(request.group, same.spec.groups if same and recorded == path else ()),
-    )
-    root = path.parent.parent if needs_starter else project.root
-    spec = load_spec(root, path, choice.extras, choice.groups, platform, project.settings.conda)
-    kept = None if request.upgrade else same
-    as_of = parse_day(request.as_of) if request.as_of else kept.as_of if kept else None
-    is_preferred = bool(kept and kept.as_of_is_preferred and not request.as_of)
-    source = one_of("--source", request.source or project.settings.source, SOURCES)
+    same = old if old and recorded and old.flavor == flavor.name and _is_same_spec(recorded, path) else None
+    extras, groups = extras_and_groups(request, same if recorded == path else None)
+    stored = project.relative(starter_place(project) if needs_starter else path)
+    spec = request.read_spec(None if needs_starter else path, extras, groups)
+    kept = None if asked.upgrade else same
+    as_of = kept.as_of if kept and not asked.as_of else request.as_of
+    is_preferred = bool(kept and kept.as_of_is_preferred and not asked.as_of)
     plan = LockPlan(
         name=name,
         folder=folder,
         flavor=flavor,
         spec=spec,
-        choice=choice,
-        source=kept.source if source == "auto" and kept else source,
+        choice=SpecChoice(path=stored, extras=extras, groups=groups),
+        source=kept.source if request.source == "auto" and kept else request.source,
         as_of=as_of,
         as_of_is_preferred=is_preferred,
         inputs=fingerprint([spec.digest, flavor.name, str(None if is_preferred else as_of), project.settings.glibc]),
         existing=existing,
         keep_versions=bool(kept and kept.as_of == as_of),
-        upgraded=_upgraded(request, existing),
+        upgraded=_upgraded(asked, existing),
         needs_starter=needs_starter,
     )
-    plan = replace(plan, stale_reason="--upgrade was given" if request.upgrade else _stale_reason(project, plan, spec))
+    stale_reason = "--upgrade was given" if asked.upgrade else _stale_reason(project, plan, spec)
+    plan = replace(plan, stale_reason=stale_reason, spec=spec_with_readme_hints(project, spec, plan.previous))
     _check_against_spec(project, plan, spec)
     return plan
 
@@ -127,10 +170,23 @@ def platform_of(project: Project, name: str) -> Platform:
     return next(each for each in reversed(PLATFORMS) if name.endswith(each.suffix))
 
 
-def spec_path(project: Project, request: LockRequest, recorded: Path | None) -> Path | None:
-    if not request.spec:
-        return find_spec(project, recorded)
-    path = Path(os.path.normpath(project.cwd / request.spec))
+def extras_and_groups(request: ResolvedRequest, old: LockRecord | None) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the extras and the groups that the request names, or else those of an old lock."""
+    extras, groups = (old.spec.extras, old.spec.groups) if old else ((), ())
+    return extras if request.extras is None else request.extras, groups if request.groups is None else request.groups
+
+
+def spec_with_readme_hints(project: Project, spec: Spec, previous: Lock | None = None) -> Spec:
+    """Return the spec with the README's pins, unless it is the starter or its lock predates them."""
+    predates = previous and previous.record.wider_inputs is None
+    return spec if predates or is_starter(spec.files[0]) else with_install_hints(project, spec)
+
+
+def named_spec(project: Project, given: str) -> Path | None:
+    """Return the file that --spec leads to, if it was given."""
+    if not given:
+        return None
+    path = Path(os.path.normpath(project.cwd / given))
     # Another tool's lock is followed through its manifest, which says what is for development only.
     manifests = (path.with_name(name) for name in MANIFESTS.get(path.name, ()) if path.name != "conda-lock.yml")
     return next(filter(Path.is_file, manifests), path) if path.is_file() else path
@@ -140,7 +196,7 @@ def _upgraded(request: LockRequest, existing: Lock | None) -> frozenset[str]:
     """Return the names as the lock has them. torch moves only with its companions, which are built for one release."""
     if not existing:
         return frozenset()
-    names = {existing.find_package(name) for name in chosen(request.upgrade_package, ())}
+    names = {existing.find_package(name) for name in _names_in(request.upgrade_package)}
     family = {*CORE, *CONDA_NAMES.values()}
     return frozenset(names | family if names & family else names)
 
@@ -175,12 +231,19 @@ def _check_against_spec(project: Project, plan: LockPlan, spec: Spec) -> None:
         check_named_packages(plan.existing, [item.name for item in spec.conda])
 
 
-def parse_day(text: str) -> date | None:
-    """`today` is no limit at all."""
+def _read_spec(
+    project: Project, platform: Platform, path: Path | None, extras: Sequence[str], groups: Sequence[str]
+) -> Spec:
+    root = project.root if path else STARTER.parent
+    return load_spec(root, path or STARTER_SPEC, extras, groups, platform, project.settings.conda)
+
+
+def _parse_as_of(text: str) -> date | None:
+    """Return the date, or None for `today`, which is no limit at all."""
     try:
         return None if text.lower() == "today" else date.fromisoformat(text)
     except ValueError as error:
-        raise InputError(f"--as-of cannot be {text!r}", "write the day as YYYY-MM-DD, or today") from error
+        raise InputError(f"--as-of cannot be {text!r}", "write the date as YYYY-MM-DD, or today") from error
 
 
 def _existing(project: Project, folder: Path, upgrade: bool) -> Lock | None:
@@ -195,11 +258,11 @@ def _existing(project: Project, folder: Path, upgrade: bool) -> Lock | None:
         raise
 
 
-def _continues(recorded: Path, path: Path) -> bool:
+def _is_same_spec(recorded: Path, path: Path) -> bool:
+    """Return whether a file carries on from a lock's spec, as any does unless it replaces the starter."""
     return recorded == path or not recorded.exists() or not is_starter(recorded) or is_starter(path)
 
 
-def chosen(given: Sequence[str], recorded: tuple[str, ...]) -> tuple[str, ...]:
-    """An empty name, as in --extra '', clears the recorded ones."""
-    names = {name.strip() for each in given for name in each.split(",")}
-    return tuple(sorted(names - {""})) if given else recorded
+def _names_in(given: Sequence[str]) -> tuple[str, ...]:
+    """Return the names in a repeated flag's values, which may have commas. An empty value names none."""
+    return tuple(sorted({name.strip() for each in given for name in each.split(",")} - {""}))

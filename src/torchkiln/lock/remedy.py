@@ -1,15 +1,16 @@
 """Finding the smallest change to the user's own lines that ends a conflict."""
 
-import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 from torchkiln.catalog.flavors import CONDA_NAMES
-from torchkiln.lock.plan import LockPlan
-from torchkiln.lock.refresh import new_lock
+from torchkiln.lock.attempt import Attempt, first_attempt
+from torchkiln.lock.conflict import Conflict
+from torchkiln.lock.fallbacks import solved
+from torchkiln.lock.solve.solver import search_for_lock
 from torchkiln.project.model import Project
 from torchkiln.spec.model import Spec
 from torchkiln.system.errors import KilnError, Unsatisfiable
@@ -18,25 +19,25 @@ from torchkiln.system.reporter import Reporter
 _MOST_TRIALS = 5
 
 
-def with_remedy(project: Project, plan: LockPlan, spec: Spec, error: KilnError, work: Path) -> KilnError:
-    """Loosen or remove one of the lines that the error names at a time, and give the first that solves as its hint."""
-    if not error.detail or "GLIBC" in error.hint:  # only a solver's errors lack a remedy of their own
+def with_remedy(project: Project, attempt: Attempt, conflict: Conflict, work: Path) -> KilnError:
+    """Return the conflict's error. Its hint is the first change to a single line after which the best torch solves."""
+    error, quiet = conflict.error, replace(project, reporter=Reporter())
+    if conflict.has_remedy or not conflict.packages:
         return error
-    quiet = replace(project, reporter=Reporter())
     with project.reporter.stage("Looking for the smallest change that solves"):
-        for line, name, changed in islice(_changes(spec, error), _MOST_TRIALS):
-            with suppress(KilnError):
-                lock = new_lock(quiet, plan, changed, work, thorough=False)
-                version = lock.versions.get(name) or lock.versions.get(CONDA_NAMES.get(name, ""), "")
-                version = lock.python_series if name == "python" else version.partition("+")[0]
-                change = f"change {line} to {name}=={version}" if name else f"correct or remove {line}"
-                return Unsatisfiable(error.message, f"{change}; the rest then solves", error.detail)
+        for line, name, changed in islice(_changes(attempt.spec, conflict.packages), _MOST_TRIALS):
+            with suppress(KilnError), ExitStack() as relays:
+                ends = search_for_lock(quiet, first_attempt(attempt.plan, changed), work, relays)[0]
+                for _, solution in solved(ends):
+                    versions = solution.versions | {"python": solution.problem.target.python}
+                    version = (versions.get(name) or versions.get(CONDA_NAMES.get(name, ""), "")).partition("+")[0]
+                    change = f"change {line} to {name}=={version}" if name else f"correct or remove {line}"
+                    return Unsatisfiable(error.message, f"{change}; the rest then solves", error.detail)
     return error
 
 
-def _changes(spec: Spec, error: KilnError) -> Iterator[tuple[str, str, Spec]]:
-    """Yield each line with its package and the changed spec. A line that is removed has no package."""
-    words = set(re.findall(r"[a-z0-9][\w.-]*\w", error.detail.lower()))
+def _changes(spec: Spec, words: frozenset[str]) -> Iterator[tuple[str, str, Spec]]:
+    """Yield each line that the words name, with its package and the changed spec. A removed line has no package."""
     pip = [item for item in spec.pip if item.name in words]
     conda = [item for item in spec.conda if item.name in words]
     for item in (item for item in reversed(pip) if item.specifier):

@@ -40,8 +40,8 @@ def read_lock(folder: Path, label: str) -> Lock:
 
 def parse_lock(texts: dict[str, str], label: str) -> Lock:
     record = parse_record(LockRecord, texts[RECORD_FILE], f"{label}/{RECORD_FILE}", REMEDY)
-    if record.format > 1 and record.platform not in [each.name for each in PLATFORMS if each.suffix]:
-        message = f"{label}/{RECORD_FILE} has format {record.format}, for a platform that this torchkiln does not know"
+    if record.platform not in [each.name for each in PLATFORMS]:
+        message = f"{label}/{RECORD_FILE} is for {record.platform}, a platform that this torchkiln does not know"
         raise NewerFormat(message, "upgrade torchkiln")
     pip = _with_hashes(record.pip, texts[PIP_FILE], f"{label}/{PIP_FILE}")
     conda = parse_conda_lock(texts[CONDA_FILE], f"{label}/{CONDA_FILE}")

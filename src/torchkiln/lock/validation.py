@@ -40,7 +40,7 @@ def check_whole(lock: Lock) -> None:
 
 
 def check_named_packages(lock: Lock, names: Iterable[str]) -> None:
-    """A lock with no seals can still be held to the conda packages that its spec names."""
+    """Refuse a lock with no seals if it lacks a conda package that its spec names."""
     lost = sorted(set(names) & set(lock.record.requested) - {*lock.versions, *OPENCV})
     if lost and lock.record.seals is None:
         raise _not_whole(lock, f"{lock.label}/{CONDA_FILE} lacks {lost[0]}, which the spec names")

@@ -59,7 +59,7 @@ def find_spec(project: Project, recorded: Path | None) -> Path | None:
 
 
 def _warn_of_a_better_spec(project: Project) -> None:
-    """A project that has the starter keeps it, since its locks would otherwise change unasked."""
+    """Warn of a file that asks for torch. A project keeps its starter, since its locks would otherwise change."""
     paths = (each.path for each in dependency_files(project) if not (each.is_side_file or is_starter(each.path)))
     if better := next((project.label(path) for path in paths if _asks_for_torch(project, path)), None):
         remedy = f"if that has the project's packages, give --spec {shlex.quote(better)}"

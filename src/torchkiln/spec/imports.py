@@ -41,7 +41,7 @@ class Import:
 
     @property
     def package(self) -> str:
-        """This is the package that supplies it, which for most modules has the same name."""
+        """Return the package that supplies it, which for most modules has the same name."""
         return MODULES.get(self.module, self.module.replace("_", "-").lower())
 
 

@@ -50,7 +50,7 @@ def with_install_hints(project: Project, spec: Spec) -> Spec:
 
 
 def read_install_hints(root: Path, folder: Path) -> InstallHints:
-    """Take the first statement on each subject. Lines for the CPU or for ROCm are only ever alternatives."""
+    """Return the first statement on each subject. Lines for the CPU or for ROCm are only ever alternatives."""
     found = InstallHints()
     paths = (path for top in dict.fromkeys((folder, root)) for pattern in _FILES for path in sorted(top.glob(pattern)))
     for path in filter(Path.is_file, paths):
@@ -93,8 +93,8 @@ def _as_install_line(image: str) -> str:
     name, _, tag = image.partition(":")
     if name.endswith("nvidia/pytorch") and (month := re.match(r"(\d\d)\.(0[1-9]|1[0-2])", tag)):
         # NVIDIA's monthly image has the torch that was about to be released.
-        day = date(2000 + int(month[1]), int(month[2]), 1)
-        series = next((each.last for each in SERIES if release_day(each.releases[0]) >= day), None)
+        published = date(2000 + int(month[1]), int(month[2]), 1)
+        series = next((each.last for each in SERIES if release_day(each.releases[0]) >= published), None)
         return f"torch=={series.major}.{series.minor}" if series else ""
     patterns = {
         "pytorch/pytorch": (r"(\d+\.\d+(?:\.\d+)?)-cuda(\d+\.\d).*", r"torch==\1 cudatoolkit=\2"),

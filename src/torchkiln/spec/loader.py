@@ -59,7 +59,7 @@ def load_spec(
     platform: Platform = DEFAULT_PLATFORM,
     conda: Sequence[Entry] = (),
 ) -> Spec:
-    """`conda` has the packages of the setting of that name, which count as the spec's own."""
+    """Read a spec file. `conda` has the packages of the setting of that name, which count as the spec's own."""
     context = ReadContext(root, Document(platform), extras, groups)
     document = context.document
     with context.open(path) as source:

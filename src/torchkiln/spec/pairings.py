@@ -28,7 +28,7 @@ def limit_for(name: str, torch: Version, variant: Variant, *, from_pypi: bool) -
 
 
 def _overlap(first: str, second: str) -> bool:
-    """Two ranges meet at one of their own bounds, or just after it."""
+    """Return whether two ranges meet, which they would at one of their own bounds or just after it."""
     bounds = re.findall(r"\d+(?:\.\d+)*", f"{first},{second}")
     near = (f"{bound}{rest}" for bound in bounds for rest in ("", ".0.1"))
     return any(SpecifierSet(f"{first},{second}").filter(near))

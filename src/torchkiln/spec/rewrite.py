@@ -237,7 +237,7 @@ def _torch(spec: Spec, item: PipItem, requested: bool) -> None:
 
 
 def _outrank_conda(spec: Spec, name: str, version: Version) -> None:
-    """An export lists both after pip has replaced conda's torch."""
+    """Let pip's version of a package outrank conda's. An export lists both after pip has replaced conda's torch."""
     for pin in [pin for pin in spec.torch if pin.by_conda and pin.name == name and not pin.allows(version)]:
         spec.torch.remove(pin)
         what = f"conda's {name}{' or '.join(pin.ranges)}"

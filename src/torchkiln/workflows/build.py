@@ -3,9 +3,9 @@
 import os
 import shlex
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torchkiln.cluster import compatibility
 from torchkiln.cluster.allocation import ResourceRequest, allocate, as_arguments
@@ -25,7 +25,7 @@ from torchkiln.lock.model import Lock
 from torchkiln.lock.plan import LockPlan
 from torchkiln.lock.store import with_fields
 from torchkiln.project.model import Project
-from torchkiln.project.request import BuildRequest, one_of, parse_assignments
+from torchkiln.project.request import BuildRequest, LockRequest, one_of, parse_assignments
 from torchkiln.project.settings import COMPRESSIONS
 from torchkiln.project.sites import Site
 from torchkiln.results.check import Check, check_image
@@ -56,204 +56,234 @@ class BuildResult:
     missing_imports: Sequence[Import]
 
 
-class BuildWorkflow:
-    """Making one refuses whatever can be known to fail. `describe` and `run` then follow the same plans."""
+@dataclass(frozen=True, kw_only=True)
+class Builds:
+    """A request, resolved into all that its builds are made from."""
 
-    def __init__(
-        self, project: Project, request: BuildRequest, command: Sequence[str] = ("torchkiln", "build")
-    ) -> None:
-        """`command` is how the user asked for this, and is repeated in advice."""
-        self.project, self.request, self.frozen = project, request, request.locked or request.offline
-        self.place = compatibility.find_placement(
-            project, request.lock.site, request.lock.gpu_type, request.lock.platform
-        )
-        self.output = store.OUTPUTS[one_of("--format", request.format or self.place.site.format, list(store.OUTPUTS))]
-        self.compress = one_of("--compress", request.compress or project.settings.compress, COMPRESSIONS)
-        if request.lock.upgrade and self.frozen:
-            raise UsageError("--upgrade does not go with --locked or --offline", "leave one out")
-        if request.base not in ("", BUILTIN) and not self.output.has_base:
-            raise UsageError("a plain environment has no base", "leave out --base or --format env")
-        self.lock_plans = plan_locks(project, request.lock, frozen=self.frozen)
-        self.build_args = parse_assignments("--build-arg", request.build_arg)
-        self.bases = {plan.name: self._base_of(plan) for plan in self.lock_plans}
-        list(asked_mounts(without_missing_binds(project)))  # which refuses a wrong --bind
-        self.as_a_job = _as_a_job(self.place.site, command)
-        for_gpus = [plan for plan in self.lock_plans if plan.flavor.vendor != "cpu"]
-        for plan in for_gpus or self.lock_plans:
-            asked_targets(request.gpu_arch, plan.flavor.variants[0])
-        site = self.place.site
-        if not (site.heavy_work_on_login or "SLURM_JOB_ID" in os.environ):
-            project.reporter.warn(
-                f"{site.title} forbids heavy work on login nodes. If this is one, build in a job:\n  {self.as_a_job}"
-            )
-        if self.output.runtime != "docker":  # which is built for elsewhere
-            self._check_site(compatibility.format_problems(self.place.site, self.output, self.compress))
-        for plan in self.lock_plans:
-            self._check_site(compatibility.platform_problems(site, plan.flavor.platform, plan.flavor.name))
-            self._check_site(compatibility.flavor_problems(self.place, plan.flavor))
-            if plan.existing and not plan.stale_reason:
-                self._check_torch(plan.existing)
-            store.refuse_foreign_file(project, store.current_path(project, plan.name, self.output.kind))
-            if self.frozen:
-                require_fresh(project, plan)
+    project: Project
+    request: BuildRequest
+    place: compatibility.Placement
+    output: type[Image]
+    compress: str
+    build_args: dict[str, str]
+    frozen: bool
+    """If this is set, the locks are used as they are."""
+    as_a_job: str
+    """This command does the same builds in a Slurm job."""
+    lock_plans: Sequence[LockPlan] = ()
+    bases: Mapping[str, str] = field(default_factory=dict)
+    """This has the base of each lock's image, by the lock's name. The built-in one is empty."""
 
-    def describe(self, plan: LockPlan) -> dict[str, str | list[str]]:
-        """Return the steps that `run` would take for one lock."""
-        label = self.project.label
-        path = label(store.current_path(self.project, plan.name, self.output.kind))
-        steps = ["copy the starter"] if plan.needs_starter else []
-        if plan.stale_reason or not plan.existing:
-            steps += [f"lock {label(plan.folder)} ({plan.stale_reason})", f"build {path}"]
-        elif self.bases[plan.name] or self.output.runtime == "docker" or plan.flavor.platform.suffix:
-            # Only a registry, the daemon or a solver could say more.
-            steps.append(f"build {path}")
-        else:
-            stored = self._plan(plan, self._with_gpu_arch(plan.existing), None).path
-            steps.append(f"{'reuse' if self.output.open(stored).is_whole else 'build'} {label(stored)} as {path}")
-        return {"name": plan.name, "path": path, "steps": steps}
 
-    def run(self) -> Iterator[BuildResult]:
-        project, start = self.project, time.monotonic()
-        self.output.check_host(None)
-        for lock_plan, lock in ensure_locks(project, self.lock_plans, frozen=self.frozen):
-            if lock_plan.name not in self.bases:  # `auto` has taken another flavor
-                store.refuse_foreign_file(project, store.current_path(project, lock_plan.name, self.output.kind))
-                self.bases[lock_plan.name] = self._base_of(lock_plan)
-            if lock_plan.stale_reason:
-                self._check_torch(lock)
-            if (chosen := self._with_gpu_arch(lock)) is not lock:
-                lock = amend_lock(project, lock_plan, lock, gpu_arch=chosen.record.gpu_arch)
-            base = None
-            if argument := self.bases[lock_plan.name]:
-                base = find_base(
-                    project.for_platform(lock.platform),
-                    argument,
-                    lock.record.bases,
-                    self.build_args,
-                    frozen=self.frozen,
-                )
-                if not self.frozen:
-                    lock = amend_lock(project, lock_plan, lock, bases=lock.record.bases | base.digests)
-            with project.cache.shared_lock():  # until it is current, `clean` would take the new build for an old one
-                result = self._build(self._plan(lock_plan, lock, base), start)
-            yield result
-            start = time.monotonic()
+def plan_builds(project: Project, request: BuildRequest, program: str = "torchkiln") -> Builds:
+    """Resolve a request and plan its locks. `program` is how the user called us, and is repeated in advice."""
+    place = compatibility.find_placement(project, request.lock.site, request.lock.gpu_type, request.lock.platform)
+    builds = Builds(
+        project=project,
+        request=request,
+        place=place,
+        output=store.OUTPUTS[one_of("--format", request.format or place.site.format, list(store.OUTPUTS))],
+        compress=one_of("--compress", request.compress or project.settings.compress, COMPRESSIONS),
+        build_args=parse_assignments("--build-arg", request.build_arg),
+        frozen=request.locked or request.offline,
+        as_a_job=_as_a_job(place.site, [program, "build", *_flags_of(request.lock), *_flags_of(request)]),
+    )
+    if request.lock.upgrade and builds.frozen:
+        raise UsageError("--upgrade does not go with --locked or --offline", "leave one out")
+    if request.base not in ("", BUILTIN) and not builds.output.has_base:
+        raise UsageError("a plain environment has no base", "leave out --base or --format env")
+    plans = plan_locks(project, request.lock, frozen=builds.frozen, place=place)
+    bases = {plan.name: _base_of(builds, plan) for plan in plans}
+    plans = [replace(p, spec=p.spec and replace(p.spec, on_custom_base=bool(bases[p.name]))) for p in plans]
+    return replace(builds, lock_plans=plans, bases=bases)
 
-    def _base_of(self, plan: LockPlan) -> str:
-        project, given = self.project, as_from_the_root(self.project, self.request.base) or self.project.settings.base
-        current = store.current_path(project, plan.name, self.output.kind)
-        base = choose_base(project, current, given, self.build_args)
-        if plan.spec:
-            plan.spec.on_custom_base = bool(base)
-        with suppress(KilnError):  # a damaged image is about to be replaced
-            if not (base or given) and (old := self.output.open(current).manifest) and old.base:
-                again = "give --base again to keep it"
-                project.reporter.warn(
-                    f"{project.label(current)} has the base {old.base}, and this build drops it; {again}"
-                )
-        return base
 
-    def _with_gpu_arch(self, lock: Lock) -> Lock:
-        """Return the lock as it is once it remembers --gpu-arch."""
-        if self.frozen or not (self.request.gpu_arch and lock.sources) or lock.variant.vendor == "cpu":
-            return lock
-        targets = asked_targets(self.request.gpu_arch, lock.variant)
-        return lock if targets == lock.record.gpu_arch else with_fields(lock, gpu_arch=targets)
+def check_plans(builds: Builds) -> None:
+    """Refuse whatever can be known to fail, before any work starts."""
+    project, site = builds.project, builds.place.site
+    list(asked_mounts(without_missing_binds(project)))  # which refuses a wrong --bind
+    for plan in [plan for plan in builds.lock_plans if plan.flavor.vendor != "cpu"] or builds.lock_plans:
+        asked_targets(builds.request.gpu_arch, plan.flavor.variants[0])
+    if not (site.heavy_work_on_login or "SLURM_JOB_ID" in os.environ):
+        advice = f"If this is one, build in a job:\n  {builds.as_a_job}"
+        project.reporter.warn(f"{site.title} forbids heavy work on login nodes. {advice}")
+    if builds.output.runtime != "docker":  # which is built for elsewhere
+        _check_site(builds, compatibility.format_problems(site, builds.output, builds.compress))
+    for plan in builds.lock_plans:
+        _check_site(builds, compatibility.platform_problems(site, plan.flavor.platform, plan.flavor.name))
+        _check_site(builds, compatibility.flavor_problems(builds.place, plan.flavor))
+        if plan.existing and not plan.stale_reason:
+            _check_torch(builds, plan.existing)
+        store.refuse_foreign_file(project, store.current_path(project, plan.name, builds.output.kind))
+        if builds.frozen:
+            require_fresh(project, plan)
 
-    def _plan(self, lock_plan: LockPlan, lock: Lock, base: Base | None) -> BuildPlan:
-        settings = self.project.settings
-        plan = BuildPlan(
-            name=lock_plan.name,
-            lock=lock,
-            output=self.output,
-            out_dir=settings.out_dir,
-            compress=self.compress,
-            compressor=compressor_of(self.project, self.compress, offline=self.request.offline),
-            compiler=settings.compiler,
-            base=base,
-        )
-        if plan.builtin_base:
-            system = base_files(self.project, lock.platform, offline=self.request.offline)
-            plan = replace(plan, shipped=plan.shipped | system)
-        plan = self._with_project(plan, lock_plan.spec)
-        plan = self._with_source_builds(plan) if lock.sources else plan
-        if self.request.gpu_arch and not plan.gpu_arch and lock.variant.vendor != "cpu":
-            self.project.reporter.note("--gpu-arch changes nothing, since no package has GPU code to compile")
+
+def describe_build(builds: Builds, plan: LockPlan) -> dict[str, str | list[str]]:
+    """Return the steps that `run_builds` would take for one lock."""
+    label = builds.project.label
+    path = label(store.current_path(builds.project, plan.name, builds.output.kind))
+    steps = ["copy the starter"] if plan.needs_starter else []
+    if plan.stale_reason or not plan.existing:
+        steps += [f"lock {label(plan.folder)} ({plan.stale_reason})", f"build {path}"]
+    elif builds.bases[plan.name] or builds.output.runtime == "docker" or plan.flavor.platform.suffix:
+        # Only a registry, the daemon or a solver could say more.
+        steps.append(f"build {path}")
+    else:
+        stored = _plan(builds, plan, _with_gpu_arch(builds, plan.existing), None).path
+        steps.append(f"{'reuse' if builds.output.open(stored).is_whole else 'build'} {label(stored)} as {path}")
+    return {"name": plan.name, "path": path, "steps": steps}
+
+
+def run_builds(builds: Builds) -> Iterator[BuildResult]:
+    """Lock, build and check each image in turn, and yield its result."""
+    project, start = builds.project, time.monotonic()
+    builds.output.check_host(None)
+    for lock_plan, lock in ensure_locks(project, builds.lock_plans, frozen=builds.frozen):
+        if (argument := builds.bases.get(lock_plan.name)) is None:  # `auto` has taken another flavor
+            store.refuse_foreign_file(project, store.current_path(project, lock_plan.name, builds.output.kind))
+            argument = _base_of(builds, lock_plan)
+        if lock_plan.stale_reason:
+            _check_torch(builds, lock)
+        if (chosen := _with_gpu_arch(builds, lock)) is not lock:
+            lock = amend_lock(project, lock_plan, lock, gpu_arch=chosen.record.gpu_arch)
+        base = None
+        if argument:
+            for_lock = project.for_platform(lock.platform)
+            base = find_base(for_lock, argument, lock.record.bases, builds.build_args, frozen=builds.frozen)
+            if not builds.frozen:
+                lock = amend_lock(project, lock_plan, lock, bases=lock.record.bases | base.digests)
+        with project.cache.shared_lock():  # until it is current, `clean` would take the new build for an old one
+            result = _build(builds, _plan(builds, lock_plan, lock, base), argument, start)
+        yield result
+        start = time.monotonic()
+
+
+def _base_of(builds: Builds, plan: LockPlan) -> str:
+    project = builds.project
+    given = as_from_the_root(project, builds.request.base) or project.settings.base
+    current = store.current_path(project, plan.name, builds.output.kind)
+    base = choose_base(project, current, given, builds.build_args)
+    with suppress(KilnError):  # a damaged image is about to be replaced
+        if not (base or given) and (old := builds.output.open(current).manifest) and old.base:
+            again = "give --base again to keep it"
+            project.reporter.warn(f"{project.label(current)} has the base {old.base}, and this build drops it; {again}")
+    return base
+
+
+def _with_gpu_arch(builds: Builds, lock: Lock) -> Lock:
+    """Return the lock as it is once it remembers --gpu-arch."""
+    if builds.frozen or not (builds.request.gpu_arch and lock.sources) or lock.variant.vendor == "cpu":
+        return lock
+    targets = asked_targets(builds.request.gpu_arch, lock.variant)
+    return lock if targets == lock.record.gpu_arch else with_fields(lock, gpu_arch=targets)
+
+
+def _plan(builds: Builds, lock_plan: LockPlan, lock: Lock, base: Base | None) -> BuildPlan:
+    settings = builds.project.settings
+    plan = BuildPlan(
+        name=lock_plan.name,
+        lock=lock,
+        output=builds.output,
+        out_dir=settings.out_dir,
+        compress=builds.compress,
+        compressor=compressor_of(builds.project, builds.compress, offline=builds.request.offline),
+        compiler=settings.compiler,
+        base=base,
+    )
+    if plan.builtin_base:
+        system = base_files(builds.project, lock.platform, offline=builds.request.offline)
+        plan = replace(plan, shipped=plan.shipped | system)
+    plan = _with_project(builds, plan, lock_plan.spec)
+    plan = _with_source_builds(builds, plan) if lock.sources else plan
+    if builds.request.gpu_arch and not plan.gpu_arch and lock.variant.vendor != "cpu":
+        builds.project.reporter.note("--gpu-arch changes nothing, since no package has GPU code to compile")
+    return plan
+
+
+def _with_project(builds: Builds, plan: BuildPlan, spec: Spec | None) -> BuildPlan:
+    packages = packages_to_install(builds.project, spec, plan.lock)
+    if builds.request.include_project:
+        record, code = included_project(builds.project, packages)
+    elif packages:
+        record, code = ProjectRecord(packages=packages), {}
+    else:
         return plan
+    for package in (package for package in packages if package.version == UNKNOWN_VERSION):
+        builds.project.reporter.note(f"{package.file} computes its version and is not run, so {package.name} gets 0")
+    return replace(plan, project=record, shipped=plan.shipped | installed_files(record, plan.lock) | code)
 
-    def _with_project(self, plan: BuildPlan, spec: Spec | None) -> BuildPlan:
-        packages = packages_to_install(self.project, spec, plan.lock)
-        if self.request.include_project:
-            record, code = included_project(self.project, packages)
-        elif packages:
-            record, code = ProjectRecord(packages=packages), {}
-        else:
-            return plan
-        for package in (package for package in packages if package.version == UNKNOWN_VERSION):
-            self.project.reporter.note(f"{package.file} computes its version and is not run, so {package.name} gets 0")
-        return replace(plan, project=record, shipped=plan.shipped | installed_files(record, plan.lock) | code)
 
-    def _with_source_builds(self, plan: BuildPlan) -> BuildPlan:
-        from torchkiln.lock.builds.solver import builds_of  # slow to import
+def _with_source_builds(builds: Builds, plan: BuildPlan) -> BuildPlan:
+    from torchkiln.lock.builds.solver import builds_of  # slow to import
 
-        project, lock = self.project.for_platform(plan.lock.platform), plan.lock
-        builds, own = builds_of(project, lock, offline=self.request.offline), project.settings.build_env
-        if plan.is_cross:
-            host.refuse_cross_compiling(lock, builds)
-        ignored = [name for name in host.ignored_variables(os.environ) if name not in own]
-        if ignored and any(build.compilers for build in builds.values()):
-            project.reporter.note(
-                f"the locked compilers are used, without your {', '.join(ignored)}; [build_env] sets any"
-            )
-        has_cuda = any(build.cuda != "no" for build in builds.values())
-        return replace(
-            plan,
-            builds=builds,
-            build_variables=host.switches(os.environ) | dict(own),
-            site_compiler=host.find_site_compiler(lock, builds),
-            gpu_arch=choose_targets(project, lock, self.request.gpu_arch, self.place) if has_cuda else (),
-            as_a_job=self.as_a_job,
-        )
+    project, lock = builds.project.for_platform(plan.lock.platform), plan.lock
+    tools, own = builds_of(project, lock, offline=builds.request.offline), project.settings.build_env
+    if plan.is_cross:
+        host.refuse_cross_compiling(lock, tools)
+    ignored = [name for name in host.ignored_variables(os.environ) if name not in own]
+    if ignored and any(build.compilers for build in tools.values()):
+        project.reporter.note(f"the locked compilers are used, without your {', '.join(ignored)}; [build_env] sets any")
+    has_cuda = any(build.cuda != "no" for build in tools.values())
+    return replace(
+        plan,
+        builds=tools,
+        build_variables=host.switches(os.environ) | dict(own),
+        site_compiler=host.find_site_compiler(lock, tools),
+        gpu_arch=choose_targets(project, lock, builds.request.gpu_arch, builds.place) if has_cuda else (),
+        as_a_job=builds.as_a_job,
+    )
 
-    def _build(self, plan: BuildPlan, start: float) -> BuildResult:
-        project, offline = self.project, self.request.offline
-        reused = plan.output.open(plan.path).is_whole
-        if not reused:
-            from torchkiln.image.assemble import build_image  # slow to import
 
-            project.reporter.note(f"building {plan.name}: {plan.lock.describe()}")
-            ignore_in_git(plan.out_dir, BUILD_FILES)
-            build_image(project, plan, offline=offline)
-        image, check = plan.output.open(plan.path), Check()
-        if not self.request.no_check:
-            container = container_spec(without_missing_binds(project), self.place.site, image)
-            check = check_image(project, container, offline=offline)
-        if not check.image_is_broken:
-            image = store.make_current(project, image)
-            is_the_setting = self.bases[plan.name] == project.settings.base  # which is to end when the setting does
-            remember_base(image.path, "" if is_the_setting else self.bases[plan.name], self.build_args)
-            mark_results_folder(project)
-            update_wrappers(project, image)
-            if (size := earlier_bytes(plan.out_dir)) > _MOST_EARLIER_BYTES:
-                where = project.label(plan.out_dir / "builds")
-                project.reporter.note(
-                    f"earlier builds take {size / 1e9:.0f} GB in {where}; `torchkiln clean` removes them"
-                )
-        # In torchkiln's own clone, the code at hand is not meant for the starter.
-        modules = image.manifest.modules if image.manifest and project.settings.envs_dir != STARTER else ()
-        missing = third_party_imports(project, modules) if modules else []
-        return BuildResult(plan, image, check, reused, time.monotonic() - start, missing)
+def _build(builds: Builds, plan: BuildPlan, base: str, start: float) -> BuildResult:
+    project, offline = builds.project, builds.request.offline
+    reused = plan.output.open(plan.path).is_whole
+    if not reused:
+        from torchkiln.image.assemble import build_image  # slow to import
 
-    def _check_torch(self, lock: Lock) -> None:
-        self._check_site(compatibility.torch_problems(self.place, lock.variant, lock.torch_release))
+        project.reporter.note(f"building {plan.name}: {plan.lock.describe()}")
+        ignore_in_git(plan.out_dir, BUILD_FILES)
+        build_image(project, plan, offline=offline)
+    image, check = plan.output.open(plan.path), Check()
+    if not builds.request.no_check:
+        container = container_spec(without_missing_binds(project), builds.place.site, image)
+        check = check_image(project, container, offline=offline)
+    if not check.image_is_broken:
+        image = store.make_current(project, image)
+        is_the_setting = base == project.settings.base  # which is to end when the setting does
+        remember_base(image.path, "" if is_the_setting else base, builds.build_args)
+        mark_results_folder(project)
+        update_wrappers(project, image)
+        if (size := earlier_bytes(plan.out_dir)) > _MOST_EARLIER_BYTES:
+            where = project.label(plan.out_dir / "builds")
+            project.reporter.note(f"earlier builds take {size / 1e9:.0f} GB in {where}; `torchkiln clean` removes them")
+    # In torchkiln's own clone, the code at hand is not meant for the starter.
+    modules = image.manifest.modules if image.manifest and project.settings.envs_dir != STARTER else ()
+    missing = third_party_imports(project, modules) if modules else []
+    return BuildResult(plan, image, check, reused, time.monotonic() - start, missing)
 
-    def _check_site(self, problems: Iterable[compatibility.Problem]) -> None:
-        """A site that was only detected need not be where the image will run, so its problems are only noted."""
-        found = [] if self.request.no_check else list(problems)
-        if self.request.lock.site or self.project.settings.site:
-            compatibility.refuse(found)
-        for problem in found:
-            self.project.reporter.note(f"not for this site: {problem.message}; {problem.fix}")
+
+def _check_torch(builds: Builds, lock: Lock) -> None:
+    _check_site(builds, compatibility.torch_problems(builds.place, lock.variant, lock.torch_release))
+
+
+def _check_site(builds: Builds, problems: Iterable[compatibility.Problem]) -> None:
+    """Refuse a named site's problems, and note those of a detected one, where the image need not run."""
+    found = [] if builds.request.no_check else list(problems)
+    if builds.request.lock.site or builds.project.settings.site:
+        compatibility.refuse(found)
+    for problem in found:
+        builds.project.reporter.note(f"not for this site: {problem.message}; {problem.fix}")
+
+
+def _flags_of(request: LockRequest | BuildRequest) -> Iterator[str]:
+    """Yield the words that ask for the request's own fields on a command line."""
+    for name, value in vars(request).items():
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            yield flag
+        elif value and isinstance(value, Sequence):
+            yield from (word for each in ([value] if isinstance(value, str) else value) for word in (flag, each))
 
 
 def _as_a_job(site: Site, command: Sequence[str]) -> str:

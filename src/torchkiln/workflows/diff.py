@@ -65,7 +65,7 @@ def compare_contents(project: Project, first: str, second: str) -> Difference:
 
 
 def _find(project: Project, argument: str) -> _Side:
-    """A name stands for its image, or for its lock if it has not been built."""
+    """Return what an argument stands for. A name stands for its image, or for its lock if it has not been built."""
     argument = local_name(project, argument)
     path, builds, envs = project.cwd / argument, build_names(project), project.settings.envs_dir
     folders = [path.parent] if path.name in store.FILES else [] if argument in builds else [path, envs / argument]

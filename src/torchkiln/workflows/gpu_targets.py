@@ -45,7 +45,7 @@ def choose_targets(project: Project, lock: Lock, given: str, place: Placement) -
 
 
 def _site_targets(lock: Lock, place: Placement) -> tuple[str, ...]:
-    """A job may go to any partition, so all of them count unless a type of GPU is named."""
+    """Return the targets for a site's GPUs. A job may go to any partition, so all count unless a type is named."""
     places = [place, *(Placement(place.site, name) for name in place.site.partitions if not place.gpu_type)]
     torchs = lock.variant.architectures(lock.torch_release)
     gpus = (gpu for each in places for gpu in each.gpus.values() if can_compile(lock.variant, gpu))

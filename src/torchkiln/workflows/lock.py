@@ -3,13 +3,12 @@
 from dataclasses import replace
 
 from torchkiln.catalog.platforms import find_platform
-from torchkiln.cluster.compatibility import find_placement
+from torchkiln.cluster.compatibility import Placement, find_placement
 from torchkiln.lock import store
-from torchkiln.lock.plan import LockPlan, plan_lock, platform_of
+from torchkiln.lock.plan import LockPlan, ResolvedRequest, plan_flavor, plan_lock, platform_of, resolve_request
 from torchkiln.lock.torch.advice import conflict_error
 from torchkiln.project.model import Project
 from torchkiln.project.request import LockRequest
-from torchkiln.project.sites import find_site, target_platform
 from torchkiln.spec.imports import third_party_imports
 from torchkiln.spec.install_lines import read_install_hints
 from torchkiln.system.assets import STARTER
@@ -17,29 +16,28 @@ from torchkiln.system.errors import NotLocked, UsageError
 from torchkiln.system.text import brief
 
 
-def plan_locks(project: Project, request: LockRequest, *, frozen: bool = False) -> list[LockPlan]:
-    """Plan every flavor's lock, so that bad input is refused before any work starts."""
+def plan_locks(
+    project: Project, request: LockRequest, *, frozen: bool = False, place: Placement | None = None
+) -> list[LockPlan]:
+    """Plan every flavor's lock, so that bad input is refused before any work starts.
+
+    `place` is the request's site, if the caller has looked it up already.
+    """
     given = request.flavor or project.settings.flavor
     names = list(dict.fromkeys(each.strip().lower() for each in given.split(",") if each.strip()))
     if request.name and len(names) > 1:
         raise UsageError("--name takes one flavor at a time", "run the command once for each")
     asked = request.platform or project.settings.platform
-    site = find_site(project, request.site)  # which refuses an unknown one
-    if (
-        request.upgrade_package
-        and not (names or request.name)
-        and (locked := store.lock_names(project.settings.envs_dir))
-    ):
+    place = place or find_placement(project, request.site, request.gpu_type, request.platform)
+    locked = store.lock_names(project.settings.envs_dir)
+    if request.upgrade_package and locked and not (names or request.name):
         own = [name for name in locked if not asked or platform_of(project, name) == find_platform(asked)]
         return _plans_with_the_package(project, request, own or locked)
-    platform = target_platform(project, site, request.platform)
     if not request.platform and (named := platform_of(project, request.name)).suffix:
-        platform = named
-    request = replace(request, platform=platform.name)
-    has_named_lock = request.name and store.has_lock(project.settings.envs_dir / platform.suffixed(request.name))
-    plans = [
-        _plan(project, replace(request, flavor=name), frozen) for name in names or ["" if has_named_lock else "auto"]
-    ]
+        place = replace(place, platform=named)
+    resolved = resolve_request(project, request, place.platform)
+    names = names or ["" if request.name and place.platform.suffixed(request.name) in locked else "auto"]
+    plans = [_plan(project, resolved, name, place, frozen) for name in names]
     for plan in plans:
         if plan.spec and plan.flavor.is_absent:
             raise conflict_error(plan.spec, plan.flavor)
@@ -49,7 +47,7 @@ def plan_locks(project: Project, request: LockRequest, *, frozen: bool = False) 
 
 
 def _plans_with_the_package(project: Project, request: LockRequest, locked: list[str]) -> list[LockPlan]:
-    """With no flavor, --upgrade-package is meant for every lock that has the package."""
+    """Return a plan for every lock that has the package, which is what --upgrade-package means with no flavor."""
     plans, refusals = [], []
     for name in locked:
         try:
@@ -61,14 +59,13 @@ def _plans_with_the_package(project: Project, request: LockRequest, locked: list
     return plans
 
 
-def _plan(project: Project, request: LockRequest, frozen: bool) -> LockPlan:
-    if request.flavor != "auto":
-        return plan_lock(project, request)
+def _plan(project: Project, request: ResolvedRequest, flavor: str, place: Placement, frozen: bool) -> LockPlan:
+    if flavor != "auto":
+        return plan_flavor(project, request, flavor)
     from torchkiln.cluster.host_gpus import gpus_at_hand  # slow to import
     from torchkiln.lock.auto.plan import plan_automatic_lock
 
-    gpus = gpus_at_hand(find_placement(project, request.site, request.gpu_type, request.platform))
-    return plan_automatic_lock(project, request, gpus, frozen=frozen)
+    return plan_automatic_lock(project, request, gpus_at_hand(place), frozen=frozen)
 
 
 def _name_what_the_starter_lacks(project: Project) -> None:

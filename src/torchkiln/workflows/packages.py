@@ -8,11 +8,11 @@ from pathlib import Path
 from torchkiln.lock import store
 from torchkiln.lock.ensure import save_lock, solve_locks
 from torchkiln.lock.model import changes
-from torchkiln.lock.plan import LockPlan, platform_of, spec_path
+from torchkiln.lock.plan import LockPlan, named_spec, platform_of
 from torchkiln.project.model import Project
 from torchkiln.project.request import LockRequest
 from torchkiln.project.settings import FILE_NAME, conda_setting
-from torchkiln.spec.discovery import PACKAGE_FILES
+from torchkiln.spec.discovery import PACKAGE_FILES, find_spec
 from torchkiln.spec.editing.editor import SpecEditor
 from torchkiln.spec.loader import load_spec
 from torchkiln.system.errors import InputError
@@ -87,7 +87,7 @@ def _change(project: Project, given: str, edit: Callable[[SpecEditor], None], *,
 
 
 def _plans(project: Project, names: Sequence[str]) -> list[LockPlan]:
-    """Each lock keeps its own flavor and platform, whatever the settings are."""
+    """Return a plan for each named lock, which keeps its own flavor and platform whatever the settings are."""
     quiet = replace(project, settings=replace(project.settings, flavor=""), reporter=Reporter())
     return [
         plan
@@ -97,10 +97,7 @@ def _plans(project: Project, names: Sequence[str]) -> list[LockPlan]:
 
 
 def _choose_spec(project: Project, given: str, locked: Sequence[Path]) -> Path:
-    request = LockRequest(spec=given)
-    candidates = {spec_path(project, request, recorded) for recorded in set(locked)} or {
-        spec_path(project, request, None)
-    }
+    candidates = {named_spec(project, given) or find_spec(project, recorded) for recorded in set(locked) or [None]}
     paths = sorted(path for path in candidates if path)
     if len(paths) > 1:
         names = [project.label(path) for path in paths]

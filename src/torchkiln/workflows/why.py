@@ -23,7 +23,7 @@ class Answer:
 
 
 def explain(project: Project, package: str, chosen: str) -> Iterator[Answer]:
-    """`chosen` names locks, with commas. By default it is the one of the project's image or flavor, or else all."""
+    """Yield the answer of each `chosen` lock. By default that is the one of the project's image or flavor, or all."""
     settings, known = project.settings, lock_names(project.settings.envs_dir)
     platform = target_platform(project, find_site(replace(project, reporter=Reporter())))
 

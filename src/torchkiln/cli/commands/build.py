@@ -1,7 +1,5 @@
 """The command `build`."""
 
-import sys
-
 from torchkiln.cli.command import Trait, command
 from torchkiln.cli.terminal import program_name, show_json, show_result
 from torchkiln.project.model import Project
@@ -17,16 +15,16 @@ def build(project: Project, request: BuildRequest, json: bool = False, dry_run: 
     torchkiln build --flavor cu121 --gpu-arch a100
     """
     from torchkiln.cli.views.summary import build_facts, show_summary
-    from torchkiln.workflows.build import BuildWorkflow
+    from torchkiln.workflows.build import check_plans, describe_build, plan_builds, run_builds
 
-    words = sys.argv[sys.argv.index("build") if "build" in sys.argv else 1 :]
-    workflow = BuildWorkflow(project, request, [program_name(), *words])
+    builds = plan_builds(project, request, program_name())
+    check_plans(builds)
     if dry_run:
-        plans = [workflow.describe(plan) for plan in workflow.lock_plans]
+        plans = [describe_build(builds, plan) for plan in builds.lock_plans]
         show_result(json, {"builds": plans}, "\n".join(f"would {' and '.join(plan['steps'])}" for plan in plans))
         return
     results = []
-    for result in workflow.run():
+    for result in run_builds(builds):
         results.append(result)
         if not json:
             show_summary(project, result)

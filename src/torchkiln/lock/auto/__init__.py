@@ -1,1 +1,1 @@
-"""What `--flavor auto` decides: the flavor, and the day whose releases old code gets."""
+"""What `--flavor auto` decides: the flavor, and the cutoff date for the releases that old code gets."""

@@ -9,7 +9,7 @@ from packaging.version import Version
 from torchkiln.catalog.flavors import Flavor, Series, Variant, flavors_for, release_day, series_for, series_of
 from torchkiln.lock.torch.advice import conflict_error, fitting_flavors
 from torchkiln.lock.torch.candidates import candidate_sets, known_candidates
-from torchkiln.lock.torch.preferences import as_of_day, with_pin, with_preferences
+from torchkiln.lock.torch.preferences import ordered_for_date, with_pin, with_preferences
 from torchkiln.spec.model import Hint, Pin, Spec
 from torchkiln.system.errors import Unsatisfiable
 from torchkiln.system.text import Origin
@@ -38,11 +38,10 @@ class Gpus:
 class Choice:
     flavor: Flavor
     evidence: str
-    is_stated: bool = False
-    """This says whether the spec itself names the variant."""
+    is_named_by_spec: bool = False
 
 
-def rank_flavors(spec: Spec, gpus: Gpus, day: date | None) -> list[Choice]:
+def rank_flavors(spec: Spec, gpus: Gpus, as_of: date | None) -> list[Choice]:
     """Return the flavors to try, best first. All are for one vendor, so that no fallback loses the GPU."""
     firm = with_preferences(spec, list(flavors_for(spec.platform).values()))
     fitting = fitting_flavors(firm)
@@ -50,18 +49,18 @@ def rank_flavors(spec: Spec, gpus: Gpus, day: date | None) -> list[Choice]:
         raise conflict_error(spec, flavors_for(spec.platform)["cpu"], who="PyTorch")
     if fitting == ["cpu"] and not any(hint.variant == "cpu" for hint in spec.hints):
         if (firm.torch, firm.python) != (spec.torch, spec.python):  # a README's pins give way to having a GPU
-            return rank_flavors(replace(spec, preferred=[]), gpus, day)
+            return rank_flavors(replace(spec, preferred=[]), gpus, as_of)
         pins = " and ".join(str(pin) for pin in spec.torch + spec.python if any(pin.ranges))
         message = f"{pins} has no GPU build for {spec.platform.name}"
         raise Unsatisfiable(message, "loosen that (`torchkiln flavors` shows the ranges), or ask for --flavor cpu")
     ranked: dict[str, Choice] = {}
-    for choice in _by_evidence(firm, fitting, gpus, day):
+    for choice in _by_evidence(firm, fitting, gpus, as_of):
         ranked.setdefault(choice.flavor.name, choice)
     choices = list(ranked.values())
     if gpus.title and (gpus.of_a_site or choices[0].flavor.vendor != "cpu"):
         suited = [each for each in choices if suits(firm, each.flavor, gpus)]
         if not suited and firm.torch != spec.torch:  # a README's torch gives way to the GPU
-            return rank_flavors(replace(spec, preferred=[p for p in spec.preferred if p.name == "python"]), gpus, day)
+            return rank_flavors(replace(spec, preferred=[p for p in spec.preferred if p.name == "python"]), gpus, as_of)
         if suited and suited[0] != choices[0]:
             suited[0] = Choice(suited[0].flavor, gpus.title)
         choices = suited or choices
@@ -83,27 +82,29 @@ def suits(spec: Spec, flavor: Flavor, gpus: Gpus) -> bool:
     return flavor.vendor != "cpu" and bool(candidate_sets(known_candidates(flavor), narrowed))
 
 
-def _by_evidence(spec: Spec, fitting: list[str], gpus: Gpus, day: date | None) -> Iterator[Choice]:
-    offers = [*_by_age(spec, day), (gpus.best, gpus.title)]
+def _by_evidence(spec: Spec, fitting: list[str], gpus: Gpus, as_of: date | None) -> Iterator[Choice]:
+    offers = [*_by_age(spec, as_of), (gpus.best, gpus.title)]
     offers.append((_MOST_USEFUL, "what suits most GPUs in use, since nothing names one"))
     offers.append(
         (sorted(fitting, key=lambda name: (name == "cpu", name == "rocm")), "the pins, which few flavors fit")
     )
     for hint in sorted(spec.hints, key=lambda hint: (not hint.binding, hint.weak, hint.variant == "cpu")):
         for name in _nearest(hint, fitting):
-            yield Choice(flavors_for(spec.platform)[name], f"{hint.what} ({hint.origin})", is_stated=not hint.weak)
+            yield Choice(
+                flavors_for(spec.platform)[name], f"{hint.what} ({hint.origin})", is_named_by_spec=not hint.weak
+            )
     for names, evidence in offers:
         yield from (Choice(flavors_for(spec.platform)[name], evidence) for name in names if name in fitting)
 
 
-def _by_age(spec: Spec, day: date | None) -> Iterator[tuple[Sequence[str], str]]:
-    """Yield the flavors of the torch that the pins or the day lead to, and then of each later one that is allowed."""
+def _by_age(spec: Spec, as_of: date | None) -> Iterator[tuple[Sequence[str], str]]:
+    """Yield the flavors of the torch that the pins or the date lead to, and then of each later allowed one."""
     possible = candidate_sets(known_candidates(flavors_for(spec.platform)["cpu"]), spec)
     newest = {each.name: each.release for each in known_candidates(flavors_for(spec.platform)["cpu"])}
     caps = [pin for pin in spec.torch if pin.ranges and not pin.allows(newest[pin.name])]
-    best = (as_of_day(possible, day) if day else possible)[:1]
+    best = (ordered_for_date(possible, as_of) if as_of else possible)[:1]
     series = series_of(best[0].torch.release, spec.platform) if best else None
-    if not (series and (day or caps)):
+    if not (series and (as_of or caps)):
         return
     cap = max(reversed(caps), key=lambda pin: pin.name == "torch", default=None)
     is_capped = cap and series_of(possible[0].torch.release, spec.platform) is series
@@ -113,8 +114,8 @@ def _by_age(spec: Spec, day: date | None) -> Iterator[tuple[Sequence[str], str]]
     for each in (later for later in series_for(spec.platform) if later.last >= series.last):
         if any(choice.torch.release in each.releases for choice in possible):
             torch = str(cap) if is_capped else f"torch {each.last.major}.{each.last.minor}"
-            is_of_the_day = day and not is_capped and each is series and release_day(each.releases[0]) <= day
-            yield _usual_variants(each), f"{torch}, as of {day}" if is_of_the_day else f"{torch} and the GPUs in use"
+            is_of_its_time = as_of and not is_capped and each is series and release_day(each.releases[0]) <= as_of
+            yield _usual_variants(each), f"{torch}, as of {as_of}" if is_of_its_time else f"{torch} and the GPUs in use"
     yield from from_pypi
 
 
@@ -126,7 +127,7 @@ def _nearest(hint: Hint, fitting: list[str]) -> list[str]:
 
 
 def _usual_variants(series: Series) -> list[str]:
-    """PyPI's comes first, unless it is too old for today's GPUs or needs the newest driver."""
+    """Return a series' variants, led by PyPI's unless that is too old for today's GPUs or needs the newest driver."""
     newest_first = [variant.name for variant in reversed(series.variants) if variant.cuda and has_modern_code(variant)]
     ordered = sorted(newest_first, key=lambda name: _MOST_USEFUL.index(name) if name in _MOST_USEFUL else 99)
     return sorted(ordered, key=lambda name: name != series.pypi.name or name >= "cu130")

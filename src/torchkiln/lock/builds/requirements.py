@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -11,17 +12,21 @@ from packaging.version import Version
 
 from torchkiln.catalog.flavors import CORE, release_day
 from torchkiln.catalog.target import Target
+from torchkiln.lock.attempt import PipAttempt, PipProblem, Step
 from torchkiln.lock.builds.survey import Survey
+from torchkiln.lock.conflict import Conflict, Kind
 from torchkiln.lock.model import Lock, LockedFile, PipPackage
+from torchkiln.lock.repairs import CUTOFF_REPAIRS
+from torchkiln.lock.search import search
 from torchkiln.lock.solve.cutoff import Cutoff
 from torchkiln.lock.solve.index_relay import relaying
 from torchkiln.lock.solve.local_index import Stub
 from torchkiln.lock.solve.other_indexes import OtherIndexes
-from torchkiln.lock.solve.pip_solver import PipProblem, PipSolver
-from torchkiln.lock.torch.preferences import python_day
+from torchkiln.lock.solve.pip_solver import PipSolver
+from torchkiln.lock.torch.preferences import python_release_date
 from torchkiln.project.model import Project
 from torchkiln.project.uv import BUILD_CONSTRAINT
-from torchkiln.spec.model import PipItem, Spec, applies
+from torchkiln.spec.model import PipItem, applies
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.rules import LIMITS, MODULES
 from torchkiln.system.errors import InputError, Unsatisfiable
@@ -54,15 +59,20 @@ def solve_requirements(
     versions = lock.versions | lock.record.torch
     stubs = [Stub(name, Version(versions[name]).public) for name in used if name in (*CORE, "numpy")]
     target, others = Target(lock.platform, lock.python_series, lock.record.glibc), OtherIndexes(project, [])
+    cutoff = Cutoff(_cutoff_date(lock, package, others, with_torch="torch" in used), is_preferred=True)
+    problem = PipProblem(target, lock.record.python, cutoff, items, list(_limits(lock, items, used)), stubs=stubs)
     with relaying(project, others.for_relay) as relay:
-        cutoff = Cutoff(_day(lock, package, others, with_torch="torch" in used), is_preferred=True)
-        solver = PipSolver(project, work.resolve(), others, relay, cutoff, (), Spec())
-        problem = PipProblem(target, lock.record.python, items, list(_limits(lock, items, used)), "pypi", {}, stubs)
-        try:
-            solved = solver.solve(problem) if items else ()
-        except Unsatisfiable as error:
-            message = f"the build requirements of {package.name} {package.version} cannot be installed together"
-            raise Unsatisfiable(message, "take a version of it that has a wheel", error.detail) from error
+        solver = PipSolver(project, work.resolve(), others, relay)
+        [end] = search(
+            PipAttempt(cutoff=cutoff),
+            lambda attempt: Step(attempt, solver.solve(replace(problem, cutoff=attempt.cutoff))),
+            CUTOFF_REPAIRS,
+        )
+    if isinstance(end.outcome, Conflict):
+        message = f"the build requirements of {package.name} {package.version} cannot be installed together"
+        error = Unsatisfiable(message, "take a version of it that has a wheel", end.outcome.error.detail)
+        raise error if end.outcome.kind is Kind.PIP else end.outcome.error
+    solved = end.outcome.pip
     if by_address := [each.name for each in solved if each.url]:
         message = f"{package.name} is built with {by_address[0]}, which it asks for by address"
         raise InputError(message, f"list {by_address[0]} in the spec too, at that address")
@@ -97,15 +107,12 @@ def _limits(lock: Lock, items: list[PipItem], used: tuple[str, ...]) -> Iterator
     yield from (limit for limit in limits if all(floor in Requirement(limit).specifier for floor in floors))
 
 
-def _day(lock: Lock, package: PipPackage, others: OtherIndexes, *, with_torch: bool) -> date | None:
-    """A release is built with the tools of its own time, since later ones refuse much that was usual then."""
+def _cutoff_date(lock: Lock, package: PipPackage, others: OtherIndexes, *, with_torch: bool) -> date | None:
+    """Return the date whose tools build a release. Later tools refuse much that was usual in its own time."""
     links = others.files_of(package.name) if package.index == "pypi" else ()
     uploaded = next((link.uploaded for link in links if link.filename == package.filename), None)
     if not uploaded:
         return None
-    day = max(
-        uploaded,
-        python_day(Version(lock.python_series).minor),
-        release_day(lock.torch_release) if with_torch else uploaded,
-    )
-    return day + _SETTLING if day < date.today() - _SETTLING else None
+    python = python_release_date(Version(lock.python_series).minor)
+    as_of = max(uploaded, python, release_day(lock.torch_release) if with_torch else uploaded) + _SETTLING
+    return as_of if as_of < date.today() else None

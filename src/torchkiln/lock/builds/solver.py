@@ -24,7 +24,7 @@ from torchkiln.system.text import Origin
 def solve_builds(project: Project, lock: Lock, previous: Lock | None, work: Path) -> dict[str, SourceBuild]:
     """Return an entry for each source package. The previous lock's is kept if it fits, so that nothing recompiles."""
     channels = Channels(project, [Address("channel", COMMUNITY, Origin(""))])
-    kept = previous.record.builds if previous and _setting(previous) == _setting(lock) else {}
+    kept = previous.record.builds if previous and _built_for(previous) == _built_for(lock) else {}
     builds = {}
     for package in lock.sources:
         with project.reporter.stage(f"Choosing the tools that build {package.name}"):
@@ -50,7 +50,7 @@ class _Builds(Record):
     builds: dict[str, SourceBuild]
 
 
-def _setting(lock: Lock) -> tuple[object, ...]:
+def _built_for(lock: Lock) -> tuple[object, ...]:
     return lock.variant, lock.python_series, lock.torch_release, lock.record.glibc
 
 

@@ -1,6 +1,5 @@
 """One list of conda specs, and how conda-lock is run on it."""
 
-import json
 import os
 import re
 import sys
@@ -13,13 +12,12 @@ import yaml
 from torchkiln.conda.channels import Channels
 from torchkiln.conda.lockfile import CondaPackage, dependency_closure, parse_conda_lock
 from torchkiln.conda.toolchain import tool
+from torchkiln.lock.conflict import read_conda_lock_failure
 from torchkiln.lock.model import CONDA_FILE
-from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.project.memo import memoize_on_disk
 from torchkiln.project.model import Project
 from torchkiln.system import process
 from torchkiln.system.cache import Bucket
-from torchkiln.system.errors import KilnError, ToolFailed, Unavailable, Unsatisfiable
 from torchkiln.system.text import Origin
 
 
@@ -46,12 +44,9 @@ class CondaProblem:
         question = [self._specs, self._virtual, self._channels.stored, [(p.url, p.sha256) for p in self.expected]]
         return memoize_on_disk(self._project, question, run) if self.expected else run()
 
-    def was_expected(self, text: str | None) -> bool:
-        return text is not None and _identities(parse_conda_lock(text, CONDA_FILE)) == _identities(self.expected)
 
-
-def _identities(packages: Sequence[CondaPackage]) -> set[tuple[str, str, str]]:
-    return {(package.name, package.version, package.sha256) for package in packages}
+def are_the_same(first: Sequence[CondaPackage], second: Sequence[CondaPackage]) -> bool:
+    return {(p.name, p.version, p.sha256) for p in first} == {(p.name, p.version, p.sha256) for p in second}
 
 
 def _run_conda_lock(project: Project, channels: Channels, specs: Sequence[str], virtual: dict[str, str]) -> str:
@@ -89,7 +84,7 @@ def _run_conda_lock(project: Project, channels: Channels, specs: Sequence[str], 
         with TemporaryDirectory(prefix="torchkiln-", dir="/tmp") as small:
             done = process.capture(argv, env=env | {"TMPDIR": small}, cwd=work)
         if done.code:
-            raise _failure(done)
+            raise read_conda_lock_failure(done)
         text = (work / CONDA_FILE).read_text(encoding="utf-8")
     for name, stored in zip(variables, channels.stored, strict=True):
         text = text.replace(f"${{{name}}}", stored)
@@ -102,25 +97,9 @@ def _stored(channels: Channels, url: str) -> str:
 
 
 def _without_implied_pip(text: str, specs: Sequence[str]) -> str:
-    """micromamba makes Python depend on pip, which brings in packages that a freeze would rather pin itself."""
+    """Return the lock without the pip that micromamba adds to Python. A freeze would rather pin what that brings."""
     header, *blocks = re.split(r"(?m)^(?=- name: )", text)
     blocks = [block.replace("    pip: ''\n", "") if block.startswith("- name: python\n") else block for block in blocks]
     packages = parse_conda_lock(header + "".join(blocks), CONDA_FILE)
     needed = dependency_closure((spec.split()[0] for spec in specs), packages)
     return header + "".join(block for block, package in zip(blocks, packages, strict=True) if package in needed)
-
-
-def _failure(done: process.ProcessResult) -> KilnError:
-    output = done.stdout + done.stderr
-    # conda-lock shows the solver's JSON log, and then a traceback of its own.
-    logged = [json.loads(message) for message in re.findall(r'"message": (".*"),?$', output, re.MULTILINE)]
-    lines = max(logged, key=len, default=output.partition("Traceback")[0] or done.tail).strip().splitlines()
-    if '"solver_problems"' in output:
-        # The top of the solver's tree names the packages that clash; the rest lists every build it tried.
-        top = [line.strip()[:200] for line in lines if re.match(r"\s*[├└]", line)]
-        top = top[:20] + [line for line in top[20:] if "__glibc" in line][:1]
-        message = "the conda packages cannot be installed together"
-        return Unsatisfiable(message, "loosen or remove a pin", "\n".join(top or lines[:20]))
-    if re.search(r"Download error|Transfer finalized|[Ss]ubdir .* not loaded", output):
-        return Unavailable("conda-lock could not read the channels", MIRROR_HINT, "\n".join(lines[:3]))
-    return ToolFailed(f"conda-lock failed with exit code {done.code}", "", "\n".join(lines[-12:]))

@@ -1,6 +1,7 @@
 """Solving the conda side, as near to an earlier lock as the spec allows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from torchkiln.conda.channels import Channels, virtual_packages
@@ -8,11 +9,11 @@ from torchkiln.conda.lockfile import CondaPackage, parse_conda_lock
 from torchkiln.lock.model import CONDA_FILE, Lock
 from torchkiln.lock.solve.conda_problem import CondaProblem
 from torchkiln.lock.solve.cutoff import Cutoff
-from torchkiln.lock.solve.partition import PackagePartition
-from torchkiln.lock.torch.candidates import CandidateSet
+from torchkiln.lock.solve.partition import Partition
 from torchkiln.project.model import Project
 from torchkiln.spec.model import Spec
 from torchkiln.system.files import fingerprint
+from torchkiln.system.tasks import head_start
 
 
 @dataclass
@@ -25,28 +26,40 @@ class CondaSolver:
     upgraded: frozenset[str]
     locks: dict[str, str] = field(default_factory=dict)
     """This has the text of each conda-lock.yml that is known so far, by the hash of its inputs."""
+    _problems: dict[str, CondaProblem] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.previous and not self.upgraded & {package.name for package in self.previous.conda}:
             self.locks[self.previous.record.conda_inputs] = self.previous.texts[CONDA_FILE]
 
-    def solve(self, choice: CandidateSet, partition: PackagePartition) -> tuple[CondaPackage, ...]:
-        inputs = self.inputs(choice, partition)
+    def solve(self, partition: Partition) -> tuple[CondaPackage, ...]:
+        inputs = self.inputs(partition)
         if inputs not in self.locks:
-            self.locks[inputs] = self.problem(choice, partition).solve()
+            self.locks[inputs] = self._problem(partition).solve()
         return parse_conda_lock(self.locks[inputs], "the new conda lock")
 
-    def inputs(self, choice: CandidateSet, partition: PackagePartition) -> str:
+    @contextmanager
+    def head_start(self, partition: Partition) -> Iterator[Sequence[CondaPackage]]:
+        """Run conda-lock during the block and yield its expected answer. A known answer needs neither."""
+        expected = () if self.inputs(partition) in self.locks else self._problem(partition).expected
+        expected = expected if all(package.sha256 for package in expected) else ()
+        with head_start(lambda: self.solve(partition)) if expected else nullcontext():
+            yield expected
+
+    def inputs(self, partition: Partition) -> str:
         """Return a hash of all that the conda side is asked for."""
         theirs = [[each.name, each.version] for each in self.spec.locked if each.conda_build]
-        return fingerprint([partition.conda_specs(), self._virtual_packages(choice), self.channels.stored, *theirs])
+        return fingerprint([partition.conda_specs(), self._virtual_packages(partition), self.channels.stored, *theirs])
 
-    def problem(self, choice: CandidateSet, partition: PackagePartition) -> CondaProblem:
-        specs, virtual = partition.conda_specs(), self._virtual_packages(choice)
-        return CondaProblem(self.project, self.channels, self._nearest(specs, virtual) or specs, virtual)
+    def _problem(self, partition: Partition) -> CondaProblem:
+        inputs, specs, virtual = self.inputs(partition), partition.conda_specs(), self._virtual_packages(partition)
+        if inputs not in self._problems:
+            specs = self._nearest(specs, virtual) or specs
+            self._problems[inputs] = CondaProblem(self.project, self.channels, specs, virtual)
+        return self._problems[inputs]
 
-    def _virtual_packages(self, choice: CandidateSet) -> dict[str, str]:
-        return virtual_packages(self.project.platform, self.project.settings.glibc, choice.torch.variant.cuda)
+    def _virtual_packages(self, partition: Partition) -> dict[str, str]:
+        return virtual_packages(self.project.platform, self.project.settings.glibc, partition.choice.torch.variant.cuda)
 
     def _nearest(self, specs: Sequence[str], virtual: dict[str, str]) -> list[str]:
         """Return exact specs that follow an earlier lock, or else the cutoff as far as that is possible."""
@@ -61,5 +74,5 @@ class CondaSolver:
         if old:
             return self.channels.nearest(specs, virtual, old)
         # Python and the libraries that we add are better for being new.
-        days = self.cutoff.later_days() if self.spec.conda or any("torch" in spec for spec in specs) else ()
-        return next(filter(None, (self.channels.nearest(specs, virtual, {}, day) for day in days)), [])
+        dates = self.cutoff.later_dates() if self.spec.conda or any("torch" in spec for spec in specs) else ()
+        return next(filter(None, (self.channels.nearest(specs, virtual, {}, as_of) for as_of in dates)), [])

@@ -1,82 +1,76 @@
-"""The day after which releases are passed over. One that is only preferred moves on, package by package."""
+"""The date after which releases are passed over. One that is only preferred moves on, package by package."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
 
 from torchkiln.catalog.target import Target
+from torchkiln.lock.conflict import Conflict
 from torchkiln.net.index import Link
+from torchkiln.spec.pip_syntax import wheel_identity
 from torchkiln.spec.rules import matches
-from torchkiln.system.text import brief
 
 _STEPS = tuple(timedelta(days=days) for days in (0, 91, 183, 365, 730, 1461))
-_FILTERED = re.compile(
-    r"`([\w.-]+)` was filtered by `exclude-newer[^\n]*?(?:requested version, \S+ was published at ([\d-]{10})[^\n]*)?$",
-    re.MULTILINE,
-)
 # torch imports these, but declares no floor. NumPy stops at 1.23, since 1.24 removed np.float and its kin.
 _WITH_TORCH = {"typing-extensions": date.max, "sympy": date.max, "mpmath": date.max, "numpy": date(2022, 12, 1)}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Cutoff:
-    day: date | None
+    """A cutoff that the user gave never moves: each method then returns an equal one."""
+
+    as_of: date | None
     is_preferred: bool = False
-    moved: dict[str, date] = field(default_factory=dict)
-    """These packages have a later day of their own."""
+    moved: Mapping[str, date] = field(default_factory=dict)
+    """These packages have a later date of their own."""
     is_lifted: bool = False
 
     def uv_options(self) -> list[str]:
-        if not self.day or self.is_lifted:
+        if not self.as_of or self.is_lifted:
             return []
-        exceptions = (f"--exclude-newer-package={name}={day}T23:59:59Z" for name, day in self.moved.items())
-        return [f"--exclude-newer={self.day}T23:59:59Z", *exceptions]
+        exceptions = (f"--exclude-newer-package={name}={when}T23:59:59Z" for name, when in self.moved.items())
+        return [f"--exclude-newer={self.as_of}T23:59:59Z", *exceptions]
 
-    def later_days(self) -> Iterator[date]:
-        """Yield the day itself, and then ever later ones."""
-        return (self.day + step for step in _STEPS if self.day and self.day + step < date.today())
+    def later_dates(self) -> Iterator[date]:
+        """Yield the cutoff's own date, and then ever later ones."""
+        return (self.as_of + step for step in _STEPS if self.as_of and self.as_of + step < date.today())
 
-    def follow_torch(self, released: date) -> None:
-        """A torch that is newer than the day brings what it imports along."""
-        for name, latest in _WITH_TORCH.items():
-            self._move(name, [min(released, latest, date.today())])
+    def lifted(self) -> "Cutoff":
+        return replace(self, is_lifted=True) if self.as_of and self.is_preferred else self
 
-    def free(self, names: Iterable[str]) -> None:
-        """Let these packages come from today, unless the day is one that the user gave."""
-        for name in names:
-            self._move(name, [date.today()])
+    def following_torch(self, released: date) -> "Cutoff":
+        """Return the cutoff that lets a newer torch bring along what it imports."""
+        return self._moving({name: [min(released, latest, date.today())] for name, latest in _WITH_TORCH.items()})
 
-    def move_on(self, explanation: str) -> bool:
-        """Let the packages that uv missed come from a later day. Return whether any did."""
-        # uv names no date for a release whose wheel for this platform came after its other files.
-        words = set(re.findall(r"[\w.-]+", explanation))
-        missed = _FILTERED.findall(explanation) or [(name, "") for name in self.moved if name in words]
+    def without_limit_on(self, names: Iterable[str]) -> "Cutoff":
+        return self._moving({name: [date.today()] for name in names})
+
+    def past(self, conflict: Conflict) -> "Cutoff":
+        """Return the cutoff with a later date for each package that uv missed."""
+        # uv does not mention a release whose wheel for this platform came after its other files.
+        missed = conflict.too_new or {name: None for name in self.moved if name in conflict.packages}
         # What one late package needs is mostly of its own time.
-        later = sorted({*self.later_days(), *self.moved.values(), date.today()})
-        moved = False
-        for name, published in missed:
-            exact = [date.fromisoformat(published)] if published else []
-            moved |= self._move(name, [date.today()] if matches("pip.cuda", name) else exact + later)
-        return moved
+        later = sorted({*self.later_dates(), *self.moved.values(), date.today()})
+        dates = {name: [published, *later] if published else later for name, published in missed.items()}
+        return self._moving(dates | {name: [date.today()] for name in missed if matches("pip.cuda", name)})
 
-    def move_to_first_wheel(self, name: str, files: Iterable[Link], target: Target) -> bool:
-        """Let a package come from the first day on which it had a wheel for the target. Return whether it moved."""
-        days = sorted(link.uploaded for link in files if link.uploaded and target.best_wheel([link.filename]))
-        return self._move(name, days[:1])
+    def with_first_wheels(
+        self, files: Mapping[str, Sequence[Link]], versions: Mapping[str, str], target: Target
+    ) -> "Cutoff":
+        """Return the cutoff at which each release that has wheels only for others gives way to one for the target."""
+        dates = {
+            name: sorted(link.uploaded for link in links if link.uploaded and target.best_wheel([link.filename]))[:1]
+            for name, links in files.items()
+            if self.is_preferred and any(wheel_identity(link.url) == (name, versions[name]) for link in links)
+        }
+        return self._moving(dates)
 
-    def describe(self, uploaded: Mapping[str, date]) -> Iterator[str]:
-        """Yield what became of the day, given when each locked package was uploaded."""
-        late = [f"{name} ({day})" for name, day in uploaded.items() if self.day and day > self.day]
-        if self.is_lifted:
-            yield f"took the newest pip packages: they have no solution as of {self.day}, or the mirror has no dates"
-        elif late := [each for each in late if not matches("pip.cuda", each.split()[0])]:
-            yield f"these needed a later day than {self.day}: {brief(late)}"
-
-    def _move(self, name: str, days: Iterable[date]) -> bool:
-        """Give a package the first of these days that is later than its own."""
-        if not (self.day and self.is_preferred) or self.is_lifted:
-            return False
-        if later := next((day for day in days if day > self.moved.get(name, self.day)), None):
-            self.moved[name] = later
-        return bool(later)
+    def _moving(self, offers: Mapping[str, Sequence[date]]) -> "Cutoff":
+        """Return the cutoff that gives each package the first of its offered dates that is later than its own."""
+        if not (self.as_of and self.is_preferred) or self.is_lifted:
+            return self
+        moved = dict(self.moved)
+        for name, dates in offers.items():
+            if later := next((each for each in dates if each > moved.get(name, self.as_of)), None):
+                moved[name] = later
+        return replace(self, moved=moved)

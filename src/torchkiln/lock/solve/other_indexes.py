@@ -37,7 +37,7 @@ class OtherIndexes:
 
     @cached_property
     def general(self) -> dict[Address, bool]:
-        """These indexes may serve any package. Each is known to answer, and is marked if it hides absence."""
+        """Return the indexes that may serve any package. Each is known to answer, and is marked if it hides absence."""
         return {index: self._hides_absence(index) for index in self._indexes if not index.only}
 
     @cached_property
@@ -53,7 +53,7 @@ class OtherIndexes:
 
     @cached_property
     def relays_pypi(self) -> bool:
-        """uv reads a PyPI mirror itself, which is quicker, unless it would fetch whole wheels for their metadata."""
+        """Return whether uv reads PyPI through the relay, as it does where it would fetch whole wheels for metadata."""
         http, mirror = self._project.http, self._project.mirrors.pip_index
         if variables_in(redact(mirror)):  # uv would keep their values in its cache
             return True
@@ -113,7 +113,7 @@ class OtherIndexes:
             return project_links(self._project.http, url, name, hides_absence=hides_absence)
 
     def _hides_absence(self, index: Address) -> bool:
-        """An index in an S3 bucket answers 403 for what it lacks. That is believed only if it serves us something."""
+        """Return whether an index answers 403 for what it lacks, as S3 does. It must serve something to be believed."""
         http = self._project.http
         with _naming_in_errors(index):
             url = real_address(self._project, index.url)

@@ -1,25 +1,28 @@
 """Which packages go to conda and which to pip, for one torch. What the solvers find can move them."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import rattler
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from torchkiln.catalog.flavors import CONDA_NAMES, CORE
+from torchkiln.catalog.flavors import CONDA_NAMES, CORE, TRITONS
 from torchkiln.conda.channels import Channels, is_python_package, runs_on
 from torchkiln.conda.lockfile import CondaPackage, dependency_closure
+from torchkiln.lock.conflict import Conflict, Kind
 from torchkiln.lock.model import PipPackage
 from torchkiln.lock.solve.cuda_tools import cuda_tools_for
+from torchkiln.lock.solve.local_index import Stub
 from torchkiln.lock.solve.provided import Provided
 from torchkiln.lock.torch.candidates import CandidateSet, wanted
 from torchkiln.net.urls import strip_credentials
 from torchkiln.project.settings import FILE_NAME
 from torchkiln.spec.conda_syntax import conda_range, is_within, pip_ranges
-from torchkiln.spec.model import Action, CondaItem, Note, PipItem, Spec, applies
+from torchkiln.spec.model import CondaItem, Note, PipItem, Spec, applies
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.rewrite import PIP_RUNS_LAST
 from torchkiln.spec.rules import LIBRARIES, LIMITS, OPENCV, matches, pypi_name
@@ -37,28 +40,35 @@ _ARM_VARIANT = "arm-variant"
 """This package chooses between CUDA for Arm servers (sbsa) and for Jetson boards (tegra)."""
 
 
-class PackagePartition:
-    """Each method that returns a boolean says whether it changed anything, which calls for solving again."""
+@dataclass(frozen=True)
+class Partition:
+    """Two partitions are equal if they ask the solvers for the same, so a change calls for solving again."""
 
-    def __init__(self, spec: Spec, choice: CandidateSet, channels: Channels) -> None:
-        self._spec, self._choice, self._channels = spec, choice, channels
-        self._rearranged = spec.exported
-        self.notes: list[Note] = []
-        self.conda_owns_torch = bool(choice.torch.build)
-        self.family = wanted(spec, choice.python)
-        self.conda = list(spec.conda)
-        self.pip = [item for item in spec.pip if applies(item.marker, choice.python, spec.platform)]
-        self.constraints = [
-            item for item in spec.constraints if applies(item.marker, choice.python, spec.platform) and not item.url
-        ]
-        self._caps: dict[str, list[str]] = {}
-        self._libraries: list[Requirement] = []
-        self._records = channels.records(["python", *(item.name for item in self.conda)])
-        self.python, self._python_spec = self._choose_python()
-        self._place_conda_items()
-        self._place_cuda_tools()
-        self.add_known_constraints({"torch": str(choice.torch.release)})
-        self.add_libraries({item.name: "" for item in self.pip})
+    spec: Spec = field(compare=False)
+    choice: CandidateSet
+    channels: Channels = field(compare=False)
+    pip_has: Callable[[PipItem], bool] = field(compare=False)
+    """This says whether an index has a wheel for an item."""
+    python: str = field(compare=False)
+    """This is the release that conda has taken, or will probably take."""
+    python_spec: str
+    family: frozenset[str]
+    """These are torch and the companions that are to be installed."""
+    conda: tuple[CondaItem, ...]
+    pip: tuple[PipItem, ...]
+    constraints: tuple[PipItem, ...]
+    caps: tuple[tuple[str, str], ...] = ()
+    """conda is held to these ranges, if it takes these packages at all."""
+    libraries: tuple[Requirement, ...] = ()
+    tritons: tuple[Stub, ...] = ()
+    """torch's own Triton stands in for these."""
+    is_rearranged: bool = field(default=False, compare=False)
+    """This says whether the conda side is no longer as a person wrote it, so that a conflict may not be theirs."""
+    notes: tuple[Note, ...] = field(default=(), compare=False)
+
+    @property
+    def conda_owns_torch(self) -> bool:
+        return bool(self.choice.torch.build)
 
     @property
     def requested(self) -> list[str]:
@@ -66,203 +76,193 @@ class PackagePartition:
 
     def conda_specs(self) -> list[str]:
         ranges: dict[str, list[str]] = {}
-        for library in self._libraries:
+        for library in self.libraries:
             ranges.setdefault(library.name, []).append(str(library.specifier))
         builds = {}
         for item in map(self._from_its_channel, self.conda):
             ranges.setdefault(item.name, []).append(item.version)
             builds[item.name] = item.build
-        for name, caps in self._caps.items():
-            ranges.setdefault(name, []).extend(caps)
+        for name, cap in self.caps:
+            ranges.setdefault(name, []).append(cap)
         if self.conda_owns_torch:
             ranges = {"pip": [], "setuptools": []} | ranges
-            for candidate in self._choice.candidates:
+            for candidate in self.choice.candidates:
                 if candidate.name in self.family:
                     ranges[CONDA_NAMES[candidate.name]] = [f"=={candidate.version}"]
                     builds[CONDA_NAMES[candidate.name]] = candidate.build
-            if cuda := self._choice.torch.variant.cuda:
+            if cuda := self.choice.torch.variant.cuda:
                 ranges["cuda-version"] = [f"{cuda}.*"]
-                if self._spec.platform.machine == "aarch64" and self._channels.records([_ARM_VARIANT])[_ARM_VARIANT]:
+                if self.spec.platform.machine == "aarch64" and self.channels.records([_ARM_VARIANT])[_ARM_VARIANT]:
                     ranges[_ARM_VARIANT], builds[_ARM_VARIANT] = [], "sbsa"
         specs = (f"{name} {_all_of(each)} {builds.get(name, '')}" for name, each in sorted(ranges.items()))
-        return [self._python_spec, *(spec.strip().removesuffix(" *") for spec in specs)]
+        return [self.python_spec, *(spec.strip().removesuffix(" *") for spec in specs)]
 
     def pip_items(self) -> list[PipItem]:
         """Return what pip is asked for. torch leads, so that the solver settles it first."""
         if self.conda_owns_torch:
-            return self.pip
+            return list(self.pip)
         # Much research code, and Triton, imports setuptools without asking for it.
         added = [*(name for name in CORE if name in self.family), "pip", "setuptools"]
-        origins = {pin.name: pin.origin for pin in self._spec.torch if pin.requested}
-        return [PipItem(name, "", origins.get(name, OURS)) for name in added] + self.pip
+        origins = {pin.name: pin.origin for pin in self.spec.torch if pin.requested}
+        return [PipItem(name, "", origins.get(name, OURS)) for name in added] + list(self.pip)
 
-    def move_torch_dependents_to_pip(self, locked: Sequence[CondaPackage]) -> bool:
+    def second_torch_in(self, locked: Sequence[CondaPackage]) -> Conflict | None:
+        """Return a conflict if conda has brought in a torch of its own beside the wheel."""
+
         def brings_torch(name: str) -> bool:
             return any(package.name in ("pytorch", "libtorch") for package in dependency_closure([name], locked))
 
-        if self.conda_owns_torch:
-            return False
-        culprits = [item for item in self.conda if brings_torch(item.name)]
-        for item in culprits:
-            if not self._is_python(item):
-                message = f"{item.name} needs conda's own torch, which would be a second one ({item.origin})"
-                raise Unsatisfiable(message, "remove it, or let conda supply torch: --source conda-forge")
-            self._move(item, _SECOND_TORCH)
-        return bool(culprits)
+        culprits = [item for item in self.conda if not self.conda_owns_torch and brings_torch(item.name)]
+        if not culprits:
+            return None
+        first = min(culprits, key=self._is_python)
+        message = f"{first.name} needs conda's own torch, which would be a second one ({first.origin})"
+        error = Unsatisfiable(message, "remove it, or let conda supply torch: --source conda-forge")
+        can_move = self._is_python(first)
+        return (
+            Conflict(Kind.SECOND_TORCH, error, frozenset(i.name for i in culprits))
+            if can_move
+            else Conflict(Kind.CONDA, error)
+        )
 
-    def apply_constraints(self, locked: Sequence[CondaPackage], provided: dict[str, Provided]) -> bool:
-        """Hold what conda brought in to the pip side's pins and to the limits."""
-        versions = {package.name: package.version for package in locked}
-        changed = False
+    def without_second_torch(self, names: Collection[str]) -> "Partition":
+        return self._moving([item for item in self.conda if item.name in names], _SECOND_TORCH)
+
+    def broken_limits_in(self, locked: Sequence[CondaPackage], provided: Mapping[str, Provided]) -> Conflict | None:
+        """Return a conflict if what conda has brought in goes against the pip side's pins or the limits."""
+        versions, caps = {package.name: package.version for package in locked}, []
         for item in (*self.pip, *self.constraints):
             found = provided.get(item.name)
             if found and item.url:
                 message = f"{item.name} is asked for by address, but a conda package needs it too ({item.origin})"
-                self._rearranged = True
-                raise Unsatisfiable(message, "move the packages that need it under `pip:`")
+                return Conflict(Kind.BOTH_SIDES, Unsatisfiable(message, "move the packages that need it under `pip:`"))
             name, version = (found.by.name, found.stub.version) if found else (item.name, versions.get(item.name))
             if version and (found or item.origin == OURS) and not is_within(version, conda_range(item.specifier)):
-                changed |= self._cap(name, conda_range(item.specifier))
-        if (cuda := self._choice.torch.variant.cuda) and "cuda-version" in versions:
+                caps.append((name, conda_range(item.specifier)))
+        if (cuda := self.choice.torch.variant.cuda) and "cuda-version" in versions:
             major = f"{cuda.partition('.')[0]}.*"
-            changed |= not is_within(versions["cuda-version"], major) and self._cap("cuda-version", major)
-        return changed
+            caps += [] if is_within(versions["cuda-version"], major) else [("cuda-version", major)]
+        new = tuple(cap for cap in caps if cap not in self.caps)
+        return (
+            Conflict(Kind.BEYOND_LIMITS, Unsatisfiable("conda breaks the pip side's pins"), ranges=new) if new else None
+        )
 
-    def cap_conda_at_pip_versions(self, unhindered: Sequence[PipPackage], provided: dict[str, Provided]) -> bool:
-        """Hold conda back to the versions that pip would take by itself."""
-        changed = False
-        for package in unhindered:
-            found = provided.get(package.name)
-            if found and package.name not in CORE and Version(package.version) < Version(found.stub.version):
-                changed |= self._cap(found.by.name, f"<={package.version}")
-        return changed
+    def with_caps(self, caps: Sequence[tuple[str, str]]) -> "Partition":
+        capped = replace(self, caps=tuple(dict.fromkeys([*self.caps, *caps])), is_rearranged=True)
+        return self if capped == self else capped
 
-    def move_companions_to_conda(self, names: Iterable[str]) -> bool:
-        """With conda's torch, a companion that a pip package needs has to be conda's too."""
-        needed = (set(names) & set(CORE)) - self.family if self.conda_owns_torch else set()
-        self.family |= needed
-        return bool(needed)
+    def capped_at(self, unhindered: Sequence[PipPackage], provided: Mapping[str, Provided]) -> "Partition":
+        """Return the partition that holds conda back to the versions that pip would take by itself."""
+        shared = ((p, provided[p.name]) for p in unhindered if p.name in provided and p.name not in CORE)
+        older = ((p, found) for p, found in shared if Version(p.version) < Version(found.stub.version))
+        return self.with_caps([(found.by.name, f"<={package.version}") for package, found in older])
 
-    def with_one_opencv(self, solved: Sequence[PipPackage]) -> tuple[PipPackage, ...]:
-        """Keep one build of OpenCV: the one that the user pinned or named, or else the fullest."""
+    def with_companions(self, names: Iterable[str]) -> "Partition":
+        """Return the partition in which conda, if it supplies torch, also supplies the companions that pip needs."""
+        return replace(self, family=self.family | (set(names) & set(CORE))) if self.conda_owns_torch else self
+
+    def with_one_opencv(self, solved: Sequence[PipPackage]) -> tuple["Partition", tuple[PipPackage, ...]]:
+        """Return the partition and the packages with one OpenCV: the one that the user named, or else the fullest."""
         pinned = {item.name: bool(item.specifier) for item in self.pip}
         builds = [name for name in OPENCV if any(package.name == name for package in solved)]
         kept = min(builds, key=lambda name: (not pinned.get(name), name not in pinned), default="")
         surplus = [name for name in builds if name != kept]
-        for name in surplus:
-            self._note("dropped", name, f"only one build can own cv2, and {kept} does")
-        return tuple(package for package in solved if package.name not in surplus)
+        notes = [Note("dropped", name, f"only one build can own cv2, and {kept} does") for name in surplus]
+        return self._changed(*notes), tuple(package for package in solved if package.name not in surplus)
 
-    def add_libraries(self, wheels: Mapping[str, str], present: Iterable[str] | None = None) -> bool:
-        """Add what these wheels load from the system, unless a package that is `present` meets that need.
+    def with_one_triton(self, solved: Sequence[PipPackage]) -> "Partition":
+        tritons, on_rocm = [p for p in solved if p.name in TRITONS], bool(self.choice.torch.variant.rocm)
+        tritons.sort(key=lambda p: (("rocm" in p.name) != on_rocm, p.name != "triton"))
+        notes = [Note("dropped", p.name, f"torch's own {tritons[0].name} takes its place") for p in tritons[1:]]
+        stubs = [Stub(package.name, Version(tritons[0].version).public) for package in tritons[1:]]
+        return self._changed(*notes, tritons=(*self.tritons, *stubs))
+
+    def with_libraries(self, wheels: Mapping[str, str], present: Iterable[str] | None = None) -> "Partition":
+        """Return the partition with what these wheels load from the system, unless a `present` package supplies it.
 
         An empty version is one that is not known yet, and so is a `present` of None.
         """
-        before = len(self._libraries)
+        libraries, notes = list(self.libraries), []
         for rule in LIBRARIES:
             among = {item.name for item in self.pip} & wheels.keys() if rule.if_named else wheels
-            found = (each for each in map(Requirement, rule.wheels.split()) if each.name in among)
-            if not any(
-                not each.specifier or (wheels[each.name] and wheels[each.name] in each.specifier) for each in found
-            ):
-                continue
-            if rule.unless and (present is None or set(rule.unless.split()) & set(present)):
-                continue
-            if self.python not in SpecifierSet(rule.python):
+            found = (
+                (each.specifier, wheels[each.name])
+                for each in map(Requirement, rule.wheels.split())
+                if each.name in among
+            )
+            is_needed = any(not specifier or (version and version in specifier) for specifier, version in found)
+            is_met = rule.unless and (present is None or set(rule.unless.split()) & set(present))
+            if is_met or not is_needed or self.python not in SpecifierSet(rule.python):
                 continue
             if rule.advice:
-                self._note("left out", rule.advice, rule.why)
-            elif rule.unless_base and self._spec.on_custom_base:
-                self._note("left out", rule.conda, f"{rule.why}; the base is relied on for that")
-            elif new := [each for each in map(Requirement, rule.conda.split()) if each not in self._libraries]:
-                self._libraries += new
-                self._note("added", ", ".join(map(str, new)), rule.why)
-        return len(self._libraries) > before
+                notes.append(Note("left out", rule.advice, rule.why))
+            elif rule.unless_base and self.spec.on_custom_base:
+                notes.append(Note("left out", rule.conda, f"{rule.why}; the base is relied on for that"))
+            elif new := [each for each in map(Requirement, rule.conda.split()) if each not in libraries]:
+                libraries += new
+                notes.append(Note("added", ", ".join(map(str, new)), rule.why))
+        return self._changed(*notes, libraries=tuple(libraries))
 
-    def add_known_constraints(self, versions: Mapping[str, str]) -> bool:
-        """Add the limits that packages at these versions need but do not declare."""
+    def with_known_limits(self, versions: Mapping[str, str]) -> "Partition":
+        """Return the partition with the limits that rules.toml has for packages at these versions."""
         pinned = {item.name for item in self.pip + self.constraints if item.specifier}
         pinned |= {item.name for item in self.conda if item.version}
-        before = len(self.constraints)
+        limited = self
         for rule in LIMITS:
             limit, package = parse_requirement(rule.limit, OURS), Requirement(rule.beside)
             relevant = package.name in versions and versions[package.name] in package.specifier
-            if not relevant or limit in self.constraints or (rule.conda and not self.conda_owns_torch):
-                continue
-            if not (rule.soft and limit.name in pinned):
+            gives_way = (rule.conda and not self.conda_owns_torch) or (rule.soft and limit.name in pinned)
+            if relevant and not gives_way and limit not in limited.constraints:
                 self._refuse_pins_beyond(limit, rule.why)
-                self.constraints.append(limit)
                 pinned.add(limit.name)
-                self._note("added", rule.limit, rule.why)
+                limited = limited._changed(
+                    Note("added", rule.limit, rule.why), constraints=(*limited.constraints, limit)
+                )
                 if any(item.name == limit.name for item in self.conda):
-                    self._caps[limit.name] = [conda_range(limit.specifier)]
-        return len(self.constraints) > before
+                    others = (cap for cap in limited.caps if cap[0] != limit.name)
+                    limited = replace(limited, caps=(*others, (limit.name, conda_range(limit.specifier))))
+        return limited
 
-    def add_limits(self, limits: Iterable[tuple[str, str]]) -> bool:
-        """Add limits that a solution has shown to be needed. Each gives way to the user's own exact pin."""
-        exact = {item.name for item in self.pip if item.specifier.startswith("==")}
-        before = len(self.constraints)
+    def with_limits(self, limits: Iterable[tuple[str, str]]) -> "Partition":
+        """Return the partition with limits that a solution has shown to be needed. The user's own pins win."""
+        constraints, notes = list(self.constraints), []
         for text, why in limits:
             limit = parse_requirement(text, OURS)
-            floors = (
-                c.version
-                for i in self.pip
-                if i.name == limit.name
-                for c in SpecifierSet(i.specifier)
-                if c.operator[0] in ">~"
-            )
-            if limit.name in exact or any(floor not in SpecifierSet(limit.specifier) for floor in floors):
-                self._note("left out", text, f"{why}, but the spec's own pin wins")
-            elif limit not in self.constraints:
-                self.constraints.append(limit)
-                self._note("added", text, why)
-        return len(self.constraints) > before
+            pins = [item.specifier for item in self.pip if item.name == limit.name]
+            floors = (each.version for pin in pins for each in SpecifierSet(pin) if each.operator[0] in ">~")
+            if any(pin.startswith("==") for pin in pins) or any(f not in SpecifierSet(limit.specifier) for f in floors):
+                notes.append(Note("left out", text, f"{why}, but the spec's own pin wins"))
+            elif limit not in constraints:
+                constraints.append(limit)
+                notes.append(Note("added", text, why))
+        return self._changed(*notes, constraints=tuple(constraints))
 
-    def drop_pins_against_torch(self, explanation: str) -> bool:
-        """Drop the pins of a conda export that suited conda's torch, where the wheel insists on others."""
-        demanded = set(re.findall(r"\btorch(?:==\S+)? depends? on ([\w.-]+)", explanation))
-        exported = {item.origin for item in self._spec.conda if self._spec.exported}
-        clashing = [item for item in self.pip if item.name in demanded and item.origin in exported]
-        for item in clashing:
-            self.pip.remove(item)
-            why = f"the wheel of torch {self._choice.torch.release} needs another version than conda's torch did"
-            self._note("dropped", f"the pin {item}", why, item.origin)
-        return bool(clashing)
+    def without_exported_pins(self, names: Collection[str]) -> "Partition":
+        """Return the partition without those pins of a conda export that have moved to pip and have these names."""
+        exported = {item.origin for item in self.spec.conda if self.spec.exported}
+        clashing = [item for item in self.pip if item.name in names and item.origin in exported]
+        why = f"the wheel of torch {self.choice.torch.release} needs another version than conda's torch did"
+        notes = (Note("dropped", f"the pin {item}", why, item.origin) for item in clashing)
+        return self._changed(*notes, pip=tuple(item for item in self.pip if item not in clashing))
 
-    def relax_conda_pins(self, pip_has: Callable[[PipItem], bool]) -> bool:
-        """After a conflict that is not the user's own, leave less to conda. What pip has keeps its version."""
-        movable = [item for item in self.conda if self._rearranged and self._is_python(item) and pip_has(_as_pip(item))]
-        for item in movable:
-            self._move(item, _CONFLICT)
-        if movable:
-            self._caps.clear()
-            return True
-        pinned = [item for item in self.conda if item.version] if self._spec.exported else []
-        for item in pinned:
-            self.conda[self.conda.index(item)] = replace(item, version="", build="")
-            self._note("dropped", f"the pin {item}", "the export's programs conflict on these channels", item.origin)
-        return bool(pinned)
+    def relaxed(self, *, always: bool = False) -> "Partition":
+        """Return the partition that gives pip what it has wheels of, or else that drops an export's conda pins.
 
-    def _choose_python(self) -> tuple[str, str]:
-        """Return the release that conda will probably take, and the spec for it."""
-        series = self._choice.python
-        texts = {str(record.version) for record in self._records["python"]}
-        listed = sorted(Version(text) for text in texts if text.removeprefix(f"{series}.").isdigit())
-        if not listed:
-            raise Unsatisfiable(f"the conda channels have no Python {series}", "pin another Python")
-        allowed = [version for version in listed if all(pin.allows(version) for pin in self._spec.python)]
-        if not allowed:
-            pin = self._spec.python[0]
-            why = "the conda channels lack that patch release"
-            self._note("rewrote", f"python{pin.ranges[0]} as {series}.*", why, pin.origin)
-        newest = str((allowed or listed)[-1])
-        return newest, f"python {series}.*" if allowed in (listed, []) else f"python =={newest}"
+        A conda side that is still as a person wrote it stays as it is, unless `always` is set.
+        """
+        candidates = self.conda if always or self.is_rearranged else ()
+        if movable := [item for item in candidates if self._is_python(item) and self.pip_has(_as_pip(item))]:
+            return replace(self._moving(movable, _CONFLICT), caps=())
+        pinned = [item for item in self.conda if item.version and self.spec.exported]
+        why = "the export's programs conflict on these channels"
+        loose = tuple(replace(item, version="", build="") if item in pinned else item for item in self.conda)
+        return self._changed(*(Note("dropped", f"the pin {item}", why, item.origin) for item in pinned), conda=loose)
 
     def _from_its_channel(self, item: CondaItem) -> CondaItem:
-        """conda-lock loses `channel::` behind a mirror, so where channels compete, name that channel's build."""
+        """Return the item with its own channel's build where channels compete, as conda-lock loses `channel::`."""
         if not item.channel:
             return item
-        listed, prefix = self._usable(item), self._channels.address_of(item.channel)
+        listed, prefix = self._usable(item), self.channels.address_of(item.channel)
         own = [record for record in listed if strip_credentials(record.url).startswith(prefix)]
         if len(own) in (0, len(listed)):
             return item
@@ -270,63 +270,95 @@ class PackagePartition:
         return replace(item, version=f"=={best.version}", build=str(best.build))
 
     def _usable(self, item: CondaItem) -> list[rattler.RepoDataRecord]:
-        in_range = (record for record in self._records[item.name] if is_within(str(record.version), item.version))
-        return [record for record in in_range if runs_on(record, self._choice.python)]
+        in_range = (record for record in self._records(item) if is_within(str(record.version), item.version))
+        return [record for record in in_range if runs_on(record, self.choice.python)]
 
-    def _place_conda_items(self) -> None:
-        pinned_for_pip = {item.name for item in self.pip if item.specifier or item.url}
-        for item in list(self.conda):
-            available = bool(self._usable(item))
-            if matches("conda.need_torch", item.name) and not (self.conda_owns_torch and available):
-                self._move(item, _NOT_ON_CONDA if self.conda_owns_torch else _SECOND_TORCH)
-            elif pypi_name(item.name) in pinned_for_pip and self._is_python(item):
-                self.conda.remove(item)
-                self._note("dropped", f"conda's {item.name}", PIP_RUNS_LAST, item.origin)
-            elif available:
-                continue
-            elif self._is_python(item):
-                self._move(item, _NOT_ON_CONDA)
-            elif self._spec.exported and item.origin.file != FILE_NAME:
-                self.conda.remove(item)
-                self._note("dropped", str(item), "a part of the export that the channels lack", item.origin)
-            else:
-                raise _not_listed(item, self._records[item.name])
-
-    def _place_cuda_tools(self) -> None:
-        requirements, notes = cuda_tools_for(self._spec, self._choice.torch, self._channels)
-        self._libraries += map(Requirement, requirements)
-        self.notes += notes
-        if requirements:
-            self._caps["cuda-version"] = [f"{self._choice.torch.variant.cuda}.*"]
+    def _placing(self, item: CondaItem) -> "Partition":
+        """Return the partition with one of the spec's conda items on the side where it can be had."""
+        available, others = bool(self._usable(item)), tuple(each for each in self.conda if each is not item)
+        pins = (each for each in self.spec.pip if (each.specifier or each.url) and each.name == pypi_name(item.name))
+        if matches("conda.need_torch", item.name) and not (self.conda_owns_torch and available):
+            return self._moving([item], _NOT_ON_CONDA if self.conda_owns_torch else _SECOND_TORCH)
+        if any(pin in self.pip for pin in pins) and self._is_python(item):
+            return self._changed(Note("dropped", f"conda's {item.name}", PIP_RUNS_LAST, item.origin), conda=others)
+        if available:
+            return self
+        if self._is_python(item):
+            return self._moving([item], _NOT_ON_CONDA)
+        if self.spec.exported and item.origin.file != FILE_NAME:
+            why = "a part of the export that the channels lack"
+            return self._changed(Note("dropped", str(item), why, item.origin), conda=others)
+        raise _not_listed(item, self._records(item))
 
     def _refuse_pins_beyond(self, limit: PipItem, why: str) -> None:
         on_conda = [_as_pip(item) for item in self.conda if item.name == limit.name]
-        for item in (item for item in self.pip + on_conda if item.name == limit.name):
+        for item in (item for item in (*self.pip, *on_conda) if item.name == limit.name):
             floors = [c.version.removesuffix(".*") for c in SpecifierSet(item.specifier) if c.operator[0] in "=>~"]
             if any(floor not in SpecifierSet(limit.specifier) for floor in floors):
-                message = f"{item} ({item.origin}) cannot go with torch {self._choice.torch.release}: {why}"
+                message = f"{item} ({item.origin}) cannot go with torch {self.choice.torch.release}: {why}"
                 raise Unsatisfiable(message, f"pin {limit}, or take a newer torch")
 
     def _is_python(self, item: CondaItem) -> bool:
-        return item.for_python or any(map(is_python_package, self._records[item.name]))
+        return item.for_python or any(map(is_python_package, self._records(item)))
 
-    def _cap(self, name: str, versions: str) -> bool:
-        known = self._caps.setdefault(name, [])
-        if versions in known:
-            return False
-        known.append(versions)
-        self._rearranged = True
-        return True
+    def _records(self, item: CondaItem) -> list[rattler.RepoDataRecord]:
+        return self.channels.records([item.name])[item.name]
 
-    def _move(self, item: CondaItem, why: str) -> None:
-        moved = _as_pip(item)
-        self.conda.remove(item)
-        self.pip.append(moved)
-        self._rearranged = True
-        self._note("moved", item.name if moved.name == item.name else f"{item.name} as {moved.name}", why, item.origin)
+    def _moving(self, items: Sequence[CondaItem], why: str) -> "Partition":
+        moved = [(item, _as_pip(item)) for item in items]
+        notes = (
+            Note("moved", a.name if a.name == b.name else f"{a.name} as {b.name}", why, a.origin) for a, b in moved
+        )
+        conda = tuple(item for item in self.conda if not any(item is each for each in items))
+        return self._changed(*notes, conda=conda, pip=(*self.pip, *(b for _, b in moved)), is_rearranged=True)
 
-    def _note(self, action: Action, what: str, why: str, origin: Origin | None = None) -> None:
-        self.notes.append(Note(action, what, why, origin))
+    def _changed(self, *notes: Note, **changes: Any) -> "Partition":
+        return replace(self, notes=self.notes + notes, **changes)
+
+
+def first_partition(
+    spec: Spec, choice: CandidateSet, channels: Channels, pip_has: Callable[[PipItem], bool]
+) -> Partition:
+    """Return where the spec's packages go before anything is solved."""
+    records = channels.records(["python", *(item.name for item in spec.conda)])
+    python, python_spec, notes = _choose_python(spec, choice.python, records["python"])
+    partition = Partition(
+        spec,
+        choice,
+        channels,
+        pip_has,
+        python,
+        python_spec,
+        family=frozenset(wanted(spec, choice.python)),
+        conda=tuple(spec.conda),
+        pip=tuple(item for item in spec.pip if applies(item.marker, choice.python, spec.platform)),
+        constraints=tuple(i for i in spec.constraints if applies(i.marker, choice.python, spec.platform) and not i.url),
+        is_rearranged=spec.exported,
+        notes=notes,
+    )
+    for item in spec.conda:
+        partition = partition._placing(item)
+    tools, said = cuda_tools_for(spec, choice.torch, channels)
+    caps = (("cuda-version", f"{choice.torch.variant.cuda}.*"),) if tools else ()
+    partition = partition._changed(*said, libraries=tuple(map(Requirement, tools)), caps=caps)
+    partition = partition.with_known_limits({"torch": str(choice.torch.release)})
+    return partition.with_libraries({item.name: "" for item in partition.pip})
+
+
+def _choose_python(
+    spec: Spec, series: str, records: Sequence[rattler.RepoDataRecord]
+) -> tuple[str, str, tuple[Note, ...]]:
+    """Return the release that conda will probably take, the spec for it, and a note if the pin cannot be kept."""
+    texts = {str(record.version) for record in records}
+    listed = sorted(Version(text) for text in texts if text.removeprefix(f"{series}.").isdigit())
+    if not listed:
+        raise Unsatisfiable(f"the conda channels have no Python {series}", "pin another Python")
+    allowed = [version for version in listed if all(pin.allows(version) for pin in spec.python)]
+    if allowed:
+        return str(allowed[-1]), f"python {series}.*" if allowed == listed else f"python =={allowed[-1]}", ()
+    pin, why = spec.python[0], "the conda channels lack that patch release"
+    note = Note("rewrote", f"python{pin.ranges[0]} as {series}.*", why, pin.origin)
+    return str(listed[-1]), f"python {series}.*", (note,)
 
 
 def _as_pip(item: CondaItem) -> PipItem:

@@ -1,7 +1,7 @@
 """The Python distributions that conda packages install, read from the packages themselves.
 
 Names differ between the two worlds (pytables is tables, and conda's graphviz is not PyPI's),
-so no table of names could keep a package from landing on both partition.
+so no table of names could keep a package from landing on both sides.
 """
 
 import json

@@ -1,235 +1,160 @@
-"""Solving both sides together, around one torch."""
+"""Running one attempt: conda-lock for the conda side, and uv for the pip side around it."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache, partial
-from itertools import islice
+from pathlib import Path
 
-from packaging.version import Version
-
-from torchkiln.catalog.flavors import COMPANIONS, CORE, TRITONS, Variant, companion_range, release_day
+from torchkiln.catalog.flavors import COMPANIONS, CORE, companion_range, release_day
 from torchkiln.catalog.target import Target
 from torchkiln.conda.channels import Channels
 from torchkiln.conda.lockfile import CondaPackage
-from torchkiln.lock.model import Lock, PipPackage
+from torchkiln.lock.attempt import Attempt, Goal, Outcome, PipProblem, Solution, Step
+from torchkiln.lock.conflict import CondaConflict, Conflict, Kind
+from torchkiln.lock.repairs import REPAIRS
+from torchkiln.lock.search import search
+from torchkiln.lock.solve import cuda_tools, diagnosis, undeclared
+from torchkiln.lock.solve.conda_problem import are_the_same
 from torchkiln.lock.solve.conda_solver import CondaSolver
+from torchkiln.lock.solve.index_relay import relaying
 from torchkiln.lock.solve.local_index import Stub, write_stub
-from torchkiln.lock.solve.partition import PackagePartition
-from torchkiln.lock.solve.pip_solver import PipProblem, PipSolver
+from torchkiln.lock.solve.other_indexes import OtherIndexes
+from torchkiln.lock.solve.partition import Partition, first_partition
+from torchkiln.lock.solve.pip_solver import PipSolver
 from torchkiln.lock.solve.provided import Provided, provided_by
-from torchkiln.lock.solve.undeclared import limit_on_numpy, limits_in_extras
 from torchkiln.lock.torch.candidates import Candidate, CandidateSet
+from torchkiln.lock.torch.selection import select_source
 from torchkiln.lock.torch.sources import family_links
 from torchkiln.net.index import Link
 from torchkiln.project.model import Project
-from torchkiln.spec.model import Note, Spec, summarize
+from torchkiln.spec.model import CondaItem, summarize
 from torchkiln.spec.pairings import limit_for
-from torchkiln.spec.pip_syntax import wheel_identity
+from torchkiln.spec.rewrite import drop_site_tags
 from torchkiln.spec.rules import PAIRINGS
-from torchkiln.system.errors import KilnError, Unsatisfiable
-from torchkiln.system.tasks import head_start
-
-_MOST_ROUNDS = 12
-_MOST_ALTERNATIVES = 6
+from torchkiln.system.errors import Unavailable, Unsatisfiable
 
 
-@dataclass(frozen=True)
-class Solution:
-    choice: CandidateSet
-    partition: PackagePartition
-    conda_inputs: str
-    pip: tuple[PipPackage, ...]
-    needs: dict[str, tuple[str, ...]]
-    """This says what each pip package depends on."""
+def search_for_lock(
+    project: Project,
+    first: Attempt,
+    work: Path,
+    relays: ExitStack,
+    fall_back: Callable[[Sequence[Step[Attempt]]], Attempt | None] = lambda ends: None,
+) -> tuple[list[Step[Attempt]], "Solver"]:
+    """Search with the real solvers. Return the ends, and the solver of the last flavor and spec that were tried."""
+    solvers: list[Solver] = []
+
+    def run(attempt: Attempt) -> Step[Attempt]:
+        if not attempt.selection:
+            solvers.append(Solver(project, attempt, work, relays))
+        return solvers[-1].run(attempt)
+
+    return search(first, run, REPAIRS, fall_back), solvers[-1]
 
 
-@dataclass
 class Solver:
-    project: Project
-    spec: Spec
-    source: str
-    channels: Channels
-    pip: PipSolver
-    previous: Lock | None
-    _hashed: dict[str, Link] = field(default_factory=dict)
+    """Runs the attempts for one flavor and one spec, and keeps what it has fetched for the next of them."""
 
-    def __post_init__(self) -> None:
-        self._family_links = cache(lambda variant: family_links(self.project, variant))
-        self.conda = CondaSolver(
-            self.project, self.spec, self.channels, self.previous, self.pip.cutoff, self.pip.upgraded
-        )
+    def __init__(self, project: Project, first: Attempt, work: Path, relays: ExitStack) -> None:
+        plan, spec = first.plan, first.spec
+        names = [item.name for item in spec.pip if item.name and not item.url]
+        self.project, self.others = project, OtherIndexes(project, spec.of_kind("index", "links"), [*names, *CORE])
+        spec = drop_site_tags(spec, self.others.lists_version)
+        nvcc = [CondaItem("cuda-nvcc", "", cuda_tools.SETTING)] if project.settings.nvcc else []
+        locked = [each for each in spec.locked if each.name not in plan.upgraded]
+        self.spec = replace(spec, cuda_tools=spec.cuda_tools + nvcc, locked=locked)
+        for line in summarize(spec.notes):
+            project.reporter.note(line)
+        self.channels = Channels(project, spec.of_kind("channel"), work)
+        self.conda = CondaSolver(project, self.spec, self.channels, plan.previous, first.cutoff, plan.upgraded)
+        relay = relays.enter_context(relaying(project, self.others.for_relay))
+        self.pip = PipSolver(project, work.resolve(), self.others, relay, locked, plan.upgraded)
+        self._kept = [p for p in plan.previous.record.pip if p.name not in plan.upgraded] if plan.previous else []
+        self._family_links = cache(partial(family_links, project))
+        self._hashed: dict[str, Link] = {}
 
-    def solve(self, choices: Sequence[CandidateSet], *, thorough: bool = True) -> Solution:
-        """Return the solution for the best choice that has one. If none has, the best one's failure is the cause."""
-        if not thorough:
-            return self._attempt(choices[0])
+    def run(self, attempt: Attempt) -> Step[Attempt]:
+        """Fill in what the attempt leaves open, and solve it."""
         try:
-            return self._prefer_wheels(self._attempt(choices[0]), choices)
-        except Unsatisfiable:
-            for _, choice in zip(range(_MOST_ALTERNATIVES), self._alternatives(choices), strict=False):
-                with suppress(Unsatisfiable):
-                    return self._prefer_wheels(self._attempt(choice), choices)
-            raise
+            selection = attempt.selection or select_source(self.project, self.spec, attempt.plan, self.channels)
+        except (Unavailable, Unsatisfiable) as error:
+            return Step(attempt, Conflict(Kind.NO_SOURCE, error))
+        attempt = replace(attempt, selection=selection, choices=attempt.choices or (selection.choices[0],))
+        choice = attempt.choices[0]
+        try:
+            pip_has = partial(self.others.has_wheel, self._target(choice))
+            partition = attempt.partition or first_partition(self.spec, choice, self.channels, pip_has)
+        except Unsatisfiable as error:
+            return Step(attempt, Conflict(Kind.REFUSED, error))
+        if attempt.goal is Goal.ANY_TORCH:
+            return Step(attempt, self.pip.solve(self._problem(attempt, partition, {})))
+        if not attempt.partition:
+            self._hash_missing(partition)
+            cutoff = attempt.cutoff.following_torch(release_day(choice.torch.release))
+            attempt = replace(attempt, partition=partition, cutoff=cutoff, proven_cutoff=cutoff)
+        step = self._solve_both_sides(attempt, partition)
+        if isinstance(step.outcome, Conflict) and (attempt.goal is Goal.PIP_ALONE or step.outcome.kind is Kind.CONDA):
+            pythons = {each.python for each in selection.choices}
+            return Step(step.attempt, diagnosis.explained(self.project, self.others, partition, pythons, step.outcome))
+        return step
 
-    def _alternatives(self, choices: Sequence[CandidateSet]) -> Iterator[CandidateSet]:
-        """Yield for each variant and Python the newest torch that the pip packages can live with."""
-        groups: dict[tuple[Variant, str], list[CandidateSet]] = {}
-        for choice in choices:
-            groups.setdefault((choice.torch.variant, choice.python), []).append(choice)
-        for group in groups.values():
-            while group:
-                try:
-                    partition = PackagePartition(self.spec, group[0], self.channels)
-                    found = self.pip.solve(self._problem(group, partition, {}))
-                except Unsatisfiable:
-                    break
-                torch = next((Version(p.version) for p in found if p.name == "torch"), group[0].torch.version)
-                chosen = next(choice for choice in group if choice.torch.version == torch)
-                if chosen is not choices[0]:
-                    yield chosen
-                    break
-                # The pip side was not the trouble, so an older torch may help only if conda supplies it.
-                group = group[1:] if partition.conda_owns_torch else []
+    def _solve_both_sides(self, attempt: Attempt, partition: Partition) -> Step[Attempt]:
+        """Solve the pip side around conda-lock's expected answer while it works, and again if it answers otherwise."""
+        with self.conda.head_start(partition) as expected:
+            early = self._solve_around(attempt, partition, expected) if expected else None
+        try:
+            locked = self.conda.solve(partition)
+        except CondaConflict as error:
+            return Step(attempt, error.conflict)
+        return early if early and are_the_same(expected, locked) else self._solve_around(attempt, partition, locked)
 
-    def _prefer_wheels(self, solution: Solution, choices: Sequence[CandidateSet]) -> Solution:
-        """Step back to an older Python if that spares compiling what has wheels there."""
-        torch = solution.choice.torch
-        older = [p for p in choices if Version(p.python) < Version(torch.python)]
-        older.sort(key=lambda p: (p.torch.version != torch.version, -Version(p.python).minor))
-        compiled = {}
-        for package in (package for package in solution.pip if older and package.from_source and not package.url):
-            files = self.pip.others.files_of(package.name)
-            wheels = [link.filename for link in files if wheel_identity(link.url) == (package.name, package.version)]
-            if any(self._target(choice).best_wheel(wheels) for choice in older):
-                compiled[f"{package.name} {package.version}"] = wheels
-        fitting = (choice for choice in older if all(map(self._target(choice).best_wheel, compiled.values())))
-        for choice in islice(fitting, 3) if compiled else ():
-            with suppress(Unsatisfiable):
-                better = self._attempt(choice)
-                why = f"Python {torch.python} has no wheel of {', '.join(compiled)}"
-                better.partition.notes.append(Note("added", f"python={choice.python}", why))
-                return better
-        return solution
+    def _solve_around(self, attempt: Attempt, partition: Partition, conda: Sequence[CondaPackage]) -> Step[Attempt]:
+        partition = replace(partition, python=next(each.version for each in conda if each.name == "python"))
+        attempt = replace(attempt, partition=partition)
+        if conflict := partition.second_torch_in(conda):  # which is known before anything is downloaded
+            return Step(attempt, conflict)
+        provided = provided_by(self.project, conda) if partition.pip_items() or partition.constraints else {}
+        if conflict := partition.broken_limits_in(conda, provided):
+            return Step(attempt, conflict)
+        problem = self._problem(attempt, partition, provided)
+        if attempt.goal is Goal.EXTRAS and isinstance(attempt.prompted_by, Solution):
+            return Step(attempt, undeclared.solve_with_extras(self.pip, problem, attempt.prompted_by))
+        outcome: Outcome = self.pip.solve(problem)
+        if isinstance(outcome, Solution):
+            outcome = replace(outcome, conda=conda, provided=provided)
+        if isinstance(outcome, Conflict) or attempt.goal is not Goal.LOCK:
+            return Step(attempt, outcome)
+        partition, pip = partition.with_one_opencv(outcome.pip)
+        outcome = replace(
+            outcome, pip=pip, files={p.name: outcome.files[p.name] for p in pip if p.name in outcome.files}
+        )
+        unproven = undeclared.unproven(pip, [*self.spec.locked, *self._kept]) if partition.pip else []
+        limits = undeclared.limit_on_numpy(self.pip, outcome)
+        return Step(replace(attempt, partition=partition), replace(outcome, unproven=unproven, limits=limits))
 
-    def _attempt(self, choice: CandidateSet) -> Solution:
-        """While conda-lock works, the rest is solved around its expected answer. If that is wrong, it is done again."""
-        partition, cutoff = PackagePartition(self.spec, choice, self.channels), self.pip.cutoff
-        self._hash_missing(choice, partition)
-        cutoff.follow_torch(release_day(choice.torch.release))
-        inputs = self.conda.inputs(choice, partition)
-        if inputs in self.conda.locks:
-            return self._settle(choice, partition, {})
-        problem, dates = self.conda.problem(choice, partition), (dict(cutoff.moved), cutoff.is_lifted)
-        if problem.expected and all(package.sha256 for package in problem.expected):
-            try:
-                with head_start(lambda: self.conda.locks.update({inputs: problem.solve()})):
-                    solution = self._settle(choice, partition, {inputs: problem.expected})
-            except KilnError:
-                if problem.was_expected(self.conda.locks.get(inputs)):
-                    raise
-            else:
-                if problem.was_expected(self.conda.locks.get(inputs)):
-                    return solution
-        cutoff.moved, cutoff.is_lifted = dates
-        return self._settle(choice, PackagePartition(self.spec, choice, self.channels), {})
-
-    def _settle(
-        self, choice: CandidateSet, partition: PackagePartition, expected: Mapping[str, tuple[CondaPackage, ...]]
-    ) -> Solution:
-        """Solve the two sides in turns, until neither asks for a change in the other."""
-        pip_has = partial(self.pip.others.has_wheel, self._target(choice))
-        for _ in range(_MOST_ROUNDS):
-            try:
-                inputs = self.conda.inputs(choice, partition)
-                locked = expected.get(inputs) or self.conda.solve(choice, partition)
-                partition.python = next(package.version for package in locked if package.name == "python")
-                if partition.move_torch_dependents_to_pip(locked):
-                    continue
-                provided = provided_by(self.project, locked) if partition.pip_items() or partition.constraints else {}
-                if partition.apply_constraints(locked, provided):
-                    continue
-            except Unsatisfiable as error:
-                if partition.relax_conda_pins(pip_has):
-                    continue
-                raise _with_lines(error, partition) from error
-            try:
-                pip = self._solve_pip(choice, partition, provided) if partition.pip_items() else ()
-            except Unsatisfiable:
-                # If this fails too, conda is not to blame, and its message is the true cause.
-                torch_only = {name: each for name, each in provided.items() if name in CORE}
-                try:
-                    unhindered = self.pip.solve(self._problem([choice], partition, torch_only))
-                except Unsatisfiable as error:
-                    if partition.drop_pins_against_torch(error.detail):
-                        continue
-                    raise _explained(error, choice, partition) from error
-                if partition.cap_conda_at_pip_versions(unhindered, provided) or partition.relax_conda_pins(pip_has):
-                    continue
-                raise
-            pip = partition.with_one_opencv(pip)
-            wheels = {package.name: package.version for package in pip}
-            versions = {package.name: package.version for package in locked} | wheels
-            if not (
-                partition.move_companions_to_conda(wheels)
-                | partition.add_libraries(wheels, versions)
-                | partition.add_known_constraints(versions)
-                | partition.add_limits(limit_on_numpy(self.pip, pip, versions))
-            ) and not self._obey_extras(choice, partition, provided, pip):
-                why = f"it is built for torch {choice.torch.release} and this flavor"
-                partition.notes += [Note("chose", f"{n} {wheels[n]}", why) for n in PAIRINGS if n in wheels]
-                return Solution(choice, partition, inputs, pip, self.pip.dependencies(pip))
-        raise Unsatisfiable("the conda and pip sides do not settle", "move the conda packages under `pip:`")
-
-    def _obey_extras(
-        self,
-        choice: CandidateSet,
-        partition: PackagePartition,
-        provided: dict[str, Provided],
-        pip: Sequence[PipPackage],
-    ) -> bool:
-        """Another tool's lock and an old lock of ours have been in use, so only new packages are doubted."""
-        known = {(each.name, each.version) for each in self.spec.locked}
-        known |= {(package.name, package.version) for package in self.pip.previous}
-        new = [package for package in pip if (package.name, package.version) not in known]
-        problem = self._problem([choice], partition, provided)
-        return bool(partition.pip and new) and partition.add_limits(limits_in_extras(self.pip, problem, pip, new))
-
-    def _solve_pip(
-        self, choice: CandidateSet, partition: PackagePartition, provided: dict[str, Provided]
-    ) -> tuple[PipPackage, ...]:
-        """Triton is published under several names that install one folder, so torch's own stands in for the others."""
-        problem = self._problem([choice], partition, provided)
-        solved = self.pip.solve(problem)
-        tritons = [package for package in solved if package.name in TRITONS]
-        if len(tritons) < 2:
-            return solved
-        on_rocm = bool(choice.torch.variant.rocm)
-        own, *others = sorted(tritons, key=lambda p: (("rocm" in p.name) != on_rocm, p.name != "triton"))
-        partition.notes += [Note("dropped", p.name, f"torch's own {own.name} takes its place") for p in others]
-        stubs = [Stub(package.name, Version(own.version).public) for package in others]
-        return self.pip.solve(replace(problem, stubs=[*problem.stubs, *stubs]))
-
-    def _problem(
-        self, choices: Sequence[CandidateSet], partition: PackagePartition, provided: dict[str, Provided]
-    ) -> PipProblem:
-        """Return the pip side, with torch and its companions limited to these choices."""
+    def _problem(self, attempt: Attempt, partition: Partition, provided: Mapping[str, Provided]) -> PipProblem:
+        """Return the pip side, with torch and its companions limited to the attempt's choices."""
+        assert attempt.selection
+        choices, source, torch = attempt.choices, attempt.selection.source, attempt.choices[0].torch
+        stubs = [each.stub for each in provided.values()] + list(partition.tritons)
+        if attempt.goal is Goal.PIP_ALONE:
+            stubs = [stub for stub in stubs if stub.name in CORE]
         candidates = list(dict.fromkeys(candidate for choice in choices for candidate in choice.candidates))
         constraints = [f"{item.name}{item.specifier}" for item in partition.constraints]
-        pages = dict(self._family_links(choices[0].torch.variant)) if self.source == "pytorch" else {}
+        pages = dict(self._family_links(torch.variant)) if source == "pytorch" else {}
         for name in CORE:
             pages[name] = [self._link(candidate) for candidate in candidates if candidate.name == name]
             if not pages[name] and name in COMPANIONS:
                 # With an empty page uv would go on to PyPI, whose build is of another release or variant.
-                constraints.append(f"{name}=={_first_version(name, choices[0])}+{choices[0].torch.variant.name}")
-        if len(choices) == 1:
-            torch = choices[0].torch
-            for name in PAIRINGS.keys() - provided.keys() - {item.name for item in partition.pip if item.url}:
-                constraints.append(name + limit_for(name, torch.release, torch.variant, from_pypi=name not in pages))
-        stubs = [each.stub for each in provided.values()]
+                constraints.append(f"{name}=={_first_version(name, choices[0])}+{torch.variant.name}")
+        settled = {stub.name for stub in stubs} | {item.name for item in partition.pip if item.url}
+        for name in PAIRINGS.keys() - settled if len(choices) == 1 else ():
+            constraints.append(name + limit_for(name, torch.release, torch.variant, from_pypi=name not in pages))
+        target, items = self._target(choices[0]), partition.pip_items()
         return PipProblem(
-            self._target(choices[0]), partition.python, partition.pip_items(), constraints, self.source, pages, stubs
+            target, partition.python, attempt.cutoff, items, constraints, source, pages, stubs, self._kept
         )
 
     def _link(self, candidate: Candidate) -> Link:
@@ -238,10 +163,10 @@ class Solver:
             return replace(self._hashed.get(candidate.link.filename, candidate.link), yanked=False, uploaded=None)
         return write_stub(self.pip.work / "conda", Stub(candidate.name, str(candidate.version)))
 
-    def _hash_missing(self, choice: CandidateSet, partition: PackagePartition) -> None:
-        """PyTorch's index leaves some hashes out. Download those files once, into the cache that builds use."""
-        known = {package.filename: package.sha256 for package in self.pip.previous}
-        for link in (candidate.link for candidate in choice.candidates if candidate.name in partition.family):
+    def _hash_missing(self, partition: Partition) -> None:
+        """Download each file for which PyTorch's index gives no hash, once and into the cache that builds use."""
+        known = {package.filename: package.sha256 for package in self._kept}
+        for link in (each.link for each in partition.choice.candidates if each.name in partition.family):
             if link and not link.sha256 and link.filename not in self._hashed:
                 path = self.pip.relay.download(link, known.get(link.filename, ""))
                 self._hashed[link.filename] = Link(link.filename, path.as_uri(), path.parent.name)
@@ -253,19 +178,3 @@ class Solver:
 def _first_version(name: str, choice: CandidateSet) -> str:
     """Return the version that the missing companion would have, for uv to name in its message."""
     return min(re.findall(r"\d+(?:\.\d+)+", str(companion_range(name, choice.torch.release))), default="0")
-
-
-def _explained(error: Unsatisfiable, choice: CandidateSet, partition: PackagePartition) -> Unsatisfiable:
-    """Add what was tried to an error. uv saw only one torch, and lines that the file has on the conda side."""
-    moved = summarize(note for note in partition.notes if note.action == "moved")
-    lines = [error.message, f"tried with torch {choice.torch.version} on Python {choice.python}", *moved]
-    lines += [
-        f"{o.name} {o.version} was withdrawn by its makers" for o in choice.candidates if o.link and o.link.yanked
-    ]
-    return Unsatisfiable("\n".join(lines), error.hint, error.detail)
-
-
-def _with_lines(error: Unsatisfiable, partition: PackagePartition) -> Unsatisfiable:
-    words = set(re.findall(r"[a-z_][\w.+]*(?:-[a-z][\w.+]*)*", error.detail))
-    named = [f"{item} ({item.origin})" for item in partition.conda if item.name in words]
-    return Unsatisfiable(error.message + (f": {', '.join(named[:6])}" if named else ""), error.hint, error.detail)

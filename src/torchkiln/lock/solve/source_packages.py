@@ -128,7 +128,7 @@ def _stub(name: str | None, version: str | None, requires: list[str]) -> Stub:
 
 
 def _mended(line: str) -> str:
-    """Old setuptools let versions such as ">=3." and ">=1.2.*" through. What is still invalid is left out."""
+    """Return a valid requirement or nothing. Old setuptools let versions such as ">=3." and ">=1.2.*" through."""
     try:
         return str(Requirement(re.sub(r"([<>]=?\s*\d[\d.]*?)\.\*?(?![\w.*])", r"\1", line)))
     except InvalidRequirement:

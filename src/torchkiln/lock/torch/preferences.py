@@ -32,13 +32,13 @@ def with_pin(spec: Spec, pin: Pin) -> Spec:
     )
 
 
-def as_of_day(choices: Iterable[CandidateSet], day: date) -> list[CandidateSet]:
-    """Order the choices for a day: the newest torch by then, else the first after it; and a Python that had settled."""
+def ordered_for_date(choices: Iterable[CandidateSet], as_of: date) -> list[CandidateSet]:
+    """Return the choices led by the newest torch at a date, or else the first after it, on a settled Python."""
 
     def distance(choice: CandidateSet) -> tuple[object, ...]:
         torch, minor = choice.torch.release, Version(choice.python).minor
-        late = release_day(torch) > day
-        too_new = python_day(minor) + _PYTHON_SETTLES > day
+        late = release_day(torch) > as_of
+        too_new = python_release_date(minor) + _PYTHON_SETTLES > as_of
         # A series' later releases only mend it, so going forward ends at the last of the first series.
         of_torch = (torch.major, torch.minor, -torch.micro) if late else (-torch.major, -torch.minor, -torch.micro)
         return late, of_torch, too_new, minor if too_new else -minor
@@ -46,6 +46,6 @@ def as_of_day(choices: Iterable[CandidateSet], day: date) -> list[CandidateSet]:
     return sorted(choices, key=distance)
 
 
-def python_day(minor: int) -> date:
-    """Since 3.8, Python has come out each October. The two before it are close enough to that rule."""
+def python_release_date(minor: int) -> date:
+    """Return roughly when a Python came out. Since 3.8 that is each October, and the two before are close enough."""
     return date(2011 + minor, 10, 15)

@@ -5,8 +5,10 @@ from datetime import date
 
 from torchkiln.catalog.flavors import Flavor, unknown_flavor
 from torchkiln.conda.channels import Channels
+from torchkiln.lock.plan import LockPlan
 from torchkiln.lock.torch import advice
 from torchkiln.lock.torch.candidates import CandidateSet, candidate_sets
+from torchkiln.lock.torch.preferences import ordered_for_date
 from torchkiln.lock.torch.sources import TITLES, list_candidates
 from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.net.urls import redact
@@ -23,10 +25,9 @@ class Selection:
     """These say what went wrong with each better source that did not answer."""
 
 
-def select_source(
-    project: Project, spec: Spec, flavor: Flavor, source: str, channels: Channels, as_of: date | None
-) -> Selection:
+def select_source(project: Project, spec: Spec, plan: LockPlan, channels: Channels) -> Selection:
     """Return the first source that answers and has a build within the pins."""
+    flavor, source, as_of = plan.flavor, plan.source, None if plan.as_of_is_preferred else plan.as_of
     if advice.blockers(spec, flavor):
         raise advice.conflict_error(spec, flavor)
     bound = {hint.variant for hint in spec.hints if hint.binding}
@@ -50,12 +51,27 @@ def select_source(
         if found := candidate_sets(
             [candidate for candidate in candidates if all(map(candidate.variant.runs, bound))], spec
         ):
-            return Selection(name, found, silent)
+            return Selection(name, _best_first(found, plan), silent)
         nothing = [f"{TITLES[name]} has no {flavor.name} build" + (f" as of {as_of}" if as_of else "")]
         outcomes += advice.shortfalls(spec, candidates, f"{flavor.name} on {TITLES[name]}") if candidates else nothing
     if not flavor.listed and not listed_any:
         raise unknown_flavor(flavor.name, "\n".join(outcomes))
     raise _failure(spec, flavor, source, outcomes, silent)
+
+
+def _best_first(choices: list[CandidateSet], plan: LockPlan) -> list[CandidateSet]:
+    """Return the choices led by the old lock's torch and Python. Under `auto`, the others go by the cutoff date."""
+    previous = plan.previous
+    if previous and "torch" in plan.upgraded:
+        return sorted(choices, key=lambda choice: choice.python != previous.python_series)
+    if plan.automatic or plan.as_of_is_preferred:
+        choices = ordered_for_date(choices, plan.as_of or date.today())
+    if not previous:
+        return choices
+    old = previous.record.variant, previous.record.torch["torch"].partition("+")[0], previous.python_series
+    return sorted(
+        choices, key=lambda c: (c.torch.variant.name != old[0], str(c.torch.release) != old[1], c.python != old[2])
+    )
 
 
 def _failure(spec: Spec, flavor: Flavor, source: str, outcomes: list[str], silent: list[str]) -> KilnError:

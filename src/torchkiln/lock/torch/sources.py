@@ -87,13 +87,13 @@ def _conda_candidates(channels: Channels, flavor: Flavor) -> Iterator[Candidate]
                     yield Candidate(name, version, variant, python, build=best if mixed else f"{stem}*")
 
 
-def _released_by(project: Project, candidates: Sequence[Candidate], day: date) -> list[Candidate]:
-    """Only PyPI dates its files, and a release reaches every source within days."""
+def _released_by(project: Project, candidates: Sequence[Candidate], as_of: date) -> list[Candidate]:
+    """Return the candidates that PyPI had by a date. Only PyPI dates its files, and the others follow within days."""
     released = set()
     for name in {candidate.name for candidate in candidates}:
         links = project_links(project.http, project.mirrors.pip_index, name)
         if links and not any(link.uploaded for link in links):
             message = "--as-of needs upload dates, and your PyPI mirror gives none"
             raise Unavailable(message, "lock on a machine that reaches PyPI itself")
-        released |= {wheel_identity(link.url) for link in links if link.uploaded and link.uploaded <= day}
+        released |= {wheel_identity(link.url) for link in links if link.uploaded and link.uploaded <= as_of}
     return [candidate for candidate in candidates if (candidate.name, str(candidate.release)) in released]

@@ -69,7 +69,7 @@ class EditedFile:
 
     @property
     def content(self) -> bytes:
-        """It is saved as it was found: in the same encoding, and with the same line ends."""
+        """Return the bytes to save, in the encoding and with the line ends that the file was found in."""
         return self.text.replace("\n", self._line_end).encode(self._encoding, "surrogateescape")
 
 
@@ -85,7 +85,7 @@ class _Place:
 
     @property
     def names(self) -> list[str]:
-        """An address is known by its text, a folder also by its last part, and conda's pytorch also as torch."""
+        """Return the names that it answers to: an address's text, a folder's last part, and torch for pytorch."""
         folder = Path(self.entry.partition("[")[0]).name if self.entry.startswith(".") else ""
         name = canonicalize_name(folder) or _name(self.entry, self.listing)
         on_pypi = {conda: pip for pip, conda in CONDA_NAMES.items()}.get(name) or pypi_name(name)
@@ -104,7 +104,7 @@ class SpecEditor:
         self.settings = EditedFile(self.project.root / FILE_NAME, toml_lists.in_settings)
 
     def add(self, entry: str, *, conda: bool) -> None:
-        """A package that is listed already is changed where it stands. `conda` moves it from the pip side."""
+        """Add a package, or change it where it is listed already. `conda` moves it from the pip side."""
         entry = checked("a requirement", entry.strip(), r"[^-].*", "write it as in numpy or 'numpy>=1.26'")
         name, has_limits = _parse(entry, conda=conda)
         places = [place for place in self._places(name or entry) if place.listing.is_main]
@@ -131,7 +131,7 @@ class SpecEditor:
         self._remove_all(name, lambda place: conda and place.file is file and not place.listing.is_conda)
 
     def remove(self, name: str, *, conda: bool) -> None:
-        """An extra or a group loses a package only if no main list has it."""
+        """Remove a package. An extra or a group loses it only if no main list has it."""
         wanted = name if "/" in name else canonicalize_name(re.split(r"[^\w.-]", name.strip())[0])
         places = [place for place in self._places(wanted) if place.listing.is_conda or not conda]
         if not places:
@@ -183,7 +183,7 @@ def _name(entry: str, listing: Listing) -> str:
 
 
 def _stands_for(new: str, old: str) -> bool:
-    """A line for another platform stays as it is, and so does one for some Pythons only."""
+    """Return whether a new line replaces an old one. One for another platform, or for some Pythons only, stays."""
     if _marker(new) or not _marker(old):
         return _marker(new) == _marker(old)
     with suppress(ValueError):

@@ -133,7 +133,7 @@ def _yaml_list(text: str, node: yaml.SequenceNode, *, is_conda: bool = False) ->
 
 
 def _last_scalar(node: yaml.Node) -> yaml.Node:
-    """A block's own end lies past the comments and the blank lines that follow it."""
+    """Return a node's last scalar. A block's own end lies past the comments and blank lines that follow it."""
     if isinstance(node, yaml.ScalarNode) or getattr(node, "flow_style", False):
         return node
     return _last_scalar(node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1])

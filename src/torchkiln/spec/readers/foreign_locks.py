@@ -39,7 +39,7 @@ def _uv_or_poetry(source: Source, platform: Platform) -> Versions:
 
 
 def _pylock(source: Source, platform: Platform) -> Versions:
-    """packaging.pylock would refuse the whole file for one old sdist, such as a .tar.bz2."""
+    """Read a pylock.toml. packaging.pylock would refuse the whole file for one old sdist, such as a .tar.bz2."""
     for entry in parse_toml(source.text, source.label).get("packages", ()):
         url = _git(entry["vcs"]["url"], entry["vcs"]["commit-id"]) if "vcs" in entry else ""
         wheels = [

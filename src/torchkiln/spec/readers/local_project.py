@@ -63,7 +63,7 @@ def _is_package(path: Path) -> bool:
 
 
 def _from_a_freeze(context: ReadContext, item: PipItem) -> PipItem:
-    """`pip freeze` in a conda environment names the folders that the packages were once built in."""
+    """Return the item without the folder that it was once built in, which `pip freeze` names under conda."""
     if not (item.name and item.url.startswith(("file:", "/"))):
         hint = "correct the path; for a git submodule, run `git submodule update --init`"
         raise InputError(f"{item.url} does not exist ({item.origin})", hint)

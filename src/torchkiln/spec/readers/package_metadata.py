@@ -142,7 +142,7 @@ class _PackageFiles:
         return {group: self._checked(group, entries) for group, entries in groups.items() if entries}
 
     def _checked(self, group: str, entries: dict[str, Any]) -> dict[str, str]:
-        """These become file names and lines of code."""
+        """Return the entry points once they are checked, since they become file names and lines of code."""
         # Poetry also has tables, for a function or for a file.
         targets = {n: t if isinstance(t, str) else t.get("callable") or t["reference"] for n, t in entries.items()}
         for name, target in list(targets.items()):
@@ -182,7 +182,7 @@ def _as_version(text: str | None) -> str:
 
 
 def _as_requirement(text: str) -> str:
-    """One with an address is left out, since an address may hold a password."""
+    """Return a line as a requirement. One with an address is left out, since that may hold a password."""
     with suppress(InvalidRequirement):
         return "" if Requirement(text).url else str(Requirement(text))
     return ""

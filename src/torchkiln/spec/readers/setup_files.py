@@ -112,7 +112,7 @@ def _follow(declared: SetupMetadata, names: list[str]) -> None:
 
 
 def _extra(name: object) -> str:
-    """An old setup.py may add a marker to the name, as in `test:python_version<"3.9"`."""
+    """Return an extra's name. An old setup.py may add a marker to it, as in `test:python_version<"3.9"`."""
     extra, colon, marker = str(name).partition(":")
     return canonicalize_name(extra) + colon + marker
 

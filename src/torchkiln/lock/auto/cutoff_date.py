@@ -1,4 +1,4 @@
-"""The day on which a repository's dependencies were last known to work."""
+"""The date on which a repository's dependencies were last known to work."""
 
 import re
 import shutil
@@ -26,24 +26,24 @@ _UPLOADING = timedelta(days=14)
 
 
 @dataclass(frozen=True, order=True)
-class Day:
+class CutoffDate:
     date: date
     evidence: str
 
 
-def day_of(project: Project, spec: Spec) -> Day | None:
-    """Return the day of the last commit to the spec's files, or else of its newest exact pin, unless that is recent."""
+def find_cutoff_date(project: Project, spec: Spec) -> CutoffDate | None:
+    """Return the date of the last commit to the spec's files, or else of its newest exact pin, unless it is recent."""
     committed, is_shallow = _last_commit(project, spec)
-    day = committed if committed and not is_shallow else max(_pinned_days(project, spec), default=committed)
-    if is_shallow and day is committed:
+    when = committed if committed and not is_shallow else max(_dates_of_pins(project, spec), default=committed)
+    if is_shallow and when is committed:
         project.reporter.note(
             f"this clone is shallow, so {spec.label} may be older than it seems: git fetch --unshallow"
         )
-    return day if day and date.today() - day.date > _RECENT else None
+    return when if when and date.today() - when.date > _RECENT else None
 
 
-def _last_commit(project: Project, spec: Spec) -> tuple[Day | None, bool]:
-    """A shallow clone has only the repository's last commit, which can be years later."""
+def _last_commit(project: Project, spec: Spec) -> tuple[CutoffDate | None, bool]:
+    """Return the date of the spec's last commit, and whether a shallow clone may make it seem years later."""
 
     def git(*arguments: str | Path) -> str:
         done = process.capture(["git", "-C", spec.files[0].parent, *arguments])
@@ -54,18 +54,18 @@ def _last_commit(project: Project, spec: Spec) -> tuple[Day | None, bool]:
         return None, False
     # Moving a file is no change to it.
     log = ("log", "-1", "--follow", "-M100%", "--diff-filter=AM", "--no-show-signature", "--no-patch", "--date=short")
-    day, _, parents = max(git(*log, "--format=%cd %P", "--", file) for file in files).partition(" ")
-    if not day:
+    when, _, parents = max(git(*log, "--format=%cd %P", "--", file) for file in files).partition(" ")
+    if not when:
         return None, False
     is_shallow = not parents and git("rev-parse", "--is-shallow-repository") == "true"
-    return Day(date.fromisoformat(day), f"the last commit to {spec.label}"), is_shallow
+    return CutoffDate(date.fromisoformat(when), f"the last commit to {spec.label}"), is_shallow
 
 
-def _pinned_days(project: Project, spec: Spec) -> Iterator[Day]:
+def _dates_of_pins(project: Project, spec: Spec) -> Iterator[CutoffDate]:
     for pin in (pin for pin in spec.torch if pin.name == "torch" and len(pin.ranges) == 1):
         allowed = [release for series in SERIES for release in series.releases if pin.allows(release)]
         if allowed and pin.ranges[0].startswith("=="):
-            yield Day(release_day(allowed[-1]), f"the release of {pin}")
+            yield CutoffDate(release_day(allowed[-1]), f"the release of {pin}")
     pins = [(item.name, item.specifier, item.origin) for item in spec.pip]
     pins += [(pypi_name(item.name), item.version, item.origin) for item in spec.conda]
     exact_pins = [
@@ -75,10 +75,10 @@ def _pinned_days(project: Project, spec: Spec) -> Iterator[Day]:
     ]
     sample = exact_pins[:: 1 + len(exact_pins) // _MOST_LOOKUPS]
     with project.reporter.stage("Dating the pins"):
-        days = in_parallel([partial(_uploaded, project, name, version) for name, version, _ in sample], 8)
-    for (name, version, origin), uploaded in zip(sample, days, strict=True):
+        dates = in_parallel([partial(_uploaded, project, name, version) for name, version, _ in sample], 8)
+    for (name, version, origin), uploaded in zip(sample, dates, strict=True):
         if uploaded:
-            yield Day(uploaded, f"the release of {name}=={version} ({origin})")
+            yield CutoffDate(uploaded, f"the release of {name}=={version} ({origin})")
 
 
 def _uploaded(project: Project, name: str, version: str) -> date | None:
@@ -89,6 +89,6 @@ def _uploaded(project: Project, name: str, version: str) -> date | None:
         shortest = re.sub(r"(\.0)+$", "", str(Version(version)))
         spelt = re.compile(rf".*?-{re.escape(shortest)}(\.0)*(-|\.tar|\.zip)")
         links = project_links(project.http, project.mirrors.pip_index, name, fail_fast=True)
-        days = sorted(link.uploaded for link in links if link.uploaded and spelt.match(link.filename))
-        return max((day for day in days if day - days[0] <= _UPLOADING), default=None)
+        dates = sorted(link.uploaded for link in links if link.uploaded and spelt.match(link.filename))
+        return max((when for when in dates if when - dates[0] <= _UPLOADING), default=None)
     return None
