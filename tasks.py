@@ -55,7 +55,7 @@ def pins(project: Project, platform: str = "linux-x86_64") -> None:
 
 @command(flavor="One whose starter lock is committed.")
 def speed(project: Project, flavor: str = "cu121") -> int:
-    """Time builds and starts against a hand-written definition file and the first release. It needs root.
+    """Time builds and starts against a hand-written definition file. It needs root.
 
     torchkiln speed --flavor cpu
     """

@@ -111,6 +111,24 @@ def user(tmp_path, torch_index):
     shutil.rmtree(tmp_path / "project" / "out", ignore_errors=True)
 
 
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, torch_index):
+    """A function that gives a user a project with a small image, out/cpu.sif, which is built once for all."""
+    env = {"TORCHKILN_TORCH_INDEX": f"{torch_index.url}/whl", "TORCHKILN_COMPILER": "false"}
+    builder = User(tmp_path_factory.mktemp("tiny"), **env)
+    with Server(missing=404) as index:
+        index.publish("/simple", *wheel("ipykernel", "1.0"))
+        builder.write("requirements.txt", f"--extra-index-url {index.url}/simple\ntorch==2.5.1\nipykernel\n")
+        builder("build", "--flavor", "cpu", "--no-check")
+
+    def user_in(folder):
+        subprocess.run(["cp", "--archive", "--no-target-directory", builder.folder, folder], check=True)
+        return User(folder, **env)
+
+    yield user_in
+    shutil.rmtree(builder.folder)
+
+
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path, load_settings(tmp_path, os.environ | {"TORCHKILN_CACHE": "cache"}), Reporter())

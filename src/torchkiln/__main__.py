@@ -3,19 +3,21 @@
 import gc
 import os
 import sys
-from pathlib import Path
 
 
 def prefer_own_packages() -> None:
     """Search PYTHONPATH last: `module load` fills it with packages that are made for another Python."""
-    ours = str(Path(__file__).parents[1])
-    added = {os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(":") if folder}  # noqa: PTH100
+    ours = os.path.dirname(os.path.dirname(__file__))
+    added = {os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(":") if folder}
     sys.path.sort(key=lambda folder: folder in added and folder != ours)
 
 
 def main() -> None:
     gc.disable()  # until a command starts: importing makes no garbage
     prefer_own_packages()
+    from torchkiln.runtime.quick_start import start_if_cached
+
+    start_if_cached(sys.argv[1:])
     from torchkiln.cli.program import run_program
 
     try:

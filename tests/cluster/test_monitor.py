@@ -4,7 +4,7 @@ import pytest
 
 from torchkiln.cluster.monitor import FUNCTIONS
 
-MONITOR = 'set -euo pipefail; . "$0"; monitored bash -c "until [ -e asked ]; do sleep 0.1; done; sleep 1; exit 5"'
+MONITOR = 'set -euo pipefail; . "$0"; kiln_monitored bash -c "until [ -e asked ]; do sleep 0.1; done; sleep 1; exit 5"'
 
 
 @pytest.mark.parametrize(

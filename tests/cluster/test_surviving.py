@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -53,7 +54,7 @@ def test_every_rank_saves_though_another_has_exited_with_an_error(me):
 
 
 def test_a_sweep_stops_at_the_warning_and_then_runs_only_what_is_left(me):
-    me.write("left.txt", 'echo first\n[ -n "$SLURM_RESTART_COUNT" ] || python saver.py 0\nsleep 4; echo last\n')
+    me.write("left.txt", 'echo first\n[ -n "$SLURM_RESTART_COUNT" ] || python saver.py 75\nsleep 4; echo last\n')
     number = submitted(me, "--each", "left.txt", "--requeue=1")
     wait_until(lambda: "ready" in "".join(path.read_text() for path in me.folder.glob(f"logs/cpu-{number}/2.log")))
     me.shell("scancel", "--batch", "--signal=USR1", number)
@@ -71,27 +72,48 @@ def test_training_reaches_its_last_step_through_two_requeues(me):
     assert me("run", "--image", "cpu", "--", "python", "resumable.py", "unbroken.pt").stdout in printed
 
 
-def test_a_run_that_finishes_after_its_warning_is_followed_by_one_that_completes(me):
-    command = '[ -n "$SLURM_RESTART_COUNT" ] || exec python saver.py 0'
+@pytest.mark.parametrize(("code", "runs"), [(0, ["1"]), (75, ["1", "2"])])
+def test_after_the_signal_only_exit_code_0_means_finished(me, code, runs):
+    command = f'[ -n "$SLURM_RESTART_COUNT" ] || exec python saver.py {code}'
     number = submitted(me, "--requeue=3", "--", "sh", "-c", command)
     await_log(me, number, "is ready")
     me.shell("scancel", "--batch", "--signal=USR1", number)
     assert await_end(me, number)["state"] == "COMPLETED"
-    assert re.findall(r"starts run (\d)", log_of(me, number)) == ["1", "2"]
+    assert re.findall(r"starts run (\d)", log_of(me, number)) == runs
+
+
+def test_a_signal_to_every_process_during_the_doctor_reaches_the_program(me):
+    slow = "import os, sys, time\nif 'doctor' in sys.argv and not os.path.exists('met'):\n"
+    me.write("slow/sitecustomize.py", slow + "    open('met', 'w'); time.sleep(60)\n")
+    number = me("submit", "--image=cpu", "--env=PYTHONPATH=slow", "--", *SAVER, "0").stdout.strip()
+    wait_until((me.folder / "met").exists)
+    me.shell("scancel", "--signal=USR1", number)
+    assert await_end(me, number)["state"] == "COMPLETED"
+    assert "rank 0 saved" in log_of(me, number)
+
+
+def test_the_image_outlives_slurms_signal_under_run_in_the_users_own_script(me):
+    me.write(
+        "own.sh", f"#!/bin/bash\ntrap : TERM\n{shlex.join([*me.program, 'run', '--', *SAVER, '0'])} &\nwait; wait\n"
+    )
+    number = me.shell("sbatch", "--parsable", "--output=logs/own-%j.log", "own.sh").stdout.strip()
+    await_log(me, number, "is ready")
+    me.shell("scancel", number)
+    await_log(me, number, "rank 0 saved", seconds=40)
 
 
 def test_a_warning_that_comes_while_the_script_first_waits_for_slurm_reaches_the_program(me):
     scontrol = f'#!/bin/sh\n[ "$1" != update ] || kill -USR1 $PPID\nexec {shutil.which("scontrol")} "$@"\n'
     me.write(".early/scontrol", scontrol).chmod(0o755)
     path = f"{me.folder}/.early:{os.environ['PATH']}"
-    number = submitted(me, "--requeue=0", "--warn=30", "--", *SAVER, "0", PATH=path)
+    number = submitted(me, "--requeue=0", "--warn=30", "--", *SAVER, "75", PATH=path)
     assert await_end(me, number)["state"] == "TIMEOUT"
     assert "rank 0 saved" in log_of(me, number)
 
 
 def test_the_limit_requeues_as_often_as_allowed_and_then_times_out(me):
     # The first run must last until the limit, and by chance Slurm may warn it just before.
-    number = submitted(me, "--time=10", "--warn=1", "--requeue=1", "--", *SAVER, "0", IGNORE_FIRST_WARNING="1")
+    number = submitted(me, "--time=10", "--warn=1", "--requeue=1", "--", *SAVER, "75", IGNORE_FIRST_WARNING="1")
     await_log(me, number, "is ready")
     # Slurm's shortest limit is a minute, so the job's end is moved forward.
     me.shell("scontrol", "update", f"JobId={number}", "EndTime=now+2")

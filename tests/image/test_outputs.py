@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import re
 import shutil
 
@@ -90,8 +91,11 @@ def test_a_squashfs_for_enroot(me, toolchain):
     start = ("env", "-i", *variables.split(), "sh", "/etc/rc", "printenv", "CONDA_PREFIX")
     assert me("run", "--image", "cpu:sqsh", "--", *start).stdout == "/opt/env\n"
     script = me("submit", "--image", "cpu:sqsh", "--script-only", "--", "true", TORCHKILN_RUNTIME="enroot").stdout
-    assert "--container-image=" in script
-    assert "apptainer" not in script
+    me.write("job.sh", script)
+    me.write("slurm/srun", '#!/bin/sh\necho "$@"\n').chmod(0o755)
+    asked = me.shell("bash", "job.sh", SLURM_JOB_ID="1", PATH=f"{me.folder}/slurm:{os.defpath}").stdout
+    assert f"--container-image={me.folder}/out/builds/cpu-" in asked
+    assert re.search(f"--container-mounts=.*{me.folder}:{me.folder}", asked)
 
 
 def test_an_oci_archive_has_the_same_bytes_each_time(me):

@@ -1,4 +1,4 @@
-"""Times torchkiln, its first release and a hand-written definition file on the same packages: `invoke speed`.
+"""Times torchkiln and a hand-written definition file on the same packages: `invoke speed`.
 
 It needs root, debootstrap for the baseline's Debian, xfsprogs, Docker, and about 40 GB of disk.
 """
@@ -19,7 +19,6 @@ import psutil
 
 from tests.support.containers import AS_ROOT, debian_layer, running_dockerd
 from tests.support.disks import xfs
-from tests.support.released import released_user
 from tests.support.user import REPOSITORY, User
 from torchkiln.conda.install import conda_address
 from torchkiln.conda.toolchain import tool
@@ -91,10 +90,10 @@ def build_baseline(user, project, flavor):
 
 
 class Contestant:
-    """One torchkiln, with a project and a cache of its own."""
+    """torchkiln, with a project and a cache of its own."""
 
-    def __init__(self, title, user, flavor):
-        self.title, self.user, self.flavor = title, user, flavor
+    def __init__(self, user, flavor):
+        self.user, self.flavor = user, flavor
         self.cache, self.image = Path(user.env["TORCHKILN_CACHE"]), user.folder / f"out/{flavor}.sif"
         user("lock", "--flavor", flavor)
         self.more = iter(SMALL_PACKAGES)
@@ -106,13 +105,13 @@ class Contestant:
         return self.time("build", "--flavor", self.flavor, "--no-check", *options, **env)
 
     def build(self, case, *options, **env):
-        report(f"{self.title}: {case}", *self.time_a_build(*options, **env))
+        report(case, *self.time_a_build(*options, **env))
 
     def time_a_first_lock(self, python="3.11"):
         spec = self.user.write(
             "other/environment.yml", f"dependencies: [python={python}, scipy, pip: [torch, transformers]]"
         )
-        for made in (self.user.folder / "envs/cu128", self.cache / "notes"):  # the notes have conda-lock's last answer
+        for made in (self.user.folder / "envs/cu128", self.cache / "notes"):  # which caches conda-lock's answer
             shutil.rmtree(made, ignore_errors=True)
         return self.time("lock", "--flavor=cu128", "--source=pypi", f"--spec={spec}")
 
@@ -150,94 +149,92 @@ def time_a_start(user, *argv):
     return [float(printed) if IMPORT in argv else time.perf_counter() - start]
 
 
-def first_builds(new, old, project):
-    (seconds, peak), baseline = build_baseline(new.user, project, new.flavor)
+def first_builds(kiln, project):
+    (seconds, peak), baseline = build_baseline(kiln.user, project, kiln.flavor)
     report("baseline: build", seconds, peak)
-    for each in (new, old):
-        for name in ("downloads", "layers", "tool-caches"):
-            shutil.rmtree(each.cache / name, ignore_errors=True)
-        each.build("empty cache")
-    in_turns({f"{each.title}: nothing changed": each.time_a_build for each in (new, old)}, 3)
-    images = {new.title: new.image, old.title: old.image, "baseline": baseline}
+    for name in ("downloads", "layers", "tool-caches"):
+        shutil.rmtree(kiln.cache / name, ignore_errors=True)
+    kiln.build("empty cache")
+    in_turns({"nothing changed": kiln.time_a_build}, 3)
+    images = {"torchkiln": kiln.image, "baseline": baseline}
     print(*(f"{title}: {image.stat().st_size / 1e9:.3f} GB" for title, image in images.items()), sep="\n")
     return images
 
 
-def starts(new, old, images, apptainer):
-    new.user.env["PATH"] = old.user.env["PATH"] = f"{os.environ['PATH']}:{apptainer.parent}"
-    new.user("wrap", "--output", ".kiln")
-    mine = partial(time_a_start, new.user)
-    bare = partial(mine, apptainer, "--quiet", "exec", "--userns")
+def starts(kiln, images, apptainer):
+    kiln.user.env["PATH"] = f"{os.environ['PATH']}:{apptainer.parent}"
+    kiln.user("wrap", "--output", ".kiln")
+    mine = partial(time_a_start, kiln.user)
+    bare, program = partial(mine, apptainer, "--quiet", "exec", "--userns"), partial(mine, *kiln.user.program)
     cases = {
-        "bare: true": partial(bare, new.image, "true"),
-        "bare: python -c pass": partial(bare, new.image, "python", "-c", "pass"),
+        "bare: true": partial(bare, kiln.image, "true"),
+        "run -- true": partial(program, "run", "--image", kiln.flavor, "--", "true"),
+        "bare: python -c pass": partial(bare, kiln.image, "python", "-c", "pass"),
         "wrapper: python -c pass": partial(mine, ".kiln/bin/python", "-c", "pass"),
+        "--help": partial(program, "--help"),
     }
-    for each in (new, old):
-        program = partial(time_a_start, each.user, *each.user.program)
-        cases[f"{each.title}: run -- true"] = partial(program, "run", "--image", each.flavor, "--", "true")
-        cases[f"{each.title}: --help"] = partial(program, "--help")
     in_turns(cases, 9)
+
+    def run_after_a_change():
+        os.utime(kiln.user.folder)
+        return cases["run -- true"]()
+
+    in_turns({"run -- true, after a change in the project": run_after_a_change}, 9)
     in_turns({f"{title}: import torch": partial(bare, sif, "python", "-c", IMPORT) for title, sif in images.items()}, 5)
 
 
-def first_locks(*contestants):
-    for each in contestants:
-        each.time_a_first_lock("3.12")  # which warms the caches
-    in_turns({f"{each.title}: first lock": each.time_a_first_lock for each in contestants}, 5)
+def first_locks(kiln):
+    kiln.time_a_first_lock("3.12")  # which warms the caches
+    in_turns({"first lock": kiln.time_a_first_lock}, 5)
 
 
-def small_changes(new, old):
-    cases = {f"{each.title}: one package added": each.time_one_more_package for each in (new, old)}
-    in_turns(cases | {"a plain copy": new.time_a_plain_copy}, 3)
-    for each in (new, old):
-        shutil.rmtree(each.user.folder / "out")
+def small_changes(kiln):
+    in_turns({"one package added": kiln.time_one_more_package, "a plain copy": kiln.time_a_plain_copy}, 3)
+    shutil.rmtree(kiln.user.folder / "out")
 
 
-def on_xfs(new):
-    with xfs(new.user.folder.with_name("disk"), 16) as disk:
-        shutil.copytree(new.cache / "layers", disk / "layers")
-        (new.cache / "layers").rename(new.cache / "kept")
-        (new.cache / "layers").symlink_to(disk / "layers")
-        (new.cache / "work").rmdir()
-        (new.cache / "work").symlink_to(disk)
+def on_xfs(kiln):
+    with xfs(kiln.user.folder.with_name("disk"), 16) as disk:
+        shutil.copytree(kiln.cache / "layers", disk / "layers")
+        (kiln.cache / "layers").rename(kiln.cache / "kept")
+        (kiln.cache / "layers").symlink_to(disk / "layers")
+        (kiln.cache / "work").rmdir()
+        (kiln.cache / "work").symlink_to(disk)
         os.sync()
         before = shutil.disk_usage(disk).used
-        new.add_a_package()
-        new.build("one package added, on XFS", TORCHKILN_OUT_DIR=str(disk / "out"))
+        kiln.add_a_package()
+        kiln.build("one package added, on XFS", TORCHKILN_OUT_DIR=str(disk / "out"))
         print(f"  it took {(shutil.disk_usage(disk).used - before) / 1e6:.0f} MB of that disk")
-        (new.cache / "work").unlink()
-        (new.cache / "layers").unlink()
-        (new.cache / "kept").rename(new.cache / "layers")
+        (kiln.cache / "work").unlink()
+        (kiln.cache / "layers").unlink()
+        (kiln.cache / "kept").rename(kiln.cache / "layers")
 
 
-def other_formats(new):
+def other_formats(kiln):
     for kind in ("env", "oci", "docker"):
         with ExitStack() as stack:
             env = {}
             if kind == "docker":
-                (folder := new.user.folder.with_name("docker")).mkdir()
+                (folder := kiln.user.folder.with_name("docker")).mkdir()
                 env["DOCKER_HOST"] = stack.enter_context(running_dockerd(folder))
-            new.build(f"--format {kind}, from packed layers", "--format", kind, **env)
-            new.add_a_package()
-            new.build(f"--format {kind}, one package added", "--format", kind, **env)
-            shutil.rmtree(new.user.folder / "out")
+            kiln.build(f"--format {kind}, from packed layers", "--format", kind, **env)
+            kiln.add_a_package()
+            kiln.build(f"--format {kind}, one package added", "--format", kind, **env)
+            shutil.rmtree(kiln.user.folder / "out")
 
 
 def main(flavor="cu121"):
     with tempfile.TemporaryDirectory(prefix="torchkiln-speed-") as name:
         top = Path(name)
-        new = Contestant("today", User(top / "new", TORCHKILN_CACHE=top / "new-cache"), flavor)
-        old = Contestant("e44e291", released_user(top / "old", top / "site", TORCHKILN_CACHE=top / "old-cache"), flavor)
-        project = Project(new.user.folder, load_settings(new.user.folder, new.user.env), Reporter())
-        first_locks(new, old)  # which also installs the toolchains
-        images = first_builds(new, old, project)
-        starts(new, old, images, tool(project, "apptainer"))
+        kiln = Contestant(User(top / "project", TORCHKILN_CACHE=top / "cache"), flavor)
+        project = Project(kiln.user.folder, load_settings(kiln.user.folder, kiln.user.env), Reporter())
+        first_locks(kiln)  # which also installs the toolchain
+        images = first_builds(kiln, project)
+        starts(kiln, images, tool(project, "apptainer"))
         images["baseline"].unlink()
-        small_changes(new, old)
-        shutil.rmtree(old.cache)
-        on_xfs(new)
-        other_formats(new)
+        small_changes(kiln)
+        on_xfs(kiln)
+        other_formats(kiln)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import docker
@@ -18,8 +17,8 @@ from torchkiln.project.model import Project
 from torchkiln.project.request import BuildRequest, LockRequest
 from torchkiln.project.settings import load_settings
 from torchkiln.project.sites import find_site
-from torchkiln.runtime.container import container_spec
-from torchkiln.runtime.docker import DockerLauncher, create_options
+from torchkiln.runtime.describe import describe_run
+from torchkiln.runtime.launch import launcher
 from torchkiln.system.reporter import Reporter
 from torchkiln.workflows.build import plan_builds, run_builds
 
@@ -75,9 +74,10 @@ def test_dockers_dry_run_asks_for_the_same_gpus(me, dockerd, monkeypatch, gpu, m
     if mask is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
     image = DockerImage(Path(f"docker-daemon:{find_image(me.project, 'cpu:docker').tag}"))
-    spec = replace(container_spec(me.project, find_site(me.project), image), gpu=gpu)
+    spec = describe_run(me.project, find_site(me.project), image).changed(gpu=gpu)
     client = docker.DockerClient(dockerd)
-    typed = DockerLauncher(Reporter(), spec).command_line(["true"])
+    with launcher(me.project, spec) as found:
+        typed, options = found.command_line(["true"]), found.options
     by_hand = me.shell("docker", "create", *typed[2:], DOCKER_HOST=dockerd).stdout.strip()
 
     def settings(container):
@@ -92,7 +92,7 @@ def test_dockers_dry_run_asks_for_the_same_gpus(me, dockerd, monkeypatch, gpu, m
             config["User"],
         )
 
-    ours = settings(client.containers.create(image.tag, ["true"], **create_options(spec)))
+    ours = settings(client.containers.create(image.tag, ["true"], **options))
     assert ours == settings(client.containers.get(by_hand))
     wanted = {None: [(-1, [], [["gpu"]])], "1,3": [(0, ["1", "3"], [["gpu"]])], "": []}[mask]
     assert ours[:2] == ((wanted, []) if gpu == "nvidia" else ([], ["/dev/kfd", "/dev/dri"]))

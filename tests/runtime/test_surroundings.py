@@ -8,8 +8,8 @@ import pytest
 
 from tests.support.released import RELEASED
 from tests.support.user import User
-from torchkiln.runtime.container import ContainerSpec
 from torchkiln.runtime.docker import DockerLauncher
+from torchkiln.runtime.run_spec import RunSpec
 from torchkiln.system.errors import DeviceError
 from torchkiln.system.reporter import Reporter
 
@@ -145,7 +145,7 @@ def test_an_image_that_is_older_than_its_spec_says_so(me):
     ],
 )
 def test_a_gpu_error_of_dockers_is_no_reason_to_run_on_the_cpu(said, fix):
-    spec = ContainerSpec(image=None, site=None, gpu="nvidia", mounts=(), workdir=None, models=None)
+    spec = RunSpec.model_construct(gpu="nvidia")
     with pytest.raises(DeviceError) as caught:
-        DockerLauncher(Reporter(), spec)._go_without_gpu(said, RuntimeError())
+        DockerLauncher(Reporter(), spec, ["--"], {}, set())._go_without_gpu(said, RuntimeError())
     assert (caught.value.detail, fix in caught.value.hint) == (said, True)

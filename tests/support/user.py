@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,16 +10,18 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.forked import run_forked
 from torchkiln.lock.store import read_lock
 
 REPOSITORY = Path(__file__).resolve().parents[2]
+TORCHKILN = [sys.executable, "-m", "torchkiln"]
 
 
 class User:
     def __init__(self, folder, **env):
         self.folder = folder
         self.env = {name: str(value) for name, value in env.items()}
-        self.program = [sys.executable, "-m", "torchkiln"]
+        self.program = TORCHKILN
         folder.mkdir(parents=True, exist_ok=True)
 
     def write(self, name, text):
@@ -37,8 +40,13 @@ class User:
         assert done.returncode == code, done.stdout + done.stderr
         return done
 
-    def __call__(self, *arguments, code=0, **env):
-        done = self.shell(*self.program, *arguments, code=code, **env)
+    def __call__(self, *arguments, code=0, stdin="", **env):
+        # Python reads such variables only as it starts.
+        if self.program != TORCHKILN or any(re.match("PYTHON|LC_|LANG|LD_", name) for name in self.env | env):
+            done = self.shell(*self.program, *arguments, code=code, stdin=stdin, **env)
+        else:
+            done = run_forked(list(map(str, arguments)), self.folder, dict(os.environ | self.env | env), stdin)
+            assert done.returncode == code, done.stdout + done.stderr
         assert "Traceback" not in done.stderr.replace("| Traceback", "")
         return done
 

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from enum import Flag, auto
 from pathlib import Path
 from typing import Any
@@ -21,13 +21,24 @@ from torchkiln.cli.terminal import COMMAND_NAMES, Terminal
 from torchkiln.project.model import Project
 from torchkiln.project.root import find_root
 from torchkiln.project.settings import load_settings, with_container_flags
+from torchkiln.runtime.quick_start import replace_this_process
+from torchkiln.system import process
 from torchkiln.system.errors import InputError, KilnError, ToolFailed
 
 INTERRUPTED = 130
 # At Python's default, collecting takes a fifth of a short command, most of which is imports.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
-Body = Callable[..., int | None]
+
+@dataclass(frozen=True)
+class Handover:
+    """A program that a command ends in. It takes over torchkiln's process, unless other Invoke tasks may follow."""
+
+    argv: list[str]
+    variables: dict[str, str]
+
+
+Body = Callable[..., int | Handover | None]
 
 _COMMON_HELP = {
     "json": "Print the result as JSON.",
@@ -108,16 +119,21 @@ class Command(Task[Body]):
             given["dry_run"] = True
         terminal = Terminal()
         with command_streams(terminal):
-            code = self._exit_code(terminal, given)
+            code = self._exit_code(terminal, given, owns_process=context.config.get("owns_process", False))
         self.times_called += 1
         if code:
             raise Exit(code=code)
 
-    def _exit_code(self, terminal: Terminal, given: dict[str, Any]) -> int | None:
+    def _exit_code(self, terminal: Terminal, given: dict[str, Any], *, owns_process: bool) -> int | None:
         try:
             with _signals_interrupt():
-                code: int | None = self.body(self._project(terminal, given), **_arguments(self._parameters, given))
-                return code
+                body: Body = self.body
+                outcome = body(self._project(terminal, given), **_arguments(self._parameters, given))
+                if not isinstance(outcome, Handover):
+                    return outcome
+                if owns_process:
+                    replace_this_process(outcome.argv, outcome.variables)
+                return process.run_attached(outcome.argv, env=os.environ | outcome.variables)
         except KeyboardInterrupt:
             terminal.note("interrupted")
             return INTERRUPTED
@@ -175,7 +191,7 @@ def _fields(request: Any) -> Iterable[inspect.Parameter]:
 
 @contextmanager
 def _signals_interrupt() -> Iterator[None]:
-    """Slurm's SIGTERM and a lost terminal clean up as Ctrl-C does."""
+    """Make Slurm's SIGTERM and a lost terminal clean up as Ctrl-C does."""
     numbers = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
     # One that is ignored, as under nohup, stays ignored.
     taken = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]

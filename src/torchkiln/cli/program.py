@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from itertools import pairwise
+from typing import Any
 
 from invoke import Config, Exit, ParseError, ParserContext, Program
 from invoke.main import program as invoke_itself
@@ -22,6 +23,10 @@ class _Isolated(Config):
     """Keeps a user's invoke.yaml and INVOKE_ variables, which are meant for their own tasks, out."""
 
     prefix = "torchkiln_invoke"
+
+    @staticmethod
+    def global_defaults() -> dict[str, Any]:
+        return Config.global_defaults() | {"owns_process": True}
 
 
 class KilnProgram(Program):

@@ -10,6 +10,7 @@ from torchkiln.cluster.arrays import parse_indices
 from torchkiln.cluster.compatibility import Placement, Problem
 from torchkiln.project.sites import Partition, Site
 from torchkiln.runtime.mounts import expand
+from torchkiln.runtime.run_spec import Resources
 from torchkiln.system.durations import format_duration
 
 # A script or a charge depends on these, so they have flags of their own.
@@ -115,7 +116,22 @@ class Allocation:
                 extra.append((name, value))
         return [*((name, value) for name, value in options.items() if value), *extra]
 
-    def step_options(self, tasks_per_node: int = 1) -> list[str]:
+    def as_resources(self) -> Resources:
+        """Return the part of a RunSpec that says what the job asks of Slurm."""
+        asked = self.resources
+        return Resources(
+            options=tuple(self.options),
+            node_step=tuple(self._step_options(1)),
+            work_step=tuple(self._step_options(asked.tasks_per_node) if asked.tasks_per_node > 1 else ()),
+            nodes=asked.nodes,
+            gpus=self.gpus,
+            tasks=self.task_count,
+            warn=asked.warn,
+            requeues=asked.requeue,
+            master_suffix=self.site.master_suffix,
+        )
+
+    def _step_options(self, tasks_per_node: int) -> list[str]:
         """Return the options that give a step all of the job's cores and GPUs, which it may not inherit."""
         options = {
             "--nodes": self.resources.nodes,

@@ -105,7 +105,7 @@ def platform_problems(site: Site, platform: Platform, flavor: str) -> Iterator[P
 
 
 def format_problems(site: Site, output: type[Image], compress: str | None) -> Iterator[Problem]:
-    if output.runtime == "docker":
+    if output.kind == "docker":
         yield Problem("a cluster's nodes do not run Docker images", "build it with --format sif")
     elif output.has_base and site.runtime == "env":
         yield Problem(f"{site.title} has no container runtime", "build a plain environment: --format env")

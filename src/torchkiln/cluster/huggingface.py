@@ -8,10 +8,9 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors
 
-from torchkiln.cluster.models import unfinished_mark
+from torchkiln.cluster.models import MODELS_MARKER, unfinished_mark
 from torchkiln.net.urls import redact
 from torchkiln.project.model import Project
-from torchkiln.runtime.container import MODELS_MARKER
 from torchkiln.system.errors import InputError, Unavailable
 from torchkiln.system.files import write_atomic
 from torchkiln.system.waiting import waiting_for

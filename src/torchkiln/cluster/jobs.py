@@ -1,6 +1,7 @@
 """The jobs that were submitted from this project, and what became of them."""
 
 import glob
+import json
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,11 +13,13 @@ from pydantic import AwareDatetime
 from torchkiln.cluster import slurm
 from torchkiln.cluster.arrays import format_indices, parse_indices
 from torchkiln.cluster.endings import RECORDS, ending, recorded_ending, state_folder
-from torchkiln.cluster.script import JobPlan
+from torchkiln.cluster.script import Batch, JobPlan, job_script, store_library
 from torchkiln.cluster.slurm import Status, Tasks
 from torchkiln.project.model import Project
+from torchkiln.runtime.library import new_env_file, with_env_file
+from torchkiln.runtime.run_spec import RunSpec
 from torchkiln.system.errors import InputError, ToolFailed, Unavailable
-from torchkiln.system.files import remove_tree, write_atomic
+from torchkiln.system.files import LOG_FILES, ignore_in_git, remove_tree, write_atomic
 from torchkiln.system.records import Record, read_record
 
 
@@ -36,6 +39,13 @@ class Job(Record):
     clean: bool | None = None
     """This says whether the files that git tracks were as the commit has them."""
     snapshot: str | None = None
+    spec: RunSpec | None = None
+    batch: Batch | None = None
+    """With `spec`, this gives the job's script again. A record from before 0.3 has neither."""
+
+    def to_json(self) -> str:
+        # pydantic's own writer refuses the bytes that a path or an argument may hold.
+        return json.dumps(self.model_dump(), indent=2, default=datetime.isoformat) + "\n"
 
     def logs(self, project: Project) -> dict[int | None, Path]:
         """Return each task's log. A job that is no array has the one task None."""
@@ -45,27 +55,41 @@ class Job(Record):
         return {index: project.root / f"{stem}{index}.log" for index in parse_indices(self.array)}
 
 
+def prepare(plan: JobPlan, *, dry_run: bool = False) -> JobPlan:
+    """Write the files that the job's script reads, and return the plan with no value of --env left in it."""
+    logs = Path(plan.batch.logs)
+    if not dry_run:  # Slurm opens the log before the script starts, and fails in silence if it cannot
+        ignore_in_git(logs, LOG_FILES)
+        if plan.snapshot:
+            plan.snapshot.write()
+    return replace(plan, spec=with_env_file(plan.spec, new_env_file(logs / RECORDS / "env"), write=not dry_run))
+
+
 def submit(project: Project, plan: JobPlan) -> Job:
-    script, logs, array = plan.script, project.settings.logs_dir, plan.allocation.resources.array
-    earlier = {path: path.stat().st_mtime_ns for path in logs.glob(f"{glob.escape(plan.name)}-*.log")}
+    """Submit a prepared job, and record it."""
+    batch, logs, array = plan.batch, project.settings.logs_dir, plan.allocation.resources.array
+    script = job_script(plan.spec, batch, store_library(logs))
+    earlier = {path: path.stat().st_mtime_ns for path in logs.glob(f"{glob.escape(batch.name)}-*.log")}
     with project.cache.scratch() as work:
         write_atomic(work / "job.sh", script)
         number, cluster = slurm.submit(work / "job.sh")
     label = replace(project, subfolder=Path()).label  # a record is read from any folder of the project
-    stem = label(logs / f"{plan.name}-{number}")
+    stem = label(logs / f"{batch.name}-{number}")
     job = Job(
         id=number,
         cluster=cluster,
-        name=plan.name,
+        name=batch.name,
         site=plan.allocation.site.name,
         submitted=datetime.now(timezone.utc),
-        images=tuple(map(label, plan.images)),
+        images=tuple(label(Path(image.path)) for image in batch.images),
         log=f"{stem}{'_*' if array else ''}.log",
         script=f"{stem}.sh",
         array=array,
-        commit=plan.commit,
-        clean=plan.clean,
+        commit=batch.commit,
+        clean=batch.clean,
         snapshot=label(plan.snapshot.code) if plan.snapshot else None,
+        spec=plan.spec,
+        batch=batch,
     )
     # Ids repeat on another cluster, and an earlier job's log must be neither lost nor shown as this one's.
     for log in job.logs(project).values():
@@ -164,7 +188,7 @@ def unfinished_jobs(project: Project) -> dict[str, str]:
 
 
 def _as_submitted(job: Job, tasks: Tasks) -> Tasks:
-    """An array that was asked for through --sbatch counts as one job."""
+    """Return the tasks as the record knows them. An array that was asked for through --sbatch counts as one job."""
     return dict(tasks) if job.array or not tasks else {None: overall(tasks)}
 
 

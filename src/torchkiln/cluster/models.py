@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+MODELS_MARKER = ".torchkiln"
+"""This file marks a Hugging Face cache that `download` has filled. start.sh looks for it too."""
+
 
 def unfinished_mark(home: Path, name: str) -> Path:
     """Return the file that exists from the start of a model's download until its end."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from torchkiln.project.model import Project
 from torchkiln.system import process
 
-FUNCTIONS = Path(__file__).with_name("templates") / "monitor.bash"
+FUNCTIONS = Path(__file__).with_name("monitor.sh")
 
 
 @contextmanager
@@ -18,10 +18,10 @@ def monitoring(project: Project) -> Iterator[None]:
         def call(function: str) -> process.Argv:
             return ["bash", "-c", f'. "$0" && {function}', FUNCTIONS, work / "samples"]
 
-        with process.run_in_background(call('sample_gpus >"$1"')):
+        with process.run_in_background(call('kiln_sample_gpus >"$1"')):
             yield
         (work / "samples").touch()
         sys.stdout.flush()
-        for line in process.capture(call('report_gpus "$1"')).stderr.splitlines():
+        for line in process.capture(call('kiln_report_gpus "$1"')).stderr.splitlines():
             say = project.reporter.warn if line.startswith("warning: ") else project.reporter.note
             say(line.removeprefix("warning: "))

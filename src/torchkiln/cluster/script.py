@@ -1,24 +1,28 @@
-"""Batch scripts that a person can read, keep and edit. These are pure functions; the text is in templates/."""
+"""Batch scripts that a person can read, keep and edit. A script only sets variables and calls the bash library."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from torchkiln.cluster.allocation import Allocation
 from torchkiln.cluster.endings import RECORDS
 from torchkiln.cluster.snapshot import Snapshot
-from torchkiln.runtime import bash
-from torchkiln.runtime.container import ContainerSpec
+from torchkiln.runtime.library import assign, assignments, library_text, quote
+from torchkiln.runtime.run_spec import ImageRef, RunSpec
+from torchkiln.system.files import sha256, write_atomic
+from torchkiln.system.records import Model
 
-TEMPLATES = Path(__file__).with_name("templates")
+Kind = Literal["command", "line", "each", "distributed", "bench"]
+
+_PARTS = [Path(__file__).with_name(name) for name in ("job.sh", "work.sh", "supervisor.sh", "monitor.sh")]
 
 
-@dataclass(frozen=True)
-class Work:
-    kind: str
-    """This names a template: command, each, line (for --each in an array), distributed or bench."""
-    argv: tuple[str, ...]
-    """This is the command. For `each` and `line` it is the lines, and for `bench` its options."""
+class Work(Model):
+    """How a job runs the command of its RunSpec."""
+
+    kind: Kind = "command"
+    """This names a function of work.sh. A sweep's command is its lines, and the benchmark's is its options."""
     monitor: bool = False
     mpi: str = ""
     """srun starts the command with this plugin."""
@@ -26,55 +30,80 @@ class Work:
     """The one task has several GPUs, and Lightning is to start a process for each."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class JobPlan:
+class Batch(Model):
+    """What a batch script needs besides its RunSpec."""
+
     name: str
-    allocation: Allocation
-    container: ContainerSpec
-    runtime: bash.NodeRuntime
-    images: tuple[Path, ...]
-    tags: dict[Path, str] = field(default_factory=dict)
-    """podman knows the images by these names."""
+    folder: str
+    logs: str
     work: Work
-    doctor: tuple[str, ...]
+    images: tuple[ImageRef, ...]
+    doctor: tuple[str, ...] = ()
     """The doctor checks this device in each image before the work starts."""
-    folder: Path
-    logs: Path
     commit: str | None = None
     clean: bool | None = None
+    snapshot: str = ""
+
+
+@dataclass(frozen=True)
+class JobPlan:
+    spec: RunSpec
+    batch: Batch
+    allocation: Allocation
     snapshot: Snapshot | None = None
 
-    @property
-    def script(self) -> str:
-        job = self.allocation
-        # Slurm reads % in a log's path as the start of a field.
-        log = f"{str(self.logs / self.name).replace('%', '%%')}-{'%A_%a' if job.resources.array else '%j'}.log"
-        options = [
-            ("--job-name", self.name),
-            ("--open-mode", "append"),
-            *job.options,
-            ("--chdir", str(self.folder)),
-            ("--output", log),
-        ]
-        work_options = job.step_options(job.resources.tasks_per_node) if job.resources.tasks_per_node > 1 else []
-        return bash.render(
-            TEMPLATES / "job.sh.j2",
-            self.snapshot.applied_to(self.container) if self.snapshot else self.container,
-            self.runtime,
-            directives=[bash.Verbatim(_directive(*option)) for option in options],
-            job=job,
-            records=self.logs / RECORDS,
-            origin=self._origin,
-            work_options=work_options + ([f"--mpi={self.work.mpi}"] if self.work.mpi else []),
-            **{name: getattr(self, name) for name in ("name", "logs", "images", "tags", "work", "doctor", "snapshot")},
-        )
 
-    @property
-    def _origin(self) -> str:
-        """The log opens with this, so that it says by itself what has run."""
-        code = f", submitted at commit {self.commit[:12]}{'' if self.clean else ' with changes'}" if self.commit else ""
-        snapshot = f", from the snapshot {self.snapshot.folder.name}" if self.snapshot else ""
-        return " and ".join(image.name for image in self.images) + code + snapshot
+def job_script(spec: RunSpec, batch: Batch, library: Path | None = None) -> str:
+    """Return the script, which reads the library from the given file, or else holds a copy of it."""
+    resources, work = spec.resources, batch.work
+    assert resources
+    # Slurm reads % in a log's path as the start of a field.
+    is_array = "--array" in dict(resources.options)
+    log = f"{batch.logs.replace('%', '%%')}/{batch.name}-{'%A_%a' if is_array else '%j'}.log"
+    options = [("--job-name", batch.name), ("--open-mode", "append"), *resources.options]
+    options += [("--chdir", batch.folder), ("--output", log)]
+    others = batch.images if len(batch.images) > 1 else ()
+    has_ranks = work.kind == "distributed" or (resources.tasks > 1 and work.kind != "each")
+    separator = " \\\n    " if work.kind in ("each", "line") else " "
+    lines = [
+        "#!/bin/bash",
+        *(f"#SBATCH {_directive(*option)}" for option in options),
+        "# Written by torchkiln, and yours to edit. It needs no torchkiln on the node.",
+        "# shellcheck disable=SC1091,SC2016,SC2034",
+        *assignments(spec),
+        assign(name=batch.name, logs=batch.logs, origin=_origin(batch), snapshot=batch.snapshot),
+        assign(images=[image.path for image in others], tags=[image.tag for image in others], doctor=batch.doctor),
+        assign(nodes=resources.nodes, gpus=resources.gpus, step_options=resources.node_step),
+        assign(warn=resources.warn, requeues=None if resources.requeues is None else str(resources.requeues)),
+        assign(
+            work=f"kiln_{work.kind}",
+            work_options=[*resources.work_step, *([f"--mpi={work.mpi}"] if work.mpi else [])],
+            ranks=has_ranks,
+            master_suffix=resources.master_suffix if has_ranks else "",
+            mpi=work.mpi not in ("", "none") and resources.tasks > 1,
+            own_ranks=work.starts_own_ranks,
+            monitor=work.monitor,
+        ),
+        f"source {quote(str(library))} || exit 3" if library else f"\n{library_text(*_PARTS)}",
+        separator.join(["kiln_job", *map(quote, spec.command)]),
+    ]
+    return "".join(f"{line}\n" for line in lines if line)
+
+
+def store_library(logs: Path) -> Path:
+    """Copy the library beside the logs, under its hash, so that no upgrade changes a queued job."""
+    text = library_text(*_PARTS).encode()
+    path = logs / RECORDS / "lib" / f"{sha256([text])[:12]}.sh"
+    if not (path.exists() and path.read_bytes() == text):
+        write_atomic(path, text)
+    return path
+
+
+def _origin(batch: Batch) -> str:
+    """Return what the log opens with, so that it says by itself what has run."""
+    code = f", submitted at commit {batch.commit[:12]}{'' if batch.clean else ' with changes'}" if batch.commit else ""
+    snapshot = f", from the snapshot {Path(batch.snapshot).name}" if batch.snapshot else ""
+    return " and ".join(Path(image.path).name for image in batch.images) + code + snapshot
 
 
 def _directive(name: str, value: str) -> str:

@@ -162,7 +162,3 @@ def configuration() -> str:
 def mpi_plugins() -> list[str]:
     done = _ask("srun", "--mpi=list")
     return re.findall(r"\w+", done.stdout + done.stderr)
-
-
-def has_pyxis() -> bool:
-    return "--container-image" in _ask("srun", "--help").stdout

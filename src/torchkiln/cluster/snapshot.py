@@ -3,12 +3,11 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from torchkiln.image.project import working_copy
 from torchkiln.project.model import Project
-from torchkiln.runtime.container import ContainerSpec
 from torchkiln.spec.own_package import OwnPackage
 from torchkiln.system.assets import CONTAINERS
 from torchkiln.system.files import fingerprint, overwrite, remove_tree, sha256, sha256_file
@@ -32,16 +31,6 @@ class Snapshot:
     @property
     def code(self) -> Path:
         return self.folder / "code"
-
-    @property
-    def mount_option(self) -> tuple[str, str]:
-        """In Apptainer's option for mounting a file, its path in the project comes after each of these."""
-        code, root = (str(path).replace('"', '""') for path in (self.code, self.root))
-        return f'--mount=type=bind,"src={code}/', f'","dst={root}/'
-
-    def applied_to(self, container: ContainerSpec) -> ContainerSpec:
-        path = ":".join(filter(None, (str(self.folder / "python"), container.env.get("PYTHONPATH"))))
-        return replace(container, env={**container.env, "PYTHONPATH": path})
 
     def write(self) -> None:
         """Jobs with the same code share one folder, which appears whole or not at all."""

@@ -17,11 +17,7 @@ def find_root(cwd: Path, *, may_start_a_project: bool) -> Path:
 
     For a command that may start a project, a subfolder with a dependency file of its own is one.
     """
-    folders = [cwd]
-    for parent in cwd.parents:
-        if (folders[-1] / ".git").is_dir() or _holds_many_projects(parent):
-            break
-        folders.append(parent)
+    folders = _candidates(cwd)
     for signs in [_OURS + _SPECS] if may_start_a_project else [_OURS, _SPECS]:
         for folder in folders:
             if any(any(folder.glob(pattern)) for pattern in signs):
@@ -29,6 +25,21 @@ def find_root(cwd: Path, *, may_start_a_project: bool) -> Path:
     return cwd
 
 
+def root_markers(cwd: Path) -> list[Path]:
+    """Return the paths of which one changes whenever `find_root` would give another answer."""
+    folders = _candidates(cwd)
+    return [*folders, *(folder / "envs" for folder in folders)]
+
+
+def _candidates(cwd: Path) -> list[Path]:
+    folders = [cwd]
+    for parent in cwd.parents:
+        if (folders[-1] / ".git").is_dir() or _holds_many_projects(parent):
+            break
+        folders.append(parent)
+    return folders
+
+
 def _holds_many_projects(folder: Path) -> bool:
-    """A stray file in the home folder or in /tmp must not steer all that lies below."""
+    """Return whether a folder is like the home folder or /tmp, where a stray file must not steer all below it."""
     return folder in (Path.home().resolve(), folder.parent) or bool(folder.stat().st_mode & stat.S_IWOTH)

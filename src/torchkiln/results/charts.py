@@ -1,26 +1,13 @@
-"""The report's charts, as inline SVG."""
+"""The report's two kinds of chart, as inline SVG."""
 
-import io
-import re
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from xml.etree.ElementTree import Element, SubElement, tostring
 
-import matplotlib
-from matplotlib import dates
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-
-_STYLE = {
-    "svg.fonttype": "none",  # text stays text, and is escaped
-    "text.parse_math": False,
-    "font.size": 9.5,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "svg.hashsalt": "torchkiln",
-}
-_WIDTH = 3.6
-_LONGEST_LABEL = 42
+_WIDTH, _BAR_ROW, _HISTORY_HEIGHT = 270, 30, 150
+_LONGEST_LABEL = 44
 _MOST_MARKED = 40
 
 
@@ -34,61 +21,88 @@ class Point:
     high: float
 
 
+@dataclass(frozen=True)
+class _Axis:
+    """Maps the values from `low` to `high` onto the coordinates from `start` to `end`."""
+
+    low: float
+    high: float
+    start: float
+    end: float
+
+    def at(self, value: float) -> float:
+        return self.start + (self.end - self.start) * (value - self.low) / ((self.high - self.low) or 1)
+
+    @property
+    def ticks(self) -> list[float]:
+        """Return at most five round values, from zero up."""
+        power = 10 ** math.floor(math.log10((self.high or 1) / 4))
+        step = next(power * factor for factor in (1, 2, 5, 10) if self.high / (power * factor) < 5)
+        return [step * count for count in range(int(self.high / step) + 1)]
+
+
 def bars(points: Sequence[Point], unit: str) -> str:
-    """Each name stands above its bar, where it has the chart's whole width."""
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        axes = _axes(height=0.6 + 0.42 * len(points), left=0.25)
-        places = range(len(points))
-        axes.barh(places, [p.value for p in points], 0.4, xerr=_errors(points), color=[p.colour for p in points])
-        for place, point in zip(places, points, strict=True):
-            axes.annotate(_short(point.label), (0, place - 0.2), (3, 1), textcoords="offset points", va="bottom")
-            axes.text(point.high, place, f"  {point.value:.3g}", va="center")
-        axes.set_yticks([])
-        axes.set_ylim(len(points) - 0.6, -0.7)
-        axes.set_xlim(0, 1.25 * max(point.high for point in points))
-        axes.locator_params(axis="x", nbins=4)
-        axes.set_xlabel(unit)
-        return _svg(axes)
+    """Draw one bar for each point, with its interval. Its name stands above it, where it has the whole width."""
+    bottom = _BAR_ROW * len(points) + 6
+    svg, x = _chart(bottom + 32), _Axis(0, 1.25 * max(point.high for point in points), 10, _WIDTH - 10)
+    for row, point in enumerate(points):
+        y = _BAR_ROW * row + 22
+        _add(svg, "text", _short(point.label), x=x.start + 3, y=y - 9)
+        _line(svg, [(x.start, y), (x.at(point.value), y)], point.colour, 12)
+        _line(svg, [(x.at(point.low), y), (x.at(point.high), y)])
+        _add(svg, "text", f"{point.value:.3g}", x=x.at(point.high) + 4, y=y + 4)
+    _line(svg, [(x.start, 0), (x.start, bottom), (x.end, bottom)])
+    for tick in x.ticks:
+        _line(svg, [(x.at(tick), bottom), (x.at(tick), bottom + 3)])
+        _add(svg, "text", f"{tick:.3g}", x=x.at(tick), y=bottom + 14, text_anchor="middle")
+    _add(svg, "text", unit, x=_WIDTH / 2, y=bottom + 28, text_anchor="middle")
+    return tostring(svg, "unicode")
 
 
 def lines(series: Sequence[Sequence[Point]], unit: str) -> str:
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        axes = _axes(height=2.1, left=0.7)
-        for points in series:
-            days, values = [dates.date2num(p.when) for p in points], [p.value for p in points]  # type: ignore[no-untyped-call]
-            if len(points) <= _MOST_MARKED:
-                axes.errorbar(days, values, _errors(points), color=points[0].colour, marker="o", markersize=4)
-            else:
-                low, high = [p.low for p in points], [p.high for p in points]
-                axes.fill_between(days, low, high, color=points[0].colour, alpha=0.2, linewidth=0)
-                axes.plot(days, values, color=points[0].colour, linewidth=1)
-        locator = dates.AutoDateLocator(minticks=2, maxticks=5)  # type: ignore[no-untyped-call]
-        axes.xaxis.set_major_locator(locator)
-        axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
-        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-        axes.set_ylabel(unit)
-        return _svg(axes)
+    """Draw each series over time, in a band that shows its intervals."""
+    every, bottom = [point for points in series for point in points], _HISTORY_HEIGHT - 20
+    first, last = min(point.when for point in every), max(point.when for point in every)
+    x = _Axis(first.timestamp(), last.timestamp(), 56, _WIDTH - 10)
+    svg, y = _chart(_HISTORY_HEIGHT), _Axis(0, 1.1 * max(point.high for point in every), bottom, 18)
+    for points in series:
+        places, colour = [x.at(point.when.timestamp()) for point in points], points[0].colour
+        low, middle, high = (
+            [(place, y.at(getattr(point, edge))) for place, point in zip(places, points, strict=True)]
+            for edge in ("low", "value", "high")
+        )
+        _add(svg, "polygon", points=_joined([*low, *reversed(high)]), fill=colour, opacity=0.2)
+        _line(svg, middle, colour, 1.5)
+        for across, up in middle if len(points) <= _MOST_MARKED else ():
+            _add(svg, "circle", cx=across, cy=up, r=2.5, fill=colour)
+    _line(svg, [(48, y.end), (48, bottom), (x.end, bottom)])
+    for tick in y.ticks:
+        _line(svg, [(45, y.at(tick)), (48, y.at(tick))])
+        _add(svg, "text", f"{tick:.3g}", x=43, y=y.at(tick) + 4, text_anchor="end")
+    _add(svg, "text", unit, x=48, y=11, text_anchor="middle")
+    form = "%Y-%m-%d" if (last - first).days > 1 else "%b %d, %H:%M"
+    _add(svg, "text", first.strftime(form), x=48, y=bottom + 14)
+    _add(svg, "text", last.strftime(form), x=x.end, y=bottom + 14, text_anchor="end")
+    return tostring(svg, "unicode")
 
 
-def _axes(height: float, left: float) -> Axes:
-    """The margins are fixed, because an automatic layout draws each chart twice."""
-    box = (left / _WIDTH, 0.5 / height, 0.94 - left / _WIDTH, 1 - 0.55 / height)
-    return Figure(figsize=(_WIDTH, height)).add_axes(box)
+def _chart(height: int) -> Element:
+    return Element("svg", {"viewBox": f"0 0 {_WIDTH} {height}", "font-size": "10.5", "role": "img"})
 
 
-def _errors(points: Sequence[Point]) -> list[list[float]]:
-    return [[p.value - p.low for p in points], [p.high - p.value for p in points]]
+def _add(svg: Element, tag: str, text: str = "", **attributes: str | float) -> None:
+    written = {name: value if isinstance(value, str) else f"{value:.1f}" for name, value in attributes.items()}
+    SubElement(svg, tag, {name.replace("_", "-"): value for name, value in written.items()}).text = text
+
+
+def _line(svg: Element, corners: Sequence[tuple[float, float]], colour: str = "black", width: float = 1) -> None:
+    _add(svg, "polyline", points=_joined(corners), fill="none", stroke=colour, stroke_width=width)
+
+
+def _joined(corners: Sequence[tuple[float, float]]) -> str:
+    return " ".join(f"{x:.1f},{y:.1f}" for x, y in corners)
 
 
 def _short(label: str) -> str:
-    label = re.sub(r"[^ -~]", "?", label)  # the font that measures it lacks most other characters
     half = _LONGEST_LABEL // 2  # names of one family mostly differ at their ends
     return label if len(label) <= _LONGEST_LABEL else f"{label[: half - 3]}...{label[-half:]}"
-
-
-def _svg(axes: Axes) -> str:
-    text = io.StringIO()
-    assert isinstance(axes.figure, Figure)
-    axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    # Inside HTML it needs neither the prologue nor the namespaces.
-    return re.sub(r' xmlns(:xlink)?="[^"]*"', "", "<svg" + text.getvalue().partition("<svg")[2], count=2)

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchkiln.image.outputs.image import Image
 from torchkiln.project.model import Project
+from torchkiln.project.sites import Site
 from torchkiln.results.measure import in_image
 from torchkiln.results.model import Diagnosis, Finding, Result
 from torchkiln.results.store import save_result
 from torchkiln.runtime.apptainer import CannotRun
-from torchkiln.runtime.container import ContainerSpec
+from torchkiln.runtime.binds import without_missing_binds
+from torchkiln.runtime.describe import describe_run
 from torchkiln.system.errors import KilnError
 
 # An image is often built for another machine's GPU, so these leave it to be checked on the CPU.
@@ -36,9 +39,10 @@ class Check:
         return any(finding.id == "torch-import-failed" for finding in self.findings)
 
 
-def check_image(project: Project, spec: ContainerSpec, *, offline: bool) -> Check:
+def check_image(project: Project, site: Site, image: Image, *, offline: bool) -> Check:
     try:
-        with in_image(project, spec, offline=offline) as target:
+        spec = describe_run(without_missing_binds(project), site, image, offline=offline)
+        with in_image(project, spec) as target:
             device = ["--device=cpu"] if spec.gpu == "cpu" else []
             diagnosis = target.diagnose(device)
             if any(finding.id in _UNFIT_FOR_THIS_HOST for finding in diagnosis.findings):

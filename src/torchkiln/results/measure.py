@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -12,10 +12,9 @@ from typing import TypeVar
 
 from torchkiln.project.model import Project
 from torchkiln.results.model import Diagnosis, Fit, Result
-from torchkiln.runtime.container import ContainerSpec
-from torchkiln.runtime.host import ArgvLauncher
-from torchkiln.runtime.launch import Launcher, launcher
-from torchkiln.runtime.mounts import Mount
+from torchkiln.runtime.launch import launcher
+from torchkiln.runtime.run_spec import RunSpec
+from torchkiln.system import process
 from torchkiln.system.assets import BENCH
 from torchkiln.system.errors import DeviceError, InputError, ToolFailed
 from torchkiln.system.records import Record, parse_record
@@ -31,7 +30,7 @@ class BenchTarget:
     """Something that bench/ can be run in."""
 
     project: Project
-    launcher: Launcher
+    capture: Callable[[Sequence[str]], process.ProcessResult]
     program: tuple[str, ...]
 
     def diagnose(self, options: Sequence[str] = ()) -> Diagnosis:
@@ -47,7 +46,7 @@ class BenchTarget:
             return self._ask(Fit, ["fit", target, *options])
 
     def _ask(self, kind: type[R], arguments: Sequence[str]) -> R:
-        done = self.launcher.capture([*self.program, *arguments, "--json"])
+        done = self.capture([*self.program, *arguments, "--json"])
         # A library may print before the JSON does.
         if found := re.search(r"^\{$.*^\}$", done.stdout, re.MULTILINE | re.DOTALL):
             return parse_record(kind, found[0], "the output of bench/", "build the image again")
@@ -58,12 +57,12 @@ class BenchTarget:
 
 
 def benchmark_in_turns(
-    project: Project, specs: Sequence[ContainerSpec], options: Sequence[str], *, our_bench: bool
+    project: Project, specs: Sequence[RunSpec], options: Sequence[str], *, our_bench: bool
 ) -> list[Result]:
     """Start all at once and let them sample one at a time, so that the machine's drift hits them alike."""
     with ExitStack() as stack:
         turns = stack.enter_context(TemporaryDirectory(prefix="torchkiln-"))
-        specs = [spec.with_mount(Mount(turns)) for spec in specs]
+        specs = [spec.with_mount(turns) for spec in specs]
         targets = [stack.enter_context(in_image(project, spec, our_bench=our_bench)) for spec in specs]
         arguments = ["--output=", *options, f"--take-turns={turns}"]
         with project.reporter.stage("Timing in turns"):
@@ -71,16 +70,14 @@ def benchmark_in_turns(
 
 
 @contextmanager
-def in_image(
-    project: Project, spec: ContainerSpec, *, offline: bool = False, our_bench: bool = False
-) -> Iterator[BenchTarget]:
+def in_image(project: Project, spec: RunSpec, *, our_bench: bool = False) -> Iterator[BenchTarget]:
     program: tuple[str, ...] = ("torchkiln-bench",)
-    if our_bench and spec.image.runtime == "host":
+    if our_bench and spec.runtime.name == "env":
         program = ("python3", str(BENCH))
-    elif our_bench or not spec.image.manifest:  # someone else's image has no bench/, so ours is mounted
-        spec, program = spec.with_mount(Mount(str(BENCH), _MOUNT_POINT, read_only=True)), ("python3", _MOUNT_POINT)
-    with launcher(project, spec, offline=offline) as found:
-        yield BenchTarget(project, found, program)
+    elif our_bench or not spec.image.id:  # someone else's image has no bench/, so ours is mounted
+        spec, program = spec.with_mount(BENCH, _MOUNT_POINT, read_only=True), ("python3", _MOUNT_POINT)
+    with launcher(project, spec) as found:
+        yield BenchTarget(project, found.capture, program)
 
 
 @contextmanager
@@ -88,4 +85,4 @@ def under_python(project: Project, python: str) -> Iterator[BenchTarget]:
     program = shutil.which(Path(python, "bin/python") if Path(python).is_dir() else python)
     if not program:
         raise InputError(f"{python} is not a Python that can be run", "give the path of an environment's bin/python")
-    yield BenchTarget(project, ArgvLauncher(), (str(program), str(BENCH)))
+    yield BenchTarget(project, process.capture, (str(program), str(BENCH)))

@@ -1,1 +1,1 @@
-"""Starting a command in an image: one description, and the runtimes that render it."""
+"""Starting a command in an image. Python describes the run as a RunSpec, and the bash library start.sh starts it."""

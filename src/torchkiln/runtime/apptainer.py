@@ -5,20 +5,19 @@ import re
 import shlex
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from torchkiln.catalog.platforms import own_platform
 from torchkiln.conda.toolchain import tool, toolchain_prefix
 from torchkiln.image.outputs.image import Image
-from torchkiln.project.memo import memoize_on_disk, state_of
+from torchkiln.project.memo import memoize_on_disk
 from torchkiln.project.model import Project
-from torchkiln.runtime.container import ContainerSpec, gpu_vendor
-from torchkiln.runtime.host import ArgvLauncher
+from torchkiln.runtime.quick_start import host_rights
 from torchkiln.system import process
 from torchkiln.system.errors import NO_NAMESPACES, Unavailable
 from torchkiln.system.waiting import waiting_for
+from torchkiln.system.watching import state_of, watch
 
 GPU_FLAGS = {"nvidia": ["--nv"], "amd": ["--rocm"], "cpu": []}
 
@@ -42,39 +41,15 @@ class Mode:
 
     @property
     def variables(self) -> dict[str, str]:
-        """Apptainer looks for squashfuse and its other helpers on PATH."""
+        """Return the PATH on which Apptainer finds squashfuse and its other helpers."""
         path = os.environ.get("PATH", os.defpath)
         return {} if str(self.program.parent) in path.split(":") else {"PATH": f"{path}:{self.program.parent}"}
 
 
-def exec_options(spec: ContainerSpec, mode: tuple[str, ...]) -> list[str]:
-    """Return the options of `exec`, short of the mounts."""
-    gpu_flags = GPU_FLAGS[spec.gpu] if spec.site.gpu_flag else []
-    own = spec.site.runtime_options if spec.site.format == "sif" else ()  # else they are another runtime's
-    return list(dict.fromkeys([*mode, *own, *gpu_flags]))
-
-
-@contextmanager
-def launcher(project: Project, spec: ContainerSpec, offline: bool) -> Iterator[ArgvLauncher]:
-    mode = working_mode(project, spec.image, offline=offline)
-    variables = mode.variables | spec.variables
-    with ExitStack() as stack:
-        if "--unsquash" in mode.options:
-            project.reporter.note("this host cannot mount images, so each run unpacks it first, which is slow")
-            # The unpacked image would fill a small /tmp.
-            work = str(stack.enter_context(project.cache.scratch()))
-            variables = dict.fromkeys({"APPTAINER_TMPDIR", "SINGULARITY_TMPDIR"} - os.environ.keys(), work) | variables
-        options = [*exec_options(spec, mode.options), *(mount.option for mount in spec.present_mounts)]
-        options += [f"--pwd={spec.workdir}"] if spec.workdir else []
-        yield ArgvLauncher(
-            (mode.program, "--quiet", "exec", *options, spec.image.path, *spec.command_prefix), variables
-        )
-
-
-def refuse_another_cpu(project: Project, image: Image) -> None:
+def refuse_another_cpu(project: Project, image: Image, vendor: str) -> None:
     if image.manifest and image.manifest.platform != (here := own_platform().name):
         label, platform = project.label(image.path), image.manifest.platform
-        gpu = "".join(f" {flag}" for flag in GPU_FLAGS[gpu_vendor(image)])
+        gpu = "".join(f" {flag}" for flag in GPU_FLAGS[vendor])
         start = (
             f"apptainer exec{gpu} {shlex.quote(label)}"
             if image.kind == "sif"
@@ -96,7 +71,7 @@ def site_runtimes(project: Project) -> list[Path]:
 
 def working_mode(project: Project, image: Image, *, offline: bool = False) -> Mode:
     """Return the first runtime and mode that can start the image here. That takes a start, so it is remembered."""
-    refuse_another_cpu(project, image)
+    refuse_another_cpu(project, image, "cpu")
 
     def probe() -> tuple[str, tuple[str, ...]]:
         mode = _probe(project, image, offline)
@@ -108,13 +83,14 @@ def working_mode(project: Project, image: Image, *, offline: bool = False) -> Mo
 
 def _probe_cache_key(project: Project, image: Image) -> list[object]:
     """Return all that decides whether a runtime can start an image: the two themselves, the host and our rights."""
-    own, prefix = Path("/proc/self"), toolchain_prefix(project)
+    prefix = toolchain_prefix(project)
     ours = [prefix / name for name in ("bin/apptainer", "bin", "lib", "libexec/apptainer/bin/starter")]
-    rights = re.findall(r"(?m)^(?:Uid|CapEff|NoNewPrivs|Seccomp):.*", (own / "status").read_text())
+    programs = [*site_runtimes(project), *ours, Path("/dev/fuse")]
+    watch(*programs, *os.get_exec_path())  # a runtime may be installed on PATH later
     return [
-        [[str(path), state_of(path)] for path in (*site_runtimes(project), *ours, Path("/dev/fuse"))],
+        [[str(path), state_of(path)] for path in programs],
         [chosen_runtime(project), (state_of(image.path) or [])[:3]],
-        [Path("/proc/sys/kernel/random/boot_id").read_text(), rights, str((own / "ns/user").readlink())],
+        host_rights(),
         {name: value for name, value in os.environ.items() if name.startswith(("APPTAINER_", "SINGULARITY_"))},
     ]
 

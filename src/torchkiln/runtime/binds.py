@@ -6,22 +6,23 @@ from dataclasses import replace
 
 from torchkiln.project.model import Project
 from torchkiln.project.settings import BIND_FLAG, Entry
-from torchkiln.runtime.mounts import Deferred, Mount, filled_in
+from torchkiln.runtime.mounts import filled_in
+from torchkiln.runtime.run_spec import Mount
 from torchkiln.system.errors import InputError
 
 
 def asked_mounts(project: Project) -> Iterator[Mount]:
-    """Refuse one that is missing, since the program would find that out only later, or write somewhere else."""
+    """Yield the binds. A missing one is refused, since the program would find out only later, or write elsewhere."""
     for entry in project.settings.binds:
         mount = _parse(project, entry)
-        if not (isinstance(mount.source, Deferred) or os.path.exists(mount.source)):  # noqa: PTH110
+        if not (mount.on_node or os.path.exists(mount.source)):  # noqa: PTH110
             hint = "correct the path; a folder that only some machines have goes in the binds of a site's profile"
             raise InputError(f"{mount.source} does not exist, so it cannot be bound ({entry.origin})", hint)
         yield mount
 
 
 def without_missing_binds(project: Project) -> Project:
-    """An image is often built on another machine than the one that has the data."""
+    """Return the project without the settings' binds that this host lacks, as a machine that only builds may."""
 
     def is_kept(entry: Entry) -> bool:
         return entry.origin.file == BIND_FLAG or os.path.exists(_parse(project, entry).source)  # noqa: PTH110
@@ -43,10 +44,11 @@ def _parse(project: Project, entry: Entry) -> Mount:
         hint = "write /data, /far/away:/far or /data:/data:ro; the path inside starts with a slash"
         raise InputError(f"{entry.text!r} is not a bind ({entry.origin})", hint)
     source = written if exists(written) else filled_in(os.path.expanduser(written))  # noqa: PTH111
-    if not isinstance(source, Deferred):
+    if source is not None:
         source = os.path.normpath(start / source)
-    elif not any(name in source for name in ("SLURM", "TMP")):  # no job will set it either
+        return Mount(source=source, target=target or source, read_only=mode == "ro", required=True)
+    if not any(name in written for name in ("SLURM", "TMP")):  # no job will set it either
         raise InputError(
             f"{written} has a variable that is not set ({entry.origin})", "export it, or write the path out"
         )
-    return Mount(source, target or source, read_only=mode == "ro")
+    return Mount(source=written, target=target or written, read_only=mode == "ro", on_node=True)

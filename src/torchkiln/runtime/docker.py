@@ -11,14 +11,13 @@ import threading
 import tty
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
 from torchkiln.net.docker_daemon import daemon
-from torchkiln.project.model import Project
-from torchkiln.runtime.container import ContainerSpec, host_vendor
+from torchkiln.runtime.describe import host_vendor
 from torchkiln.runtime.mounts import path_variables
+from torchkiln.runtime.run_spec import RunSpec
 from torchkiln.system.errors import DeviceError
 from torchkiln.system.process import ProcessResult
 from torchkiln.system.reporter import Reporter
@@ -51,17 +50,17 @@ _FLAGS = {
 }
 
 
-def create_options(spec: ContainerSpec) -> dict[str, Any]:
+def create_options(spec: RunSpec, volumes: Sequence[str], variables: dict[str, str]) -> dict[str, Any]:
     """Return the SDK's options for a container."""
     # The user is not in the image's passwd file, and torch asks for their name and home.
-    variables = {"HOME": "/tmp", "USER": getpass.getuser()} | path_variables(os.environ) | spec.variables
+    variables = {"HOME": "/tmp", "USER": getpass.getuser()} | variables
     options: dict[str, Any] = {
         "network_mode": "host",
         "ipc_mode": "host",  # a DataLoader needs more than Docker's 64 MB of shared memory
         "user": f"{os.getuid()}:{os.getgid()}",
-        "volumes": [str(mount) for mount in spec.present_mounts if ":" not in mount.source],
-        "working_dir": str(spec.workdir or ""),
-        "entrypoint": [] if spec.image.manifest else [""],
+        "volumes": list(volumes),
+        "working_dir": spec.workdir,
+        "entrypoint": [] if spec.image.id else [""],
     }
     # The daemon knows nothing of a Slurm job or of the user's mask.
     if spec.gpu == "nvidia" and (mask := os.environ.get("CUDA_VISIBLE_DEVICES")) != "":
@@ -76,15 +75,20 @@ def create_options(spec: ContainerSpec) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value}
 
 
-@contextmanager
-def launcher(project: Project, spec: ContainerSpec, offline: bool) -> Iterator["DockerLauncher"]:
-    yield DockerLauncher(project.reporter, spec)
-
-
-@dataclass
 class DockerLauncher:
-    reporter: Reporter
-    spec: ContainerSpec
+    """A launcher that gets its volumes, its variables and the start of its command from a dry run of start.sh."""
+
+    def __init__(
+        self, reporter: Reporter, spec: RunSpec, words: Sequence[str], environ: dict[str, str], changed: set[str]
+    ) -> None:
+        self.reporter, self.spec = reporter, spec
+        self._volumes, self._prefix = words[: words.index("--")], words[words.index("--") + 1 :]
+        passed = {*path_variables(environ), *spec.site_env, *changed}
+        self._variables = {name: environ[name] for name in sorted(passed)}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return create_options(self.spec, self._volumes, self._variables)
 
     def capture(self, command: Sequence[str]) -> ProcessResult:
         stdout, stderr = io.BytesIO(), io.BytesIO()
@@ -100,15 +104,15 @@ class DockerLauncher:
 
     def command_line(self, command: Sequence[str]) -> list[str]:
         flags = []
-        for name, given in create_options(self.spec).items():
+        for name, given in self.options.items():
             for value in given if isinstance(given, list) else [given]:
                 if name == "device_requests":
                     value = f'"device={",".join(value["DeviceIDs"])}"' if "DeviceIDs" in value else "all"
                 flags.append(f"{_FLAGS[name]}={value}")
-        return ["docker", "run", "--rm", "-i", *flags, self.spec.image.tag, *self.spec.command_prefix, *command]
+        return ["docker", "run", "--rm", "-i", *flags, self.spec.image.tag, *self._prefix, *command]
 
     def _go_without_gpu(self, said: str, error: Exception) -> None:
-        """Only a host that has no such GPU may fall back on its CPU. Any other failure is raised with its cause."""
+        """Let a host that has no such GPU fall back on its CPU, and raise any other failure with its cause."""
         about_gpu = "nvidia" in said.lower() or any(sign in said for sign in _NO_GPU)
         if self.spec.gpu == "cpu" or not about_gpu:
             raise error
@@ -129,8 +133,8 @@ class DockerLauncher:
 
         terminal = interactive and sys.stdin.isatty() and sys.stdout.isatty()
         with daemon("running the image") as client:
-            options: dict[str, Any] = create_options(self.spec) | {"stdin_open": interactive, "tty": terminal}
-            container = client.containers.create(self.spec.image.tag, [*self.spec.command_prefix, *command], **options)
+            options: dict[str, Any] = self.options | {"stdin_open": interactive, "tty": terminal}
+            container = client.containers.create(self.spec.image.tag, [*self._prefix, *command], **options)
             try:
                 streams = {"stdin": int(interactive), "stdout": 1, "stderr": 1, "stream": 1}
                 connection: Any = container.attach_socket(params=streams)
@@ -138,7 +142,7 @@ class DockerLauncher:
                     container.start()
                 except APIError as error:
                     self._go_without_gpu(str(error.explanation or error), error)
-                    self.spec = replace(self.spec, gpu="cpu")
+                    self.spec = self.spec.changed(gpu="cpu")
                     return self._run(command, stdout, stderr, interactive=interactive)
                 if interactive:
                     threading.Thread(target=_send_input, args=(connection,), daemon=True).start()

@@ -8,3 +8,4 @@ _TOP = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parents[1
 BENCH = _TOP / "bench"
 CONTAINERS = _TOP / "containers"
 STARTER = _TOP / "envs"
+START_LIBRARY = _PACKAGE / "runtime/start.sh"

@@ -47,6 +47,13 @@ def write_atomic(target: Path, content: str | bytes) -> None:
         os.fsync(file.fileno())
 
 
+def write_private(target: Path, content: bytes) -> None:
+    """Write a file that no other user can read at any moment."""
+    with replacing(target) as draft:
+        draft.touch(0o600, exist_ok=False)
+        draft.write_bytes(content)
+
+
 def ignore_in_git(folder: Path, ours: Sequence[str]) -> None:
     """Keep a new folder out of git, or only `ours` in one that exists. A .gitignore that is there has the last word."""
     if not (folder / ".gitignore").exists():

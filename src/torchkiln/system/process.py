@@ -63,6 +63,12 @@ def capture(
             timer.cancel()
 
 
+def capture_words(argv: Argv, *, env: Mapping[str, str]) -> ProcessResult:
+    """Run a quick tool that prints paths and arguments, and keep every byte of them."""
+    done = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    return ProcessResult(done.returncode, os.fsdecode(done.stdout), os.fsdecode(done.stderr))
+
+
 @contextmanager
 def run_in_background(argv: Argv) -> Iterator[None]:
     """Keep a silent helper running for as long as the block lasts."""

@@ -25,3 +25,19 @@ class Reporter:
     def stage(self, label: str, total: float = 0, *, in_bytes: bool = False) -> Iterator[Bar]:
         """Show a piece of work that takes a while. One without a total just shows that it is alive."""
         yield Bar()
+
+
+class RecordingReporter(Reporter):
+    """Passes notes and warnings on to another reporter, and keeps them as lines that can be printed again."""
+
+    def __init__(self, other: Reporter) -> None:
+        self._other = other
+        self.lines: list[str] = []
+
+    def note(self, message: str) -> None:
+        self._other.note(message)
+        self.lines.append(message)
+
+    def warn(self, message: str) -> None:
+        self._other.warn(message)
+        self.lines.append(f"warning: {message}")

@@ -17,8 +17,7 @@ from torchkiln.project.sites import find_site
 from torchkiln.results.measure import benchmark_in_turns, in_image, under_python
 from torchkiln.results.model import Diagnosis, Finding, Result
 from torchkiln.results.store import mark_results_folder, output_folder
-from torchkiln.runtime.container import container_spec, host_vendor
-from torchkiln.runtime.mounts import Mount
+from torchkiln.runtime.describe import describe_run, host_vendor
 from torchkiln.system.errors import InputError, UsageError
 from torchkiln.workflows.images import image_to_run
 from torchkiln.workflows.jobs import plan_job
@@ -34,9 +33,9 @@ def diagnose(project: Project, request: DoctorRequest, site: str, *, compiling: 
     """Run the doctor. With a `site`, add what stands against this torch on its nodes, which this host cannot show."""
     request = _with_one_target(project, request)
     place, image = find_placement(project, site), image_to_run(project, request.image) if request.image else None
-    spec = image and container_spec(project, place.site, image)
-    if spec and spec.gpu == "cpu" and host_vendor() == "nvidia" and spec.image.runtime == "apptainer":
-        spec = replace(spec, gpu="nvidia")  # nvidia-smi then tells the doctor which GPUs the image cannot use
+    spec = image and describe_run(project, place.site, image)
+    if spec and spec.gpu == "cpu" and host_vendor() == "nvidia" and spec.runtime.name == "apptainer":
+        spec = spec.changed(gpu="nvidia")  # nvidia-smi then tells the doctor which GPUs the image cannot use
     options = as_flags(device=request.device, timeout=request.timeout) + (["--compile"] if compiling else [])
     # An image from an earlier release has a doctor that lacks this check.
     with in_image(project, spec, our_bench=compiling) if spec else under_python(project, request.python) as target:
@@ -60,7 +59,7 @@ def find_images(project: Project, request: BenchRequest, site: str | None) -> li
 
 
 def benchmark(project: Project, request: BenchRequest, images: Sequence[Image]) -> list[Result]:
-    specs = [container_spec(project, find_site(project), image) for image in images]
+    specs = [describe_run(project, find_site(project), image) for image in images]
     our_bench = any(_lacks_steps(request, image) for image in images)
     if len(specs) > 1:
         return benchmark_in_turns(project, specs, _options(request), our_bench=our_bench)
@@ -80,8 +79,8 @@ def plan_benchmark_job(project: Project, request: BenchRequest, images: Sequence
         if resources.nodes > 1 and image.manifest and image.manifest.bench < BENCH_ACROSS_NODES:
             raise InputError(f"{project.label(image.path)} is from before --nodes", image.manifest.rebuild_command)
     resources = replace(resources, seconds=resources.seconds or _SECONDS_PER_IMAGE * len(images))
-    work = Work("bench", (*_options(request), f"--output={output or f'{project.settings.results_dir}/'}"))
-    plan = plan_job(project, request.allocation, images, resources, work)
+    options = (*_options(request), f"--output={output or f'{project.settings.results_dir}/'}")
+    plan = plan_job(project, request.allocation, images, resources, Work(kind="bench"), options, name="bench")
     _check_options(_options(request), plan.allocation.gpus)
     folder = output_folder(project, output) or (project.cwd / output).parent
     if not (dry_run or output):
@@ -89,11 +88,7 @@ def plan_benchmark_job(project: Project, request: BenchRequest, images: Sequence
     elif not dry_run:
         folder.mkdir(parents=True, exist_ok=True)
     outside = output and not folder.resolve().is_relative_to(project.root)
-    return replace(
-        plan,
-        name="bench",
-        container=plan.container.with_mount(Mount(str(folder.resolve()))) if outside else plan.container,
-    )
+    return replace(plan, spec=plan.spec.with_mount(folder.resolve())) if outside else plan
 
 
 def _options(request: BenchRequest) -> list[str]:
@@ -104,7 +99,7 @@ def _options(request: BenchRequest) -> list[str]:
 
 
 def _lacks_steps(request: BenchRequest, image: Image) -> bool:
-    """The benchmark in an older image does not know --step."""
+    """Return whether --step is asked of an older image, whose benchmark does not know it."""
     return bool(request.step and image.manifest and "project" in image.manifest.absent_fields)
 
 

@@ -31,7 +31,6 @@ from torchkiln.project.sites import Site
 from torchkiln.results.check import Check, check_image
 from torchkiln.results.store import mark_results_folder
 from torchkiln.runtime.binds import asked_mounts, without_missing_binds
-from torchkiln.runtime.container import container_spec
 from torchkiln.spec.imports import Import, third_party_imports
 from torchkiln.spec.model import Spec
 from torchkiln.spec.own_package import UNKNOWN_VERSION
@@ -107,7 +106,7 @@ def check_plans(builds: Builds) -> None:
     if not (site.heavy_work_on_login or "SLURM_JOB_ID" in os.environ):
         advice = f"If this is one, build in a job:\n  {builds.as_a_job}"
         project.reporter.warn(f"{site.title} forbids heavy work on login nodes. {advice}")
-    if builds.output.runtime != "docker":  # which is built for elsewhere
+    if builds.output.kind != "docker":  # which is built for elsewhere
         _check_site(builds, compatibility.format_problems(site, builds.output, builds.compress))
     for plan in builds.lock_plans:
         _check_site(builds, compatibility.platform_problems(site, plan.flavor.platform, plan.flavor.name))
@@ -126,7 +125,7 @@ def describe_build(builds: Builds, plan: LockPlan) -> dict[str, str | list[str]]
     steps = ["copy the starter"] if plan.needs_starter else []
     if plan.stale_reason or not plan.existing:
         steps += [f"lock {label(plan.folder)} ({plan.stale_reason})", f"build {path}"]
-    elif builds.bases[plan.name] or builds.output.runtime == "docker" or plan.flavor.platform.suffix:
+    elif builds.bases[plan.name] or builds.output.kind == "docker" or plan.flavor.platform.suffix:
         # Only a registry, the daemon or a solver could say more.
         steps.append(f"build {path}")
     else:
@@ -246,8 +245,7 @@ def _build(builds: Builds, plan: BuildPlan, base: str, start: float) -> BuildRes
         build_image(project, plan, offline=offline)
     image, check = plan.output.open(plan.path), Check()
     if not builds.request.no_check:
-        container = container_spec(without_missing_binds(project), builds.place.site, image)
-        check = check_image(project, container, offline=offline)
+        check = check_image(project, builds.place.site, image, offline=offline)
     if not check.image_is_broken:
         image = store.make_current(project, image)
         is_the_setting = base == project.settings.base  # which is to end when the setting does

@@ -4,13 +4,13 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from torchkiln.cluster import slurm
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.store import current_path
 from torchkiln.project.model import Project
-from torchkiln.runtime import bash
-from torchkiln.runtime.container import ContainerSpec
-from torchkiln.runtime.mounts import Mount
+from torchkiln.project.sites import find_site
+from torchkiln.runtime.describe import describe_run
+from torchkiln.runtime.library import quote, standalone_script, with_env_file
+from torchkiln.system.assets import START_LIBRARY
 from torchkiln.system.errors import InputError, KilnError
 from torchkiln.system.files import ignore_in_git, write_atomic
 from torchkiln.system.records import Record, read_record
@@ -49,21 +49,29 @@ def refuse_foreign_files(project: Project, folder: Path, programs: list[str]) ->
             raise InputError(message, "choose another --output, such as a new folder")
 
 
-def write_wrappers(project: Project, spec: ContainerSpec, folder: Path) -> None:
-    spec, image = spec.with_mount(Mount(str(folder))), spec.image
-    runtime = bash.node_runtime(project, spec, on_cluster=slurm.available())
+def write_wrappers(project: Project, image: Image, site: str, folder: Path) -> None:
+    assert image.manifest
+    spec = describe_run(project, find_site(project, site), image, "wrapper").with_mount(folder)
     if not folder.exists():
         ignore_in_git(folder, ())
-    write_atomic(folder / _LAUNCHER, bash.wrapper_script(spec, runtime, folder / "bin"))
+    script = standalone_script(
+        with_env_file(spec, folder / ".torchkiln-env.sh"),
+        'kiln_wrapper "$@"',
+        parts=[START_LIBRARY.with_name("wrapper.sh")],
+        wrappers=folder / "bin",
+        name=image.manifest.name,
+        rebuild=image.manifest.rebuild_command,
+    )
+    write_atomic(folder / _LAUNCHER, script)
     write_atomic(folder / "bin/activate", _ACTIVATE.format(shlex.quote(str(folder / "bin"))))
     _write_programs(folder, programs_of(project, image))
-    if image.manifest and image.path == current_path(project, image.manifest.name, image.kind):
+    if image.path == current_path(project, image.manifest.name, image.kind):
         folders = dict.fromkeys([*map(str, _folders(image)), str(folder)])
         write_atomic(_record(image), _Wrapped(folders=tuple(folders)).to_json())
 
 
 def update_wrappers(project: Project, image: Image) -> None:
-    """After a build, give its new programs their wrappers, and remove those of the programs that are gone."""
+    """Give a new build's programs their wrappers, and remove those of the programs that are gone."""
     for folder in _folders(image):
         try:
             refuse_foreign_files(project, folder, programs := programs_of(project, image))
@@ -93,7 +101,7 @@ def _folders(image: Image) -> list[Path]:
     """Return those that still hold this image's wrappers."""
     with suppress(InputError):
         launchers = (Path(each, _LAUNCHER) for each in read_record(_Wrapped, _record(image), "", "").folders)
-        return [each.parent for each in launchers if each.exists() and bash.quote(str(image.path)) in each.read_text()]
+        return [each.parent for each in launchers if each.exists() and quote(str(image.path)) in each.read_text()]
     return []
 
 

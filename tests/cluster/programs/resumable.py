@@ -7,9 +7,7 @@ import time
 from pathlib import Path
 
 warned = []
-# On a busy machine the last run is warned too, and a run that handles its warning is requeued even if it finishes.
-is_last_run = os.environ.get("SLURM_RESTART_COUNT") == "2"
-signal.signal(signal.SIGUSR1, signal.SIG_IGN if is_last_run else lambda *_: warned.append(True))
+signal.signal(signal.SIGUSR1, lambda *_: warned.append(True))
 
 import torch  # noqa: E402
 
@@ -27,7 +25,7 @@ for step in range(first, STEPS):
             time.sleep(0.1)
         torch.save([model.state_dict(), velocity, torch.get_rng_state(), step], checkpoint)
         print("saved at step", step)
-        sys.exit()
+        sys.exit(75)
     inputs = torch.randn(32, 8)
     loss = (model(inputs) - inputs.sum(1, keepdim=True)).pow(2).mean()
     model.zero_grad()

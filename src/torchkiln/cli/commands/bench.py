@@ -102,9 +102,9 @@ def fit(
     torchkiln fit train:step --image cu121
     """
     from torchkiln.results.measure import in_image
-    from torchkiln.workflows.images import find_container
+    from torchkiln.workflows.run import plan_run
 
-    with in_image(project, find_container(project, image)) as bench:
+    with in_image(project, plan_run(project, image).spec) as bench:
         found = bench.fit(target, as_flags(device=device, start=start, max=max, margin=margin, memory=memory))
     within = f" within {filesize.decimal(found.memory)}" if found.memory else ""
     advice = f"use {found.recommended}, which is {found.margin_percent:g}% below the largest size that ran"

@@ -4,38 +4,41 @@ import shlex
 import sys
 from contextlib import nullcontext
 
-from torchkiln.cli.command import Trait, command, passthrough_args
+from torchkiln.cli.command import Handover, Trait, command, passthrough_args
 from torchkiln.cli.terminal import show, show_result
 from torchkiln.project.model import Project
 from torchkiln.project.request import AllocationRequest
-from torchkiln.system import process
 from torchkiln.system.errors import UsageError
 
 
 @command(traits=Trait.STARTS_A_CONTAINER)
-def run(project: Project, image: str = "", monitor: bool = False, dry_run: bool = False) -> int:
+def run(project: Project, image: str = "", monitor: bool = False, dry_run: bool = False) -> int | Handover:
     """Run a command in an image, with its GPU flag.
 
     torchkiln run -- python train.py
     torchkiln run --image cu121 --bind /data --env SEED=1 -- pytest
     """
     from torchkiln.cluster.monitor import monitoring
-    from torchkiln.runtime.launch import launcher
-    from torchkiln.workflows.images import find_container
+    from torchkiln.runtime.launch import LibraryLauncher, can_replace_this_process, launcher
+    from torchkiln.workflows.run import cache_start, plan_run
 
     argv = passthrough_args()
     if not argv:
         raise UsageError("there is no command to run", "put it after two dashes: run --image cpu -- python train.py")
-    with launcher(project, find_container(project, image)) as found:
+    plan = plan_run(project, image)
+    with launcher(project, plan.spec) as found:
         if dry_run:
             show(shlex.join(found.command_line(argv)))
             return 0
+        if isinstance(found, LibraryLauncher) and can_replace_this_process(plan.spec) and not monitor:
+            cache_start(project, plan, found, sys.argv[1:])
+            return Handover([*found.prefix(), *argv], found.variables)
         with monitoring(project) if monitor else nullcontext():
             return found.run_attached(argv)
 
 
 @command(traits=Trait.STARTS_A_CONTAINER)
-def shell(project: Project, image: str = "", *, request: AllocationRequest, dry_run: bool = False) -> int:
+def shell(project: Project, image: str = "", *, request: AllocationRequest, dry_run: bool = False) -> int | Handover:
     """Ask Slurm for a GPU and open a shell in the image there. Words after -- are run instead.
 
     torchkiln shell --image cu121 --gpus 1 --time 1h
@@ -43,11 +46,11 @@ def shell(project: Project, image: str = "", *, request: AllocationRequest, dry_
     """
     from torchkiln.workflows.jobs import plan_shell
 
-    argv = plan_shell(project, image, request, passthrough_args(), terminal=sys.stdin.isatty(), dry_run=dry_run)
+    argv, env = plan_shell(project, image, request, passthrough_args(), terminal=sys.stdin.isatty(), dry_run=dry_run)
     if dry_run:
-        print(shlex.join(argv))
+        print(shlex.join([*(["env"] if env else []), *(f"{name}={value}" for name, value in env.items()), *argv]))
         return 0
-    return process.run_attached(argv)
+    return Handover(argv, env)
 
 
 @command(traits=Trait.STARTS_A_CONTAINER, name="The kernel's name. The default is the folder's and the image's.")
@@ -58,14 +61,13 @@ def kernel(
 
     torchkiln kernel --image cu121
     """
-    from torchkiln.cluster.kernel import kernel_folder, register_kernel
-    from torchkiln.workflows.images import find_container
+    from torchkiln.workflows.images import image_to_run
+    from torchkiln.workflows.kernel import kernel_folder, register_kernel
 
-    # Unlike a queued job, a kernel names the image's short name, and so follows it when it is built again.
-    container = find_container(project, image, site)
-    folder = kernel_folder(project, container.image, name)
+    found = image_to_run(project, image, site or None)
+    folder = kernel_folder(project, found, name)
     if not dry_run:
-        register_kernel(project, container, folder)
+        register_kernel(project, found, site, folder)
     said = f"{'would register' if dry_run else 'registered'} the kernel {folder.name} in {folder}"
     show_result(json, {"name": folder.name, "path": str(folder)}, said)
 
@@ -78,18 +80,18 @@ def wrap(
 
     torchkiln wrap --image cu121 --output .kiln
     """
-    from torchkiln.workflows.images import find_container
+    from torchkiln.workflows.images import image_to_run
     from torchkiln.workflows.wrap import programs_of, refuse_foreign_files, write_wrappers
 
     if not output:
         raise UsageError("where are the wrappers to go?", "name a folder, as in --output .kiln")
-    container, folder = find_container(project, image, site), (project.cwd / output).resolve()
-    programs = programs_of(project, container.image)
+    found, folder = image_to_run(project, image, site or None), (project.cwd / output).resolve()
+    programs = programs_of(project, found)
     refuse_foreign_files(project, folder, programs)
     if not dry_run:
-        write_wrappers(project, container, folder)
+        write_wrappers(project, found, site, folder)
     python = project.label(folder / "bin/python")
-    facts = {"path": project.label(folder), "python": python, "image": project.label(container.image.path)}
+    facts = {"path": project.label(folder), "python": python, "image": project.label(found.path)}
     said = (
         f"{'would write' if dry_run else 'wrote'} {python} and {len(programs) - 1} other wrappers of {facts['image']}"
     )

@@ -9,10 +9,9 @@ from torchkiln.cli.terminal import show, show_json, show_table
 from torchkiln.cluster import jobs, slurm
 from torchkiln.cluster.cost import cost_of
 from torchkiln.cluster.logs import LogReader, follow
-from torchkiln.cluster.script import JobPlan
+from torchkiln.cluster.script import JobPlan, job_script
 from torchkiln.cluster.slurm import Tasks
 from torchkiln.project.model import Project
-from torchkiln.system.files import LOG_FILES, ignore_in_git
 
 _REMEDIES = {
     "TIMEOUT": "ask for more with --time, or let it go on with --requeue",
@@ -24,15 +23,13 @@ _REMEDIES = {
 def submit_job(project: Project, plan: JobPlan, *, script_only: bool, wait: bool, json: bool, dry_run: bool) -> int:
     cost = cost_of(plan.allocation)
     facts: dict[str, object] = {"cost": cost and {"amount": cost.amount, "unit": cost.unit}}
-    if not dry_run:  # Slurm opens the log before the script starts, and fails in silence if it cannot
-        ignore_in_git(plan.logs, LOG_FILES)
-        if plan.snapshot:
-            plan.snapshot.write()
+    plan = jobs.prepare(plan, dry_run=dry_run)
     if script_only or dry_run:
+        script = job_script(plan.spec, plan.batch)
         if json:
-            show_json(facts | {"text": plan.script})
+            show_json(facts | {"text": script})
         else:
-            sys.stdout.buffer.write(plan.script.encode())
+            sys.stdout.buffer.write(script.encode())
         return 0
     job, code = jobs.submit(project, plan), 0
     facts |= _job_facts(project, job)
@@ -100,4 +97,4 @@ def _job_facts(project: Project, job: jobs.Job) -> dict[str, Any]:
     stored = {"log": job.log, "script": job.script, "snapshot": job.snapshot}
     paths = {key: project.label(project.root / path) for key, path in stored.items() if path}
     images = [project.label(project.root / image) for image in job.images]
-    return job.model_dump(mode="json") | paths | {"images": images}
+    return job.model_dump(mode="json", exclude={"spec", "batch"}) | paths | {"images": images}

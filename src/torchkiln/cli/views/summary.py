@@ -78,7 +78,7 @@ def _next_command(project: Project, build: BuildResult) -> str:
     path, site = project.label(build.image.path), site_runtimes(project)
     command = ["torchkiln-bench", "--device", "cuda"] if _awaits_gpu(build) else ["python"]
     command = ["torchkiln-bench"] if build.plan.is_cross and not _awaits_gpu(build) else command
-    if build.image.runtime == "host":
+    if build.image.kind == "env":
         return f"source {shlex.quote(f'{path}/bin/activate')} && {shlex.join(command)}"
     # A compute node needs only its own runtime; here, ours may be the only one.
     if build.image.kind == "sif" and (site or _awaits_gpu(build) or build.plan.is_cross):

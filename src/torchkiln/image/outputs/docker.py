@@ -38,7 +38,7 @@ _TORCH_STACK = re.compile(r"pip:(torch(vision|audio)?|nvidia.*|.*triton.*)|pytor
 
 
 class DockerImage(Image):
-    kind, runtime, size_over_layers = "docker", "docker", 0
+    kind, size_over_layers = "docker", 0
     has_entrypoint = True
 
     @classmethod

@@ -21,7 +21,7 @@ from torchkiln.system.files import disk_usage, remove_tree
 
 
 class PlainEnvironment(Image):
-    kind, runtime, has_base, size_over_layers = "env", "host", False, 2
+    kind, has_base, size_over_layers = "env", False, 2
 
     @classmethod
     def check_host(cls, lock: Lock | None) -> None:

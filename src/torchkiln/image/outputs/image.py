@@ -24,8 +24,6 @@ class Image(ABC):
 
     kind: ClassVar[str]
     """This is its name after --format."""
-    runtime: ClassVar[str]
-    """The module of this name in runtime/ starts it."""
     has_base: ClassVar[bool] = True
     has_entrypoint: ClassVar[bool] = False
     """Its runtime does not read Apptainer's scripts, so a script of ours sets the variables."""

@@ -44,7 +44,7 @@ _DAMAGE = (OSError, EOFError, zlib.error, tarfile.TarError)
 
 
 class OciArchive(Image):
-    kind, runtime, size_over_layers = "oci", "podman", 2
+    kind, size_over_layers = "oci", 2
     has_entrypoint = is_one_file = True
 
     @classmethod

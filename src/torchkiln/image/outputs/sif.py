@@ -21,7 +21,7 @@ from torchkiln.system.reporter import Reporter
 
 
 class SifImage(Image):
-    kind, runtime, keeps_compression, size_over_layers = "sif", "apptainer", True, 1
+    kind, keeps_compression, size_over_layers = "sif", True, 1
     is_one_file = True
 
     @classmethod

@@ -19,7 +19,7 @@ from torchkiln.system.claims import scratch
 
 class SqshImage(Image):
     # Apptainer starts a bare squashfs too, so enroot is needed only where a site prescribes it.
-    kind, runtime, size_over_layers = "sqsh", "apptainer", 1
+    kind, size_over_layers = "sqsh", 1
     has_entrypoint = is_one_file = keeps_compression = True
 
     @classmethod

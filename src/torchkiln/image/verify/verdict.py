@@ -111,7 +111,7 @@ def _exemptions(plan: BuildPlan, recorded: RecordedInputs) -> Iterator[tuple[str
     yield INPUTS_PATH, ""  # the build's id vouches for it
     if plan.base:
         yield f"(?!{ENVIRONMENT}/).*", f"the base, {plan.base.label}, was not checked: no lock lists its files"
-    if plan.output.runtime == "docker":
+    if plan.output.kind == "docker":
         yield _MADE_BY_DOCKER, "Docker replaces /etc/hosts and /etc/resolv.conf, so they were not checked"
     if not recorded.inputs:
         yield f"{BASE_LOCK}.*", ""

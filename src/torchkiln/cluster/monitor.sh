@@ -1,5 +1,8 @@
+# shellcheck shell=bash disable=SC2016
+# Sampling how busy the GPUs are while a program runs.
+
 # Prints "id percent" for each GPU, every two seconds. NVIDIA's also get their uuid, which a mask may use.
-sample_gpus() {
+kiln_sample_gpus() {
     local amd='NR == 1 || !c { for (i = 1; i <= NF; i++) if ($i ~ /^(gfx_activity|gfx_usage|GPU use)/) c = i; next }
         { sub(/^card/, "", $1); print $1, $c }'
     while true; do
@@ -15,7 +18,7 @@ sample_gpus() {
 }
 
 # Sums up those samples, for the GPUs that the mask leaves us.
-report_gpus() {
+kiln_report_gpus() {
     awk -v mask="${ROCR_VISIBLE_DEVICES:-${CUDA_VISIBLE_DEVICES:-}}" -v host="$HOSTNAME" '
         $2 !~ /^[0-9.]+$/ || (mask != "" && !index("," mask ",", "," $1 ",") && !($3 && index(mask, $3))) { next }
         !($1 in samples) { ids[++gpus] = $1 }
@@ -33,15 +36,16 @@ report_gpus() {
         }' "$1" >&2
 }
 
-monitored() {
-    local samples sampler code=0
+# Runs a command, and says afterwards how busy the GPUs were.
+kiln_monitored() {
+    local +x samples sampler code=0
     samples=$(mktemp)
-    (trap '' USR1 USR2 && sample_gpus) >"$samples" 2>&1 &
+    (trap '' USR1 USR2 && kiln_sample_gpus) >"$samples" 2>&1 &
     sampler=$!
     trap : HUP TERM USR1 USR2 # so that a job that runs out of time is still summed up
     ("$@") || code=$?
     kill "$sampler" 2>/dev/null || true
-    report_gpus "$samples"
+    kiln_report_gpus "$samples"
     rm -f "$samples"
     return "$code"
 }

@@ -5,11 +5,11 @@ import os
 import re
 from pathlib import Path
 
-from torchkiln.cluster import slurm
 from torchkiln.image.outputs.image import Image
 from torchkiln.project.model import Project
-from torchkiln.runtime import bash
-from torchkiln.runtime.container import ContainerSpec
+from torchkiln.project.sites import find_site
+from torchkiln.runtime.describe import describe_run
+from torchkiln.runtime.library import standalone_script, with_env_file
 from torchkiln.system.errors import InputError
 from torchkiln.system.files import write_atomic
 
@@ -32,16 +32,15 @@ def kernel_folder(project: Project, image: Image, name: str) -> Path:
     return folder
 
 
-def register_kernel(project: Project, spec: ContainerSpec, folder: Path) -> None:
-    login = ["-l"] if spec.site.modules else []
+def register_kernel(project: Project, image: Image, site: str, folder: Path) -> None:
+    """Write the kernel. Unlike a queued job, it names the image's short name and so follows a rebuild."""
+    spec = with_env_file(describe_run(project, find_site(project, site), image, "kernel"), folder / "env.sh")
     description = {
-        "argv": ["/bin/bash", *login, str(folder / _LAUNCHER), "{connection_file}"],
+        "argv": ["/bin/bash", str(folder / _LAUNCHER), "{connection_file}"],
         "display_name": f"{folder.name} (torchkiln)",
         "language": "python",
         "interrupt_mode": "message",  # a signal would also reach the process that mounts the image
-        "metadata": {"torchkiln": {"image": str(spec.image.path)}},
+        "metadata": {"torchkiln": {"image": str(image.path)}},
     }
-    write_atomic(
-        folder / _LAUNCHER, bash.kernel_script(spec, bash.node_runtime(project, spec, on_cluster=slurm.available()))
-    )
+    write_atomic(folder / _LAUNCHER, standalone_script(spec, 'kiln_kernel "$@"'))
     write_atomic(folder / "kernel.json", json.dumps(description, indent=2) + "\n")

@@ -1,0 +1,102 @@
+"""Turning a RunSpec into bash: the assignments that start.sh reads, and the library itself. All logic is in bash."""
+
+import os
+import re
+import secrets
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from torchkiln.runtime.run_spec import WAYS, Mount, RunSpec
+from torchkiln.runtime.runtimes import RUNTIMES
+from torchkiln.system.assets import START_LIBRARY
+from torchkiln.system.files import write_private
+
+Value = str | int | Path | Sequence[str | Path] | None
+
+
+def assignments(spec: RunSpec) -> list[str]:
+    """Return the lines that describe a run to the library. They never hold the values of `spec.env`."""
+    image, runtime, traits = spec.image, spec.runtime, WAYS[spec.way]
+    lines = (
+        assign(image=image.path, tag=image.tag if RUNTIMES[runtime.name].uses_tags else ""),
+        assign(machine=image.machine, gpu=spec.gpu, no_gpu_flag=not runtime.gpu_flag),
+        assign(runtime=RUNTIMES[runtime.name].function, program=runtime.program, options=runtime.options),
+        assign(program_dir=runtime.program_dir, image_dir=runtime.image_dir),
+        assign(modules=spec.modules, login=bool(spec.modules) and traits.on_a_compute_node),
+        assign(workdir=spec.workdir, project=spec.project),
+        assign(mounts=[_written(mount) for mount in spec.mounts if not (mount.on_node or mount.required)]),
+        assign(
+            node_mounts=[_written(mount) for mount in spec.mounts if mount.on_node],
+            binds=[_written(mount) for mount in spec.mounts if mount.required],
+        ),
+        assign(site_env=[f"{name}={value}" for name, value in spec.site_env.items()], env_file=spec.env_file),
+        assign(models=spec.models, offline=traits.on_a_compute_node),
+        assign(local_dir=spec.local_dir if traits.on_a_compute_node else ""),
+    )
+    return list(filter(None, lines))
+
+
+def assign(**values: Value) -> str:
+    """Return one line that sets kiln_NAME for each value that is not empty."""
+    return " ".join(f"kiln_{name}={_as_bash(value)}" for name, value in values.items() if value)
+
+
+def library_text(*parts: Path) -> str:
+    """Return start.sh with the other parts of the library that a script needs."""
+    return "\n".join(path.read_text(encoding="utf-8") for path in (*parts, START_LIBRARY))
+
+
+def standalone_script(spec: RunSpec, call: str, *, parts: Sequence[Path] = (), **values: Value) -> str:
+    """Return a script that holds its own copy of the library, and so needs no torchkiln and outlasts an upgrade."""
+    heading = ["#!/bin/bash", "# Written by torchkiln."]
+    return "\n".join([*heading, *assignments(spec), assign(**values), "", library_text(*parts), call, ""])
+
+
+def env_variable(spec: RunSpec) -> dict[str, str]:
+    """Return the variable that carries `spec.env` into the image, in digits that no runtime can misread."""
+    return {"KILN_ENV": " ".join(f"{byte:03o}" for byte in _exports(spec.env))} if spec.env else {}
+
+
+def with_env_file(spec: RunSpec, path: Path, *, write: bool = True) -> RunSpec:
+    """Move the values of `spec.env` into a file that only the user can read, and return the spec that names it."""
+    if not spec.env:
+        return spec
+    if write:
+        write_private(path, _exports(spec.env))
+    return spec.changed(env={}, env_file=str(path))
+
+
+def new_env_file(folder: Path) -> Path:
+    """Return a free path for `with_env_file`. A name made from the content would let others guess a short secret."""
+    return folder / f"{secrets.token_hex(8)}.sh"
+
+
+def quote(word: str) -> str:
+    """Quote one word for bash. sbatch refuses a script with a carriage return in it, so such characters are escaped."""
+    if not re.search(r"[\x00-\x1f\x7f\udc80-\udcff]", word):
+        return shlex.quote(word)
+    plain = {byte: chr(byte) for byte in range(32, 127)} | {10: r"\n", 39: r"\'", 92: r"\\"}
+    return "$'" + "".join(plain.get(byte, rf"\x{byte:02x}") for byte in word.encode(errors="surrogateescape")) + "'"
+
+
+def _exports(env: Mapping[str, str]) -> bytes:
+    return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in env.items()).encode(
+        errors="surrogateescape"
+    )
+
+
+def _as_bash(value: Value) -> str:
+    if isinstance(value, int):
+        return str(int(value))
+    if isinstance(value, str | Path):
+        return quote(os.fspath(value))
+    return f"({' '.join(map(_as_bash, value or ()))})"
+
+
+def _written(mount: Mount) -> str:
+    """Return a mount as the library reads it, which is from the right, so that the source may hold a colon."""
+    target = "" if mount.target == mount.source else mount.target
+    if target or mount.read_only or mount.source.endswith((":ro", ":rw")):
+        return f"{mount.source}:{target}:{'ro' if mount.read_only else 'rw'}"
+    return mount.source

@@ -1,0 +1,299 @@
+# shellcheck shell=bash disable=SC2016,SC2154
+# Starts a command in an image. Every way into an image ends in kiln_exec, and none needs torchkiln on this machine.
+# The script that reads this library has set these variables first. One that is unset is empty.
+#
+#   kiln_image, kiln_tag        The image's path, and its name in podman's store.
+#   kiln_machine, kiln_gpu      The CPU that it needs, as uname spells it, and its GPUs: nvidia, amd or cpu.
+#   kiln_runtime                The function below that starts it, such as kiln_apptainer.
+#   kiln_program, kiln_options  The runtime's program, and the options that this site or host needs.
+#   kiln_program_dir            A folder to add to PATH, for a node that has no runtime of its own.
+#   kiln_no_gpu_flag            Set where the site's runtime passes the GPUs on by itself.
+#   kiln_image_dir              The only folder from which the site's runtime starts images.
+#   kiln_modules, kiln_login    The modules to load, and whether to read the login profile even if `module` is known.
+#   kiln_mounts                 What to mount if it exists. Each is a path, or SOURCE:TARGET:ro or SOURCE:TARGET:rw.
+#   kiln_node_mounts            The same, with $VARIABLES that only the node can fill in.
+#   kiln_binds                  The same, for what the user asked for, which must exist.
+#   kiln_workdir, kiln_project  Where the command starts, and where the project's own package is imported from.
+#   kiln_site_env               NAME=VALUE for each variable that the site sets unless the user has.
+#   kiln_env_file, KILN_ENV     The values of --env, in a private file or in octal. They never enter a command line.
+#   kiln_local_dir              The node's own disk, if compiled kernels are to be cached there.
+#   kiln_models, kiln_offline   The Hugging Face folder that `download` fills, and whether to use it with no network.
+#   kiln_dry_run                Set to print the environment and the command instead of running it.
+#
+# Locals are declared with +x, which leaves the program any variable of the user's that has the same name.
+
+# A variable with such a name holds a path that programs write to, or need for HTTPS.
+kiln_path_variables='^(TMP|TEMP|[A-Z_]*(TMPDIR|CACHE|SCRATCH)[A-Z_]*|(HF|TORCH)_HOME|HF_TOKEN_PATH|TORCH_EXTENSIONS_DIR|MIOPEN_USER_DB_PATH|[A-Z0-9_]*(CA_BUNDLE|CA_CERTS|CAINFO|CERT_FILE|CERT_DIR|_CERT|ROOTS_FILE_PATH))$'
+# Mounting one of these folders would hide the image's own.
+kiln_system_folders='^/(opt|var)?/*$|^/(usr|etc|proc|sys|dev|bin|sbin|lib|lib32|lib64|opt/env)(/|$)'
+
+# Ends the script with exit code $1, the message $2 and the hint $3.
+kiln_fail() {
+    printf 'error: %s\nhint: %s\n' "$2" "$3" >&2
+    exit "$1"
+}
+
+# Loads the site's modules and sets its variables. A job does this once, and its steps inherit the result.
+kiln_prepare() {
+    local +x entry
+    for entry in "${kiln_modules[@]}"; do module load "$entry" || exit 3; done
+    set -eo pipefail
+    for entry in "${kiln_site_env[@]}"; do [[ -v ${entry%%=*} ]] || export "${entry?}"; done
+    [[ ! $kiln_program_dir || :$PATH: == *:"$kiln_program_dir":* ]] || PATH+=:$kiln_program_dir
+    if [[ $kiln_env_file ]]; then
+        [[ -r $kiln_env_file ]] || kiln_fail 2 "$kiln_env_file holds the values of --env, and cannot be read" \
+            "only the user who gave them can use them; repeat the torchkiln command that wrote this script"
+        KILN_ENV=$(od -An -vto1 <"$kiln_env_file" | tr -d '\n')
+        export KILN_ENV
+    fi
+}
+
+# Replaces this process with a command in the image. A job calls it inside each step, where Slurm sets the GPU mask.
+kiln_exec() {
+    [[ ! $kiln_machine || $HOSTTYPE == "$kiln_machine" ]] || kiln_fail 3 \
+        "the image is for $kiln_machine CPUs, and $HOSTNAME has $HOSTTYPE ones" \
+        "ask for other nodes, or build with --platform linux-$HOSTTYPE"
+    cd -P -- "${kiln_workdir:-.}" || exit 2 # a runtime starts in $PWD, which may lead through a link
+    kiln_set_variables
+    if [[ $KILN_ENV || $kiln_project ]]; then
+        # These are set inside, where no runtime can expand, split or replace a value.
+        local +x inside='exec "$@"'
+        [[ ! $KILN_ENV ]] || inside='eval "$(printf "$(printf \\\\%s $KILN_ENV)")"; unset KILN_ENV
+            [ ! -d /.singularity.d/libs ] || case :$LD_LIBRARY_PATH: in *:/.singularity.d/libs:*) ;; *)
+                export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/.singularity.d/libs" ;; esac; '$inside
+        set -- ${kiln_project:+env "TORCHKILN_PROJECT=$kiln_project"} /bin/sh -c "$inside" sh "$@"
+    fi
+    "$kiln_runtime" "$@"
+}
+
+# Exports the variables that a program gets from torchkiln. One that the user has set wins.
+kiln_set_variables() {
+    # Slurm sets these too, and ROCm would apply them on top of its own mask.
+    [[ $kiln_gpu != amd || ! -v ROCR_VISIBLE_DEVICES ]] || unset CUDA_VISIBLE_DEVICES GPU_DEVICE_ORDINAL
+    if [[ $kiln_local_dir ]]; then
+        # Jobs corrupt kernel caches that they share over a network, so these stay on the node.
+        kiln_find_node_cache
+        (umask 077 && mkdir -p "$kiln_cache")
+        export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-$kiln_cache/triton}
+        export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-$kiln_cache/inductor}
+        export TORCH_EXTENSIONS_DIR=${TORCH_EXTENSIONS_DIR:-$kiln_cache/extensions}
+        export MIOPEN_USER_DB_PATH=${MIOPEN_USER_DB_PATH:-$kiln_cache/miopen}
+        export MIOPEN_CUSTOM_CACHE_DIR=${MIOPEN_CUSTOM_CACHE_DIR:-$kiln_cache/miopen}
+    fi
+    if [[ -e $kiln_models/.torchkiln ]]; then
+        local +x token=${XDG_CACHE_HOME:-$HOME/.cache}/huggingface/token
+        # A new HF_HOME would hide the user's login.
+        [[ $HF_HOME || ! -f $token ]] || export HF_TOKEN_PATH=${HF_TOKEN_PATH:-$token}
+        export HF_HOME=${HF_HOME:-$kiln_models} HF_HUB_CACHE=${HF_HUB_CACHE:-$kiln_models/hub}
+    fi
+    if [[ $kiln_offline && (-e $HF_HUB_CACHE/.torchkiln || (-e $kiln_models/.torchkiln && $HF_HUB_CACHE == "$kiln_models/hub")) ]]; then
+        export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}
+    fi
+}
+
+# Sets kiln_cache to this job's own folder on the node's disk.
+kiln_find_node_cache() {
+    kiln_fill_in "$kiln_local_dir" || kiln_filled=/tmp
+    kiln_cache=$kiln_filled/torchkiln-$UID-${SLURM_JOB_ID:-$$}
+}
+
+# Sets kiln_filled to $1 with its $VARIABLES filled in. It fails if one of them is not set.
+kiln_fill_in() {
+    local +x rest=$1 variable='^([^$]*)\$\{?([A-Za-z_][A-Za-z0-9_]*)\}?(.*)$'
+    kiln_filled=
+    while [[ $rest =~ $variable ]]; do
+        [[ ${!BASH_REMATCH[2]} ]] || return 1
+        kiln_filled+=${BASH_REMATCH[1]}${!BASH_REMATCH[2]} rest=${BASH_REMATCH[3]}
+    done
+    kiln_filled+=$rest
+}
+
+# Fills kiln_sources, kiln_targets and kiln_modes with what the program must see, each folder before those inside it.
+# The arguments are further folders, which this runtime does not mount by itself.
+kiln_find_mounts() {
+    local +x entry name part
+    local -A sources=() modes=()
+    for name in $(compgen -e); do
+        [[ $name =~ $kiln_path_variables && ${!name} == /* ]] || continue
+        part=${!name} # nothing can be mounted over a link in a folder that is mounted anyway
+        while [[ $part == "${HOME:-/tmp}"/* || $part == /tmp/* || $part == "$PWD"/* ]]; do
+            [[ ! -L $part ]] || export "$name=$(realpath -m -- "${!name}")"
+            part=${part%/*}
+        done
+        set -- "$@" "${!name}"
+    done
+    for entry in "$@" "$kiln_cache"; do
+        [[ -d $entry && $entry =~ $kiln_system_folders ]] || kiln_add_mount "$entry::rw" || true
+    done
+    for entry in "${kiln_node_mounts[@]}"; do ! kiln_fill_in "$entry" || kiln_add_mount "$kiln_filled" || true; done
+    for entry in "${kiln_mounts[@]}"; do kiln_add_mount "$entry" || true; done
+    for entry in "${kiln_binds[@]}"; do
+        kiln_add_mount "$entry" || kiln_fail 2 "${entry%:*:r[ow]} does not exist on $HOSTNAME, so it cannot be bound" \
+            "correct the path; a folder that only some machines have goes in the binds of a site's profile"
+    done
+    kiln_sources=() kiln_targets=() kiln_modes=()
+    while IFS= read -rd '' entry; do
+        [[ ! $entry ]] || kiln_sources+=("${sources[$entry]}") kiln_targets+=("$entry") kiln_modes+=("${modes[$entry]}")
+    done < <(printf '%s\0' "${!sources[@]}" | LC_ALL=C sort -z)
+}
+
+# Notes one mount for kiln_find_mounts, in place of an earlier one at its target. It fails if the source is missing.
+kiln_add_mount() {
+    local +x source=$1 target='' mode=rw parts='^(.*):([^:]*):(r[ow])$'
+    [[ ! $1 =~ $parts ]] || source=${BASH_REMATCH[1]} target=${BASH_REMATCH[2]} mode=${BASH_REMATCH[3]}
+    [[ -e $source ]] && sources[${target:-$source}]=$source modes[${target:-$source}]=$mode
+}
+
+# Fills kiln_volumes with SOURCE:TARGET[:ro] for each mount. It refuses a path that has one of the characters in $1.
+kiln_find_volumes() {
+    local +x n
+    kiln_find_mounts "${@:2}"
+    kiln_volumes=()
+    for n in "${!kiln_sources[@]}"; do
+        [[ ${kiln_sources[n]}${kiln_targets[n]} != *["$1"]* ]] || kiln_fail 2 \
+            "${kiln_runtime#kiln_} cannot mount ${kiln_sources[n]}, as its path has one of the characters $1" "rename the folder"
+        kiln_volumes+=("${kiln_sources[n]}:${kiln_targets[n]}")
+        [[ ${kiln_modes[n]} == rw ]] || kiln_volumes[n]+=:ro
+    done
+}
+
+# Replaces this process with the runtime. A dry run prints the environment, an empty word and the command instead.
+kiln_launch() {
+    [[ $kiln_dry_run ]] || exec "$@"
+    env -0
+    printf '%s\0' '' "$@"
+    exit
+}
+
+# Keeps Slurm's signals, which go to every process of a job, from the helper that serves the image's files.
+kiln_shield_helpers() {
+    local +x helper real top folder
+    [[ $SLURM_JOB_ID && ! $kiln_dry_run ]] || return 0
+    for helper in squashfuse_ll squashfuse fuse-overlayfs; do
+        real=$(type -P "$helper") || continue
+        for top in "/tmp/torchkiln-$UID.shields" "$HOME/.torchkiln-shields"; do # /tmp may forbid running programs
+            [[ -d $top ]] || mkdir -m 700 "$top" 2>/dev/null || true
+            [[ -O $top && ! -L $top ]] || continue
+            [[ $real != "$top"/* ]] || break
+            folder=$top$real # one for each real helper, since jobs with different runtimes share a node
+            if [[ ! -e $folder/$helper ]]; then
+                mkdir -p "$folder"
+                printf '#!/bin/bash -p\ntrap "" HUP INT TERM USR1 USR2\nexec %q "$@"\n' "$real" >"$folder/.$BASHPID"
+                chmod +x "$folder/.$BASHPID" && mv -f "$folder/.$BASHPID" "$folder/$helper"
+            fi
+            [[ -x $folder/$helper ]] && PATH=$folder:$PATH && break
+        done
+    done
+    return 0
+}
+
+# The runtimes. Each has a row in runtimes.py, and replaces this process with its arguments, run in the image.
+
+kiln_apptainer() {
+    local +x name n source target options=("${kiln_options[@]}")
+    # These survive --cleanenv. Only what is set is forwarded, since an empty mask would hide every GPU.
+    for name in {CUDA,ROCR,HIP}_VISIBLE_DEVICES KILN_ENV; do
+        [[ ! -v $name ]] || export "APPTAINERENV_$name=${!name}" "SINGULARITYENV_$name=${!name}"
+    done
+    unset KILN_ENV
+    case $kiln_no_gpu_flag$kiln_gpu in
+    nvidia) options+=(--nv) ;;
+    amd) options+=(--rocm) ;;
+    esac
+    kiln_find_mounts
+    for n in "${!kiln_sources[@]}"; do
+        source=${kiln_sources[n]} target=${kiln_targets[n]}
+        if [[ $source$target == *[,:\"\\]* ]]; then # --bind would split such a path
+            options+=("--mount=type=bind,\"src=${source//\"/\"\"}\",\"dst=${target//\"/\"\"}\"")
+            [[ ${kiln_modes[n]} == rw ]] || options[${#options[@]} - 1]+=,ro
+        elif [[ ${kiln_modes[n]} == ro ]]; then
+            options+=("--bind=$source:$target:ro")
+        elif [[ $source != "$target" ]]; then
+            options+=("--bind=$source:$target")
+        else
+            options+=("--bind=$source")
+        fi
+    done
+    [[ ! $kiln_workdir ]] || options+=("--pwd=$PWD")
+    if [[ $kiln_image_dir ]] && kiln_fill_in "$kiln_image_dir"; then kiln_image=$kiln_filled/${kiln_image##*/}; fi
+    kiln_program=${kiln_program:-$(type -P apptainer || type -P singularity || echo apptainer)}
+    kiln_shield_helpers
+    kiln_launch "$kiln_program" --quiet exec "${options[@]}" "$kiln_image" "$@"
+}
+
+kiln_podman() {
+    local +x tag=localhost/$kiln_tag files processes ids
+    local +x options=(--rm --interactive --pull=never --log-driver=none --env-host --workdir="$PWD")
+    options+=(--network=host --ipc=host --security-opt=label=disable)
+    kiln_shield_helpers
+    # The tasks of a node share podman's store, and the first one fills it.
+    [[ $kiln_dry_run ]] || "$kiln_program" image exists "$tag" || flock "/tmp/torchkiln-$UID.podman" \
+        sh -c '"$0" image exists "$1" || "$0" load --quiet --input "$2" >&2' "$kiln_program" "$tag" "$kiln_image"
+    # crun leaves the program in the job's control group, but cannot start where both versions of them are in use.
+    if type crun &>/dev/null && ! grep -qs . /sys/fs/cgroup/unified/cgroup.controllers; then
+        options+=(--runtime=crun --cgroups=disabled)
+    elif type runc &>/dev/null; then
+        options+=(--runtime=runc)
+    fi
+    # The host's limits hold inside. podman may not ask for more processes than there are ids.
+    files=$(ulimit -Sn):$(ulimit -Hn) processes=$(ulimit -Su) ids=$(</proc/sys/kernel/pid_max)
+    processes=${processes/unlimited/1048576}
+    ((processes < ids)) || processes=$ids
+    options+=(--ulimit="nofile=${files//unlimited/-1}" --ulimit="nproc=$processes:$processes")
+    [[ ! -t 0 || ! -t 1 ]] || options+=(--tty)
+    case $kiln_no_gpu_flag$kiln_gpu/${kiln_program##*/} in
+    nvidia/*hpc) [[ ! -e /dev/nvidiactl ]] || options+=(--gpu) ;;
+    nvidia/*) [[ ! -e /dev/nvidiactl ]] || options+=(--device=nvidia.com/gpu=all) ;;
+    amd/*) [[ ! -e /dev/kfd ]] || options+=(--device=/dev/kfd --device=/dev/dri --group-add=keep-groups) ;;
+    esac
+    kiln_find_volumes : /tmp "$HOME" "$PWD"
+    unset PYTHONPATH PYTHONHOME VIRTUAL_ENV BASH_ENV "${!LC_@}"
+    kiln_launch "$kiln_program" run "${options[@]}" "${kiln_volumes[@]/#/--volume=}" "${kiln_options[@]}" "$tag" "$@"
+}
+
+# srun has started this step in the image already, with the options that kiln_step gave it.
+kiln_pyxis() {
+    unset PYTHONPATH PYTHONHOME VIRTUAL_ENV BASH_ENV
+    kiln_launch "$@"
+}
+
+# Docker is started through its SDK, which gets the volumes and the command from a dry run of this.
+kiln_docker() {
+    kiln_find_volumes :
+    kiln_launch "${kiln_volumes[@]}" -- "$@"
+}
+
+kiln_plain_environment() {
+    kiln_launch "$(realpath -- "$kiln_image")/bin/torchkiln-exec" "$@"
+}
+
+# The ways in. A wrapper's is in wrapper.sh, and a job's in job.sh.
+
+kiln_run() {
+    kiln_prepare
+    kiln_exec "$@"
+}
+
+# Runs a command, and afterwards removes the node's cache, unless that belongs to the job around it.
+kiln_shell() {
+    kiln_prepare
+    kiln_find_node_cache
+    [[ -e $kiln_cache ]] || trap 'rm -rf "$kiln_cache"' EXIT
+    (kiln_exec "$@")
+}
+
+# Starts a Jupyter kernel. $1 is its connection file, whose folder the kernel must see.
+kiln_kernel() {
+    kiln_mounts+=("$(dirname -- "$1")::rw")
+    kiln_run python -m ipykernel_launcher -f "$1"
+}
+
+# `module` comes from the login profile. It is read here because a function would make its declarations local.
+if ((${#kiln_modules[@]})) && [[ $kiln_login || ! $(type -t module) ]]; then
+    for kiln_profile in /etc/profile ~/.bash_profile ~/.bash_login ~/.profile; do
+        [[ -r $kiln_profile ]] || continue
+        # shellcheck source=/dev/null
+        . "$kiln_profile" >/dev/null </dev/null
+        [[ $kiln_profile == /etc/profile ]] || break
+    done
+fi
