@@ -1,4 +1,4 @@
-"""Python runs this as it starts in a job with --snapshot, so that the project's code comes from the snapshot.
+"""Python runs this as it starts in a job, so that the project's code comes from the snapshot.
 
 Modules keep their paths in the working folder, since programs find their data and outputs through __file__.
 """
@@ -16,7 +16,7 @@ from importlib.machinery import (
     SourcelessFileLoader,
 )
 
-_SNAPSHOT = os.path.dirname(os.path.dirname(__file__))
+_SNAPSHOT = __file__.rpartition("/python/")[0]
 _CODE = os.path.join(_SNAPSHOT, "code")
 _ROOT = os.readlink(os.path.join(_SNAPSHOT, "project"))
 _LOADERS = (
@@ -28,16 +28,17 @@ _LOADERS = (
 
 def _both(path):
     """Return a path's place in the working folder and in the snapshot, whichever of them it names."""
-    for top in (_CODE, _ROOT):
-        inside = os.path.relpath(os.path.realpath(path), os.path.realpath(top))
-        if inside.split(os.sep)[0] != os.pardir:
-            return tuple(os.path.normpath(os.path.join(each, inside)) for each in (_ROOT, _CODE))
+    for resolve in (os.path.abspath, os.path.realpath):  # a link in the project may lead out of it, or into it
+        for top in (_CODE, _ROOT):
+            inside = os.path.relpath(resolve(path), resolve(top))
+            if inside.split(os.sep)[0] != os.pardir:
+                return tuple(os.path.normpath(os.path.join(each, inside)) for each in (_ROOT, _CODE))
     return path, ""
 
 
 class _Loader(SourceFileLoader):
     def get_code(self, fullname):
-        return SourceFileLoader(fullname, _both(self.path)[1]).get_code(fullname)
+        return SourceFileLoader(fullname, _both(self.path)[1] or self.path).get_code(fullname)
 
 
 class _Finder(FileFinder):
@@ -52,8 +53,9 @@ class _Finder(FileFinder):
 
     def find_spec(self, fullname, target=None):
         spec = self.copy.find_spec(fullname, target)
-        if not spec:
-            return super().find_spec(fullname, target)
+        # A compiled module finds its libraries by its own path, so it is loaded from the working folder.
+        if not spec or isinstance(spec.loader, ExtensionFileLoader):
+            return super().find_spec(fullname, target) or spec
         if spec.submodule_search_locations:
             spec.submodule_search_locations = [_both(each)[0] for each in spec.submodule_search_locations]
         if isinstance(spec.loader, SourceFileLoader):

@@ -47,6 +47,12 @@ def test_the_overview_has_every_command_and_nothing_of_invokes(user):
     assert "sudo" not in text
 
 
+def test_help_says_what_each_value_is(user):
+    text = "".join(user(name, "--help").stdout for name in ("submit", "compare", "logs"))
+    for part in ("--warn SECONDS", "--each FILE", "--after JOB_ID", "--fail-slower PERCENT", "logs [JOB_ID] "):
+        assert part in text
+
+
 @pytest.mark.parametrize(
     ("typed", "offered"), [("bu", "build"), ("build --fl", "--flavor"), ("run --image c", "cpu"), ("diff c", "cpu")]
 )

@@ -21,15 +21,14 @@ def test_a_job_checks_its_node_and_gets_its_arguments_exactly(me):
     words = ["a b", "", "$HOME", "`x`", "'\"\\", "*", ":", "--help", "--", "two\r\n#SBATCH --hold", "é"]
     code = (
         "import json, os, sys, torch; x = torch.ones(1, requires_grad=True); x.sum().backward();"
-        "print(json.dumps([sys.argv[1:], os.environ['CUDA_VISIBLE_DEVICES'], os.environ['TRITON_CACHE_DIR']]));"
+        "print(json.dumps([sys.argv[1:], os.environ['TRITON_CACHE_DIR']]));"
         "sys.exit(42)"
     )
-    options = ("--gpus", "2", "--wait", "--sbatch=--export=NONE", "--sbatch", 'comment=a "b" #c')
+    options = ("--wait", "--sbatch=--export=NONE", "--sbatch", 'comment=a "b" #c')
     done = me(*SUBMIT, *options, "--", "python", "-c", code, *words, code=42)
     assert "[device-works]" in done.stdout
-    assert "paid for and idle" in done.stderr
-    arguments, mask, cache = json.loads(re.search(r"^\[\[.*", done.stdout, re.MULTILINE)[0])
-    assert (arguments, mask) == (words, "0,1")
+    arguments, cache = json.loads(re.search(r"^\[\[.*", done.stdout, re.MULTILINE)[0])
+    assert arguments == words
     assert cache.startswith("/tmp/torchkiln-")
     assert not Path(cache).parent.exists()
     last = me.json("jobs")["jobs"][-1]
@@ -61,7 +60,7 @@ def test_one_bad_node_of_two_gives_the_doctors_code(me):
 def test_a_chained_job_waits_and_outlives_a_cancelled_one(me):
     first = me(*UNCHECKED, "--", "sleep", "600").stdout.strip()
     second = me(
-        *UNCHECKED, "--after", first, "--partition", "gpu", "--", "true", SBATCH_PARTITION="gone"
+        *UNCHECKED, "--after-any", first, "--partition", "gpu", "--", "true", SBATCH_PARTITION="gone"
     ).stdout.strip()
     wait_until(lambda: listed(me, first)["state"] == "RUNNING" and listed(me, second)["reason"] == "Dependency")
     me("jobs", "--cancel", first)
@@ -118,7 +117,7 @@ def test_bus_bandwidth_across_two_nodes(me):
 
 
 def test_a_gpu_outside_the_job_is_refused_before_the_queue(me):
-    asked = ("bench", "--image", "cpu", "--site", "generic", "--gpus", "2", "--script-only", "--gpu-ids")
+    asked = ("bench", "--image", "cpu", "--site", "generic", "--gpus", "2", "--no-check", "--script-only", "--gpu-ids")
     assert "--gpu-ids names GPU 2, and the job holds 2" in me(*asked, "0,2", code=2).stderr
     assert "--gpu-ids=0,1" in me(*asked, "0,1").stdout
 
@@ -131,8 +130,21 @@ def test_a_model_is_downloaded_and_then_loaded_offline(me, dead_address):
     assert "does not answer" in me("download", "--model", MODEL, code=3, HF_ENDPOINT=dead_address).stderr
 
 
+def test_a_model_that_is_downloaded_by_its_commit_loads_offline_by_its_name(me, tmp_path):
+    asked = ("download", "--model", MODEL, "--include", "config.json")
+    commit = Path(me.json(*asked, HF_HUB_CACHE=str(tmp_path / "newest"))["models"][0]["path"]).name
+    mine = {"HF_HUB_CACHE": str(tmp_path / "pinned")}
+    me(*asked, "--revision", commit, **mine)
+    code = (
+        f"import huggingface_hub as h; print(h.constants.HF_HUB_OFFLINE, h.hf_hub_download({MODEL!r}, 'config.json'))"
+    )
+    assert re.search(
+        f"True {tmp_path}/pinned/.*{commit}", me(*UNCHECKED, "--wait", "--", "python", "-c", code, **mine).stdout
+    )
+
+
 def test_a_shell_on_a_node(me):
-    asked = ("shell", "--image", "cpu", "--gpus", "1")
+    asked = ("shell", "--image", "cpu", "--no-check", "--gpus", "1")
     done = me(*asked, stdin='echo "$SLURMD_NODENAME $CUDA_VISIBLE_DEVICES $(command -v python)"; exit 7', code=7)
     assert re.fullmatch(r"n\d \d /opt/env/bin/python\n", done.stdout)
 

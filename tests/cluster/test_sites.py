@@ -140,7 +140,7 @@ def test_a_passed_through_option_joins_ours(project):
             project, "generic", gpus=2, after=("5",), extra=(("--gres", "nvme:9"), ("--dependency", "singleton"))
         ).options
     )
-    assert (options["--gres"], options["--dependency"]) == ("gpu:2,nvme:9", "afterany:5,singleton")
+    assert (options["--gres"], options["--dependency"]) == ("gpu:2,nvme:9", "afterok:5,singleton")
     assert options["--cpus-per-task"] == "2"
 
 

@@ -9,7 +9,6 @@ from torchkiln.cluster.command_list import read_commands
 from torchkiln.cluster.models import incomplete_models, unfinished_mark
 from torchkiln.project.sites import find_site
 from torchkiln.system.errors import InputError
-from torchkiln.system.reporter import Reporter
 
 
 @pytest.mark.parametrize(
@@ -22,7 +21,7 @@ from torchkiln.system.reporter import Reporter
 def test_a_line_that_is_not_a_whole_command_is_refused(tmp_path, line):
     (tmp_path / "sweep").write_text(f"python ok.py\n{line}\npython b.py\n")
     with pytest.raises(InputError, match=r"\(sweep:2\)"):
-        read_commands(tmp_path / "sweep", "sweep", Reporter())
+        read_commands(tmp_path / "sweep", "sweep")
 
 
 def test_whole_commands_are_taken(tmp_path):
@@ -35,22 +34,21 @@ def test_whole_commands_are_taken(tmp_path):
     ]
     lines += ["python a.py 2>&1", "echo $'a\\'b'", "(cd sub; x) & wait"]
     (tmp_path / "sweep").write_text("\n".join(lines))
-    assert read_commands(tmp_path / "sweep", "sweep", Reporter()) == lines
+    assert read_commands(tmp_path / "sweep", "sweep") == lines
 
 
-def script_for_sweep(user, text, **env):
+def script_for_sweep(user, text, **options):
     user.write("image/.singularity.d/runscript", "")
     user.write("sweep", text)
-    return user("submit", "--image", "image", "--script-only", "--each", "sweep", **env)
+    return user("submit", "--image", "image", "--script-only", "--each", "sweep", **options)
 
 
 @pytest.mark.parametrize(
     ("odd", "name"), [("\xa0", "no-break space"), ("\u200b", "zero width space"), ("\x1b[0m", "U+001B")]
 )
-def test_an_invisible_character_in_a_command_is_named_and_kept(user, odd, name):
-    done = script_for_sweep(user, f"# from{odd}a page\npython\ta.py é\npython{odd}b.py\n")
-    assert f"({name}) as part of a word, first at sweep:3" in done.stderr
-    assert read_commands(user.folder / "sweep", "sweep", Reporter())[-1] == f"python{odd}b.py"
+def test_an_invisible_character_in_a_command_is_refused_unless_it_is_quoted(user, odd, name):
+    done = script_for_sweep(user, f"# from{odd}a page\npython\ta.py 'é{odd}' # {odd}\npython{odd}b.py\n", code=2)
+    assert f"({name}) as part of a word (sweep:3)" in done.stderr
 
 
 def test_a_sweep_is_read_alike_in_an_ascii_locale(user):
@@ -91,10 +89,10 @@ def test_a_site_is_known_by_slurms_name_for_it(user, project):
 
 def test_a_model_whose_download_was_cut_is_named(user):
     models = user.folder / "models"
-    user.write(unfinished_mark(models, "lab/cut"), "")
+    user.write(unfinished_mark(models / "hub", "lab/cut"), "")
     for name in ("other/blobs/ab.incomplete", "whole/blobs/ab.1.incomplete", "whole/blobs/ab"):
         user.write(f"models/hub/models--lab--{name}", "")
-    assert incomplete_models(models) == ["lab/cut", "lab/other"]
+    assert incomplete_models(models / "hub") == ["lab/cut", "lab/other"]
     user.write("image/.singularity.d/runscript", "")
     said = user("submit", "--image", "image", "--script-only", "--", "true", TORCHKILN_MODELS_DIR=str(models)).stderr
     assert "the model lab/cut is incomplete" in said

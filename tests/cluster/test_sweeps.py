@@ -46,7 +46,7 @@ def test_a_snapshot_runs_the_code_as_it_was(me):
     try:
         me.write("helper.py", "AGE = 'old'")
         me.write("data.bin", "1")
-        number = submitted(me, "--snapshot", "--sbatch=--hold", "--", "sh", "go.sh")
+        number = submitted(me, "--sbatch=--hold", "--", "sh", "go.sh")
     finally:
         shutil.rmtree(me.folder / ".git")
     for name in ("train.py", "helper.py", "config.yaml", "go.sh", "data.bin"):

@@ -111,12 +111,14 @@ def test_the_wrappers_of_a_plain_environment_keep_the_hosts_path(mine, tmp_path)
     mine("wrap", "--image", "cpu:env", "--output", tmp_path / "plain")
     code = "import os, sys, finetune; print(sys.executable, *os.environ['PATH'].split(':')[-2:])"
     done = mine.shell(tmp_path / "plain/bin/python", "-c", code, PATH=f"/usr/bin:{tmp_path}/plain/bin:/bin")
+    refused = mine("run", "--image", "cpu:env", "--bind", f"{tmp_path}:/far", "--", "true", code=2).stderr
     (mine.folder / "out/cpu.env").unlink()
+    assert "a plain environment has no mounts" in refused
     assert done.stdout == f"{tmp_path}/plain/bin/python /usr/bin /bin\n"
 
 
 def test_a_signal_reaches_the_wrapped_program(wrappers):
-    code = "import signal, sys, time; signal.signal(15, lambda *_: sys.exit(9)); print(flush=True); time.sleep(60)"
+    code = "import signal as s, time; s.signal(15, lambda *_: exit(9)); print(flush=True)\nwhile 1: time.sleep(0.1)"
     with subprocess.Popen([wrappers / "python", "-c", code], stdout=subprocess.PIPE) as child:
         child.stdout.readline()
         child.send_signal(signal.SIGTERM)
@@ -148,6 +150,8 @@ def test_an_included_project_works_from_any_folder(mine, tmp_path):
         return mine.json("build", "--flavor", "cpu", "--no-check", "--include-project")["builds"][0]["project"]
 
     mine.write(".env", "TOKEN=secret")
+    mine.write(".git/info/exclude", "local_settings.py\n")
+    mine.write("src/finetune/local_settings.py", "TOKEN = 'secret'")
     assert [*map(record().get, ("included", "commit", "clean"))] == [True, mine.commit, True]
     mine.write("src/finetune/draft.py", "")
     assert record()["clean"] is False
@@ -156,4 +160,7 @@ def test_an_included_project_works_from_any_folder(mine, tmp_path):
     shutil.copy(mine.folder / "out/cpu.sif", tmp_path / "given.sif")
     listing = "import os, finetune.draft as d; print(d.__file__, *sorted(os.listdir('/opt/env/project')))"
     assert other.python("given.sif", listing) == "/opt/env/project/src/finetune/draft.py configs pyproject.toml src"
+    assert (
+        "local_settings.py" not in other("run", "--image=given.sif", "--", "ls", "/opt/env/project/src/finetune").stdout
+    )
     assert other.json("verify", "given.sif").items() >= {"same": True, "method": "bytes"}.items()

@@ -70,11 +70,13 @@ def test_another_command_is_served_but_not_other_options(me):
         cached(me, *words, code=99)
 
 
-def test_a_warning_is_repeated(me):
+def test_what_was_said_is_repeated_and_a_warning_is_never_skipped(me):
+    said = me(*RUN, NERSC_HOST="perlmutter").stderr
+    assert "site: perlmutter" in said
+    assert cached(me, NERSC_HOST="perlmutter").stderr == said
     me.write("requirements.txt", "torch==2.4.1\n")
-    said = me(*RUN).stderr
-    assert "is out of date" in said
-    assert cached(me).stderr == said
+    assert "is out of date" in me(*RUN).stderr
+    cached(me, code=99)
 
 
 def test_an_entry_is_private(me):

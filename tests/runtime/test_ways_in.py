@@ -23,8 +23,13 @@ DIFFERENCES = {
     "wrapper": (set(), [r"/wrappers$"]),
     "kernel": (ON_A_NODE, [r"/torchkiln-\d+-7$", r"/connection$"]),
     "shell": (ON_A_NODE, [r"/torchkiln-\d+-7$"]),
-    "job": (ON_A_NODE | {"TORCHKILN_TASK", "SPT_NOENV"}, [r"/torchkiln-\d+-7$"]),
+    "job": (
+        ON_A_NODE | {"TORCHKILN_TASK", "SPT_NOENV", "PYTHONUSERBASE", "PYTHONNOUSERSITE"},
+        [r"/torchkiln-\d+-7$", r"/ipykernel_launcher.py$"],
+    ),
 }
+# The shells on the way set these, and Apptainer names its mounts and the image's file.
+INCIDENTAL = re.compile(r"_|SHLVL|OLDPWD|PYTEST_.*|(APPTAINER|SINGULARITY)_(BIND|CONTAINER|NAME)")
 LOOK = """import json, os
 mounts = [line.split()[4] for line in open("/proc/self/mountinfo")]
 print(json.dumps({"env": dict(os.environ), "mounts": mounts}))
@@ -40,7 +45,7 @@ def me(tiny, far_away):
     (user.folder / "link").symlink_to(far_away / "linked")
     user.write(far_away / "models/.torchkiln", "")
     site = f'[sites.mine]\nbinds = ["{far_away}/site:/site:ro"]\nenv = {{ OF_THE_SITE = "a $(b)" }}\n'
-    user.write("torchkiln.toml", f'site = "mine"\nbinds = ["../data"]\nmodels_dir = "../models"\n{site}')
+    user.write("torchkiln.toml", f'site = "mine"\nbinds = ["../data"]\nmodels_dir = "{far_away}/models"\n{site}')
     user.write("ipykernel_launcher.py", LOOK)
     # These stand for a Slurm that has started the job on this machine.
     user.write(far_away / "bin/srun", '#!/bin/bash\necho "$@" >>srun-arguments\nexec "${@: -3}"\n').chmod(0o755)
@@ -81,10 +86,8 @@ def test_what_run_gives(under_run, far_away):
 @pytest.mark.parametrize("way", DIFFERENCES)
 def test_another_way_differs_only_as_listed(me, under_run, way):
     seen, (variables, mounts) = seen_through(me, way), DIFFERENCES[way]
-    different = {name for name, _ in seen["env"].items() ^ under_run["env"].items()}
-    # The shells on the way set the first three, Apptainer lists its mounts, and a job's PATH ends with `scontrol`.
-    incidental = {"_", "SHLVL", "OLDPWD", "APPTAINER_BIND", "SINGULARITY_BIND", "PYTEST_CURRENT_TEST"}
-    assert different - incidental == variables | ({"PATH"} if way == "job" else set())
+    different = {name for name, _ in seen["env"].items() ^ under_run["env"].items() if not INCIDENTAL.fullmatch(name)}
+    assert different == variables | ({"PATH"} if way == "job" else set())  # a job's PATH ends with its `scontrol`
     own = set(seen["mounts"]) ^ set(under_run["mounts"])
     assert len(own) == len(mounts)
     assert all(re.search("|".join(mounts), mount) for mount in own)

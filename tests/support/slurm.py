@@ -117,3 +117,31 @@ def as_if_forgotten(user, number):
         user.write(f".forgetful/{name}", "#!/bin/sh\n").chmod(0o755)
     jobs = user.json("jobs", PATH=f"{user.folder}/.forgetful:{os.environ['PATH']}")["jobs"]
     return next(each for each in jobs if each["id"] == number)
+
+
+_PRETEND = {
+    "sbatch": "echo $(($(cat last) + 1)) >next; mv next last; cat last",
+    "squeue": "cat queue",
+    "sacct": "cat accounted",
+    "scontrol": '[ "$2" != config ] || cat config',
+    "scancel": "",
+    "sinfo": "",
+}
+
+
+def with_pretend_slurm(user):
+    """Give a user Slurm's commands as scripts, for tests that need no root. They answer from the files in ../slurm."""
+    folder = user.folder.parent / "slurm"
+    for name, text in {
+        "last": "0",
+        "queue": "",
+        "accounted": "",
+        "asked": "",
+        "config": "ClusterName = pretend",
+    }.items():
+        user.write(folder / name, text)
+    for name, body in _PRETEND.items():
+        user.write(folder / name, f'#!/bin/sh\ncd "{folder}"\necho "{name} $*" >>asked\n{body}\n').chmod(0o755)
+    user.write(folder / "srun", '#!/bin/bash\nexec "${@: -3}"\n').chmod(0o755)
+    user.env["PATH"] = f"{folder}:{os.environ['PATH']}"
+    return user

@@ -53,12 +53,12 @@ class Variant:
 
     @property
     def nvcc_targets(self) -> range:
-        """Its nvcc compiles for the architectures with these numbers."""
+        """Return the numbers of the architectures that this variant's nvcc compiles for."""
         return range(self._nvcc["oldest_sm"], self._nvcc["newest_sm"] + 1)
 
     @property
     def usual_gcc(self) -> int:
-        """Its CUDA code is compiled with this major version of GCC, which its nvcc accepts."""
+        """Return the major version of GCC that compiles this variant's CUDA code, which its nvcc accepts."""
         return min(USUAL_GCC, self._nvcc["gcc"])
 
     @property
@@ -93,12 +93,12 @@ class Flavor:
 
     @property
     def is_absent(self) -> bool:
-        """An absent flavor has builds, but none for its platform."""
+        """Return whether the flavor has builds, but none for its platform."""
         return self.listed and not self.series
 
     @property
     def listed(self) -> bool:
-        """An unlisted flavor is valid only if PyTorch's index turns out to have it."""
+        """Return whether flavors.toml has the flavor. Any other is valid only if PyTorch's index has it."""
         return self.name in FLAVORS
 
     @property

@@ -19,7 +19,7 @@ _TAKE_IMAGES = ("inspect", "verify", "diff", "compare", "push")
 
 
 def values_after(words: Sequence[str]) -> list[str] | None:
-    """`words` are those after the program's name. The last may be half typed, and the shell then narrows the choice."""
+    """Return the values that may follow these arguments. The last may be half typed; the shell narrows the choice."""
     if not words or words[-1] == "--" or "--" in words[:-1]:
         return [] if words else None
     flag = words[-1] if words[-1].startswith("-") else "".join(words[-2:-1])

@@ -11,7 +11,33 @@ from torchkiln.cli import GROUPS
 from torchkiln.cli.command import Command
 
 _WIDEST = 110
-_PLACEHOLDERS = {"env": "NAME=VALUE", "build-arg": "NAME=VALUE", "step": "MODULE:FUNCTION", "as-of": "DATE"}
+# This says what each flag's value is. Any other flag takes what its name says, as --site takes a SITE.
+_PLACEHOLDERS = {
+    "N": "gpus cpus nodes threads processes ranks requeue start max",
+    "SECONDS": "warn timeout",
+    "PERCENT": "fail-slower margin",
+    "SIZE": "mem memory",
+    "FILE": "spec each",
+    "PATH": "output python",
+    "FOLDER": "context",
+    "NAME": "job-name extra group upgrade-package",
+    "NAME=VALUE": "env build-arg",
+    "JOB_ID": "after after-any cancel",
+    "MODULE:FUNCTION": "step",
+    "SOURCE[:TARGET[:ro]]": "bind",
+    "DATE": "as-of",
+    "INDICES": "array",
+    "OPTION": "sbatch",
+    "PLUGIN": "mpi",
+    "PATTERN": "include",
+    "FEATURES": "constraint",
+    "METHOD": "compress",
+    "STAGE": "target",
+    "IMAGE": "base",
+    "IDS": "gpu-ids",
+    "TYPE": "gpu-type",
+    "ARCH": "gpu-arch",
+}
 
 
 def overview(program: str) -> str:
@@ -35,9 +61,10 @@ def command_help(program: str, command: Command, arguments: Iterable[Argument]) 
     for argument in arguments:
         name = str(argument.name).replace("_", "-")
         if argument.name in (*command.positional, command.listed):
-            bare.append((name.upper() + "..." * (argument.name == command.listed), argument.help or ""))
+            listed = "[JOB_ID]" if command.name == "logs" else f"{name.upper()}..."
+            bare.append((listed if argument.name == command.listed else name.upper(), argument.help or ""))
         else:
-            value = f" {_PLACEHOLDERS.get(name, name.rpartition('-')[2].upper())}" if argument.takes_value else ""
+            value = f" {_placeholder(name)}" if argument.takes_value else ""
             rows.append((f"--{name}{value}", argument.help or ""))
     usage = [program, command.name, *(name for name, _ in bare), "[options]"]
     usage += ["[-- COMMAND...]"] if any(" -- " in example for example in examples) else []
@@ -48,6 +75,10 @@ def command_help(program: str, command: Command, arguments: Iterable[Argument]) 
     if bare or rows:
         lines += ["", "Options:", *_columns([*bare, *rows], max(len(name) for name, _ in [*bare, *rows]))]
     return "\n".join(lines)
+
+
+def _placeholder(flag: str) -> str:
+    return next((word for word, flags in _PLACEHOLDERS.items() if flag in flags.split()), flag.upper())
 
 
 def _summary(command: Command) -> str:

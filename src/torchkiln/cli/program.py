@@ -63,7 +63,7 @@ class KilnProgram(Program):
             super().print_task_help(name)
 
     def _with_lists_as_flags(self, words: Sequence[str]) -> Iterator[str]:
-        """Invoke would take the second package of `add A B` for another command."""
+        """Put its flag before each bare word of a list. Invoke would take the B of `add A B` for another command."""
         task = self.collection.tasks.get(words[0]) if words else None
         if not (isinstance(task, Command) and task.listed):
             yield from words
@@ -107,7 +107,7 @@ class KilnProgram(Program):
 
 
 def _option_as_argument(context: ParserContext | None) -> str:
-    """Invoke takes an option that it does not know for a positional argument."""
+    """Return an unknown option that Invoke has taken for a positional argument, or nothing."""
     values = [str(argument.value) for argument in context.positional_args] if context else []
     return next((value for value in values if value.startswith("--")), "")
 

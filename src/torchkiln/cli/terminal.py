@@ -44,7 +44,7 @@ def program_name() -> str:
 
 
 def _console(*, stderr: bool = False) -> "Console":
-    """Users' text is never taken for markup, and a log gets whole lines."""
+    """Return a console that never takes users' text for markup, and gives a log whole lines."""
     from rich.console import Console
 
     console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -114,7 +114,7 @@ class Terminal(Reporter):
 
     @contextmanager
     def _display(self) -> Iterator["Progress"]:
-        """One display serves all stages, be they nested or on other threads."""
+        """Yield the one progress display, which serves all stages, be they nested or on other threads."""
         from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
         with self._guard:

@@ -41,6 +41,8 @@ class ResourceRequest:
     account: str = ""
     partition: str = ""
     after: tuple[str, ...] = ()
+    """These jobs must have succeeded. Those of `after_any` need only have ended."""
+    after_any: tuple[str, ...] = ()
     extra: tuple[tuple[str, str], ...] = ()
     """These are other options of sbatch, with their values."""
     qos: str = ""
@@ -80,15 +82,16 @@ class Allocation:
 
     @property
     def cpus(self) -> int:
-        """This counts the cores on each node. 0 leaves it to Slurm, which gives one however many GPUs need feeding."""
+        """Return the cores on each node. 0 leaves it to Slurm, which gives one however many GPUs need feeding."""
         fewest = self.gpus if self.gpus > 1 and not self.limits.whole_nodes else 0
         return self.resources.cpus or (self.limits.cores_per_gpu or self.site.cores_per_gpu) * self.gpus or fewest
 
     @property
     def options(self) -> list[tuple[str, str]]:
-        """These are the options for sbatch or salloc."""
+        """Return the options for sbatch or srun."""
         resources, tasks = self.resources, self.resources.tasks_per_node
         cores = str(self._cores_per_task(tasks) or "")
+        waits = {"afterok": resources.after, "afterany": resources.after_any}
         # What the user typed is passed on even if the site is said to reject it, since --no-check leads here.
         ours = {"--ntasks": str(self.task_count), "--cpus-per-task": cores}
         options = {
@@ -103,7 +106,8 @@ class Allocation:
             **self._gpu_request,
             "--mem": resources.mem,
             "--time": format_duration(resources.seconds) if resources.seconds else "",
-            "--dependency": ":".join(("afterany", *resources.after)) if resources.after else "",
+            "--dependency": ",".join(":".join((kind, *ids)) for kind, ids in waits.items() if ids),
+            "--kill-on-invalid-dep": "yes" if resources.after else "",  # it would otherwise wait for ever
             "--array": resources.array,
             # B: signals the batch shell alone. Slurm's own way would also reach launchers and data loaders.
             "--signal": f"B:USR1@{resources.warn}" if resources.warn else "",
@@ -209,6 +213,13 @@ def problems(allocation: Allocation) -> Iterator[Problem]:
     if site.account_form and resources.account and not fnmatchcase(resources.account, site.account_form):
         message = f"an account at {site.title} looks like {site.account_form}, not {resources.account}"
         yield Problem(message, f"use --account {site.account_form.replace('*', resources.account)}")
+    if {"--ntasks", "-n"} & set(dict(resources.extra)):
+        yield Problem(
+            "--ntasks would not start more tasks of the command", "use --task-per-gpu or --sbatch=--ntasks-per-node=N"
+        )
+    if resources.warn >= (resources.seconds or resources.warn + 1):
+        message = f"SIGUSR1 is due {resources.warn} s before the time limit, and so as soon as the job starts"
+        yield Problem(message, "give a shorter --warn or a longer --time")
 
 
 def _over_limits(allocation: Allocation) -> Iterator[tuple[str, str]]:
@@ -231,10 +242,6 @@ def cautions(allocation: Allocation) -> Iterator[str]:
         yield f"{site.title} needs --account" + f", in the form {site.account_form}" * (site.account_form != "*")
     if site.partitions and resources.partition not in (*site.partitions, ""):
         yield f"no partition {resources.partition} is known at {site.title}, so its limits are not checked"
-    if {"--ntasks", "-n"} & set(dict(resources.extra)):
-        yield "--ntasks does not start more tasks of the command; --task-per-gpu or --ntasks-per-node does"
-    if resources.warn >= (resources.seconds or resources.warn + 1):
-        yield f"the warning is due {resources.warn} s before the limit, and so at the start; shorten it with --warn"
     if limits.whole_nodes and (idle := limits.gpus_per_node - allocation.gpus) > 0:
         yield (
             f"{idle} of each node's {limits.gpus_per_node} GPUs are paid for and idle; "

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from torchkiln.system import process
 from torchkiln.system.errors import InputError
-from torchkiln.system.reporter import Reporter
 from torchkiln.system.text import Origin, read_text
 
 _MOST_COMMANDS = 10_000
@@ -19,7 +18,7 @@ _PLAIN = re.compile(r"(python[\d.]*|torchrun|[\w.-]*/[\w./-]+) [\w =.,/:+@%-]*")
 _ASSIGNMENT = re.compile(r"\w+=.*", re.DOTALL)
 
 
-def read_commands(path: Path, label: str, reporter: Reporter) -> list[str]:
+def read_commands(path: Path, label: str) -> list[str]:
     numbered = enumerate(map(str.strip, read_text(path, label, verbatim=True).split("\n")), 1)
     commands = {number: line for number, line in numbered if line and not line.startswith("#")}
     if not 0 < len(commands) <= _MOST_COMMANDS:
@@ -32,20 +31,22 @@ def read_commands(path: Path, label: str, reporter: Reporter) -> list[str]:
                 "write each command whole on one line, as in: cd sub && python train.py; or put the steps in a script"
             )
             raise InputError(f"this line {problem} ({Origin(label, number)})", hint)
-    _warn_of_invisible_characters(commands, label, reporter)
+    _refuse_invisible_characters(commands, label)
     return list(commands.values())
 
 
-def _warn_of_invisible_characters(commands: dict[int, str], label: str, reporter: Reporter) -> None:
-    """They come with pasted text. They are not taken out, since a file's name or a prompt may really have one."""
+def _refuse_invisible_characters(commands: dict[int, str], label: str) -> None:
+    """Refuse those that come with pasted text. Inside quotes they stay, since a prompt may really have one."""
     for number, line in commands.items():
-        if odd := next((character for character in line if character != "\t" and not character.isprintable()), ""):
+        bare = re.sub(r"""\\.|'[^']*'|"(\\.|[^"\\])*"|(^|[ \t])#.*""", "", line)
+        if odd := next((character for character in bare if character != "\t" and not character.isprintable()), ""):
             name = unicodedata.name(odd, "").lower() or f"U+{ord(odd):04X}"
-            reporter.warn(
-                f"the shell takes an invisible character ({name}) as part of a word, first at {Origin(label, number)}; "
-                "if it is not meant, retype the lines that were pasted"
+            message = (
+                f"the shell would take an invisible character ({name}) as part of a word ({Origin(label, number)})"
             )
-            return
+            raise InputError(
+                message, "retype the lines that were pasted; if the character is meant, put its word in quotes"
+            )
 
 
 def _problem(line: str) -> str:

@@ -37,7 +37,7 @@ class Placement:
 
     @property
     def gpus(self) -> dict[str, str]:
-        """These are the GPUs of a known architecture. A type that the profile lacks is judged by its name."""
+        """Return the GPUs of a known architecture. A type that the profile lacks is judged by its name."""
         known = self.site.gpus_in(self.partition) or {}
         if self.gpu_type:
             known = {self.gpu_type: known.get(self.gpu_type) or architecture_of(self.gpu_type)}
@@ -125,7 +125,7 @@ def image_problems(place: Placement, image: Image, *, on_gpus: bool = True) -> I
 
 
 def extension_problems(place: Placement, manifest: Manifest) -> Iterator[Problem]:
-    """Only what was compiled here is judged, since a prebuilt wheel may hold kernels that it can do without."""
+    """Yield the packages compiled here that lack code for the GPUs. A prebuilt wheel may do without its kernels."""
     gpus = {name: gpu for name, gpu in place.gpus.items() if vendor_of(gpu) == Variant(manifest.variant).vendor}
     for package in manifest.compiled_here:
         code = manifest.gpu_code.get(package)
@@ -144,7 +144,7 @@ def refuse(problems: list[Problem]) -> None:
     if problems:
         fixes = "; ".join(dict.fromkeys(problem.fix for problem in problems))
         message = "\n".join(dict.fromkeys(problem.message for problem in problems))
-        raise InputError(message, f"{fixes}. If the site's profile is wrong, --no-check skips this")
+        raise InputError(message, f"{fixes}. To go on all the same, give --no-check")
 
 
 def _remedy(place: Placement, variant: Variant, torch: Version) -> str:

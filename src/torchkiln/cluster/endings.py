@@ -51,7 +51,7 @@ def ending(log: Path, slurms_word: Status | None = None) -> Status:
 
 
 def _from_the_log(log: Path, recorded: Status | None) -> Status:
-    """The scripts of the first release recorded nothing, and one that is killed outright has no time to."""
+    """Read the ending from the log, for a script that was killed outright or that the first release wrote."""
     tail = _last_run(log)
     if stopped := re.search(r"\*\*\* JOB \d+ ON .* CANCELLED AT .*", tail):
         causes = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL", "REQUEUE": ""}

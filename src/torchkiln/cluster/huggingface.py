@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors
 
-from torchkiln.cluster.models import MODELS_MARKER, unfinished_mark
+from torchkiln.cluster.models import MODELS_MARKER, hub_cache, unfinished_mark
 from torchkiln.net.urls import redact
 from torchkiln.project.model import Project
 from torchkiln.system.errors import InputError, Unavailable
@@ -21,7 +21,7 @@ _NOT_FOR_TORCH = ("*.h5", "*.msgpack", "*.ot", "*.tflite", "*.onnx*", "*.gguf", 
 
 def download_model(project: Project, name: str, revision: str, include: Sequence[str]) -> Path:
     """Return the folder of the model's files."""
-    home = project.settings.models_dir
+    home, hub = project.settings.models_dir, hub_cache(project)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         with waiting_for("the Hugging Face hub"):
@@ -29,9 +29,9 @@ def download_model(project: Project, name: str, revision: str, include: Sequence
         wanted = wanted_files([file.rfilename for file in files], include)
         if not wanted:
             raise InputError(f"{name} has no file that matches {', '.join(include) or 'torch'}", "change --include")
-        write_atomic(unfinished_mark(home, name), "")
+        write_atomic(unfinished_mark(hub, name), "")
         folder = huggingface_hub.snapshot_download(
-            name, revision=revision or None, cache_dir=home / "hub", allow_patterns=wanted
+            name, revision=revision or None, cache_dir=hub, allow_patterns=wanted
         )
     except errors.HFValidationError as error:
         raise InputError(f"{name!r} cannot be a model's name", "write it as OWNER/MODEL") from error
@@ -44,8 +44,13 @@ def download_model(project: Project, name: str, revision: str, include: Sequence
         if isinstance(error, InputError) or (isinstance(error, OSError) and error.errno):
             raise
         raise _no_hub(error) from error
-    unfinished_mark(home, name).unlink(missing_ok=True)
-    write_atomic(home / MODELS_MARKER, "torchkiln's jobs use this cache, with no network.\n")
+    unfinished_mark(hub, name).unlink(missing_ok=True)
+    if revision:  # a program that names no revision asks for main, and offline only this file says what that is
+        write_atomic(Path(folder).parents[1] / "refs/main", Path(folder).name)
+        project.reporter.note(f"offline, {name} now loads as commit {Path(folder).name[:12]}")
+    write_atomic(
+        (home if hub == home / "hub" else hub) / MODELS_MARKER, "torchkiln's jobs use this cache, with no network.\n"
+    )
     return Path(folder)
 
 

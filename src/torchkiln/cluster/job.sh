@@ -8,6 +8,7 @@
 #   kiln_warn, kiln_requeues            The seconds of --warn, and the most requeues. Each is unset if not asked for.
 #   kiln_images, kiln_tags              All of the job's images, if it has more than one.
 #   kiln_doctor                         The device that the doctor checks in each image before the work starts.
+#   kiln_snapshot                       The folder with the code as it was at submission.
 #   kiln_master_suffix                  What the site adds to a node's name for its fast network.
 #
 # The batch shell talks to its tasks through files in $kiln_state, where `torchkiln jobs` also reads the ending.
@@ -28,7 +29,7 @@ kiln_job() {
     rm -f "$kiln_state"/{started,warned,code,requeue} "$kiln_state"/handled-*
     : >"$kiln_state/signals"
     echo RUNNING >"$kiln_state/ending"
-    echo "job $kiln_id starts run $((kiln_restarts + 1)) with $kiln_origin" >&2
+    echo "job $kiln_id starts run $((kiln_restarts + 1)) with $kiln_origin$(kiln_code_as_found)" >&2
     for signal in HUP INT TERM USR1 USR2; do
         # shellcheck disable=SC2064
         trap "kiln_pass_on $signal" "$signal"
@@ -40,11 +41,20 @@ kiln_job() {
     [[ ! $kiln_requeues ]] || ((kiln_restarts < kiln_requeues)) || scontrol update JobId="$kiln_id" Requeue=0
 
     kiln_prepare
+    [[ ! $kiln_snapshot || -d $kiln_snapshot ]] || kiln_fail 2 "the snapshot $kiln_snapshot is gone" "submit the job again"
     [[ ${kiln_images[*]} ]] || kiln_images=("$kiln_image") kiln_tags=("$kiln_tag")
     [[ ! ${kiln_doctor[*]} ]] || kiln_step kiln_check_node --kill-on-bad-exit=0
     [[ ! $kiln_ranks ]] || kiln_find_master
-    [[ ! $kiln_snapshot ]] || kiln_mount_snapshot
+    [[ ! $kiln_snapshot || $kiln_runtime != kiln_pyxis ]] || kiln_mount_snapshot
     "$kiln_work" "$@"
+}
+
+# Prints the commit that a job with no snapshot finds at the start of this run.
+kiln_code_as_found() {
+    local +x commit
+    [[ ! $kiln_snapshot ]] && commit=$(git -C "${kiln_workdir:-.}" rev-parse --short=12 HEAD 2>/dev/null) || return 0
+    printf ', and finds the code at commit %s' "$commit"
+    git -C "${kiln_workdir:-.}" --no-optional-locks diff --quiet HEAD || printf ' with changes'
 }
 
 # Runs the code in $1 once on each node, where it has this library. Further arguments are options for srun.

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from torchkiln.cluster import slurm
-from torchkiln.cluster.jobs import Job, overall, task_statuses
+from torchkiln.cluster.jobs import Job
 from torchkiln.cluster.slurm import Status, Tasks
+from torchkiln.cluster.status import overall, statuses
 from torchkiln.project.model import Project
 from torchkiln.system.errors import ToolFailed
 from torchkiln.system.files import read_chunks
@@ -47,7 +47,7 @@ def follow(job: Job, reader: LogReader) -> Tasks:
         before = now
         if time.monotonic() >= next_question:
             try:
-                found, failures = task_statuses(project, job, slurm.queued(job.cluster)), 0
+                found, failures = statuses(project, [job])[0], 0
                 now = {task: found[task] for task in reader.logs}
             except ToolFailed:  # a busy controller does not end the job
                 if (failures := failures + 1) > _MOST_FAILED_QUERIES:

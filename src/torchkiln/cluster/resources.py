@@ -1,6 +1,7 @@
 """Reading the options that say what a job needs."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torchkiln.cluster.allocation import OUR_FLAGS, ResourceRequest
@@ -42,7 +43,8 @@ def parse_resources(request: AllocationRequest, nodes: str = "") -> ResourceRequ
 
 def parse_job_resources(request: JobRequest) -> ResourceRequest:
     resources = parse_resources(request.allocation, request.nodes)
-    ids = [each for text in request.after for each in re.split("[,:]", text)]
+    if request.snapshot and request.no_snapshot:
+        raise UsageError("--snapshot does not go with --no-snapshot", "give one of them")
     requeue = checked("--requeue", request.requeue, "[0-9]{0,4}", "give the most times that the job may be requeued")
     warn = _warning(request.warn) if request.warn else _USUAL_WARNING if requeue else 0
     passed = dict(resources.extra)
@@ -53,12 +55,18 @@ def parse_job_resources(request: JobRequest) -> ResourceRequest:
         parse_indices(checked("--array", request.array))
     return replace(
         resources,
-        after=tuple(checked("--after", each, r"[0-9]+(_[0-9]+)?", "give a job's id") for each in ids),
+        after=_job_ids("--after", request.after),
+        after_any=_job_ids("--after-any", request.after_any),
         tasks_per_node=0 if request.task_per_gpu else resources.tasks_per_node,
         array=request.array,
         warn=warn,
         requeue=int(requeue) if requeue else None,
     )
+
+
+def _job_ids(flag: str, texts: Sequence[str]) -> tuple[str, ...]:
+    ids = (each for text in texts for each in re.split("[,:]", text))
+    return tuple(checked(flag, each, r"[0-9]+(_[0-9]+)?", "give a job's id") for each in ids)
 
 
 def _warning(text: str) -> int:

@@ -3,14 +3,16 @@
 import os
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from torchkiln.cluster.arrays import parse_indices
 from torchkiln.runtime.mounts import path_variables
 from torchkiln.system import process
 from torchkiln.system.errors import ToolFailed, Unavailable
+from torchkiln.system.files import fingerprint
 from torchkiln.system.waiting import waiting_for
 
 _OVER = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT UNKNOWN"
@@ -51,7 +53,7 @@ class Status:
 
     @property
     def exit_code(self) -> int:
-        """Slurm gives 0 for a job that timed out or was cancelled."""
+        """Return the code for `submit --wait`. Slurm's own is 0 for a job that timed out or was cancelled."""
         if self.state in ("TIMEOUT", "DEADLINE"):
             return TIMED_OUT
         return self.code or {"COMPLETED": 0, "CANCELLED": 143}.get(self.state, ToolFailed.exit_code)
@@ -106,9 +108,10 @@ def cancel(job: str, cluster: str) -> None:
     _ask("scancel", job, cluster=cluster).require(f"cancelling job {job}")
 
 
-def queued(cluster: str) -> dict[str, Tasks]:
-    """Return the user's jobs that the controller still knows, in one request."""
-    options = ("--noheader", "--all", "--array", f"--user={os.getuid()}", "--states=all", "--format=%i|%T|%r")
+def queued(cluster: str, users: Collection[int]) -> dict[str, Tasks]:
+    """Return these users' jobs that the controller still knows, in one request."""
+    owners = ",".join(map(str, sorted(users)))
+    options = ("--noheader", "--all", "--array", f"--user={owners}", "--states=all", "--format=%i|%T|%r")
     listed = _ask("squeue", *options, cluster=cluster).require("asking Slurm for jobs").stdout
     jobs: dict[str, Tasks] = {}
     for job, tasks, state, reason in re.findall(r"(?m)^(\d+)_?([^|\n]*)\|(\w+)\|(.*)$", listed):
@@ -116,18 +119,31 @@ def queued(cluster: str) -> dict[str, Tasks]:
     return jobs
 
 
-def outcome(job: str, cluster: str, task_count: int) -> Tasks:
-    """Return how a job's tasks ended. The controller remembers that for some minutes, and accounting for good."""
+def outcome(job: str, cluster: str) -> Tasks:
+    """Return how a job's tasks ended, which the controller remembers for some minutes."""
     shown = _ask("scontrol", "--oneliner", "show", "job", job, cluster=cluster).stdout
-    pattern = r"(?m)^(?:.*?\bArrayTaskId=(\S+))?.*?\bJobState=(\w+) .*?\bExitCode=(\d+):(\d+)"
-    ends = _ends(re.findall(pattern, shown))
-    if len(ends) < task_count and shutil.which("sacct"):
-        options = ("--noheader", "--allocations", "--parsable2", "--format=jobid%9999,state,exitcode", f"--jobs={job}")
-        listed = _ask("sacct", *options, cluster=cluster).stdout
-        accounted = _ends(re.findall(r"(?m)^(?:\d+_?([^|\n]*)\|)?([A-Z_]+).*\|(\d+):(\d+)$", listed))
-        # Accounting can lag, or lose a job's end.
-        ends = {task: end for task, end in accounted.items() if end.over} | ends
-    return ends
+    return _ends(re.findall(r"(?m)^(?:.*?\bArrayTaskId=(\S+))?.*?\bJobState=(\w+) .*?\bExitCode=(\d+):(\d+)", shown))
+
+
+def accounted(jobs: Sequence[str], cluster: str) -> dict[str, Tasks]:
+    """Return the endings that accounting has for these jobs, in one request. It can lag, or lose a job's end."""
+    if not (jobs and shutil.which("sacct")):
+        return {}
+    options = ("--noheader", "--allocations", "--parsable2", "--format=jobid%9999,state,exitcode")
+    listed = _ask("sacct", *options, f"--jobs={','.join(jobs)}", cluster=cluster).stdout
+    found: dict[str, Tasks] = {}
+    for job, tasks, state, code, signal in re.findall(r"(?m)^(\d+)_?([^|\n]*)\|([A-Z_]+).*\|(\d+):(\d+)$", listed):
+        if Status(state).over:
+            found.setdefault(job, {}).update(_ends([(tasks, state, code, signal)]))
+    return found
+
+
+@cache
+def controller(cluster: str) -> str:
+    """Return a short name for the Slurm that answers here, or nothing if it does not say."""
+    shown = _ask("scontrol", "show", "config", cluster=cluster).stdout if shutil.which("scontrol") else ""
+    facts = re.findall(r"(?m)^(?:ClusterName|SlurmctldPort|StateSaveLocation) *= *(.*)", shown)
+    return fingerprint(facts)[:12] if facts else ""
 
 
 def _ends(rows: list[tuple[str, str, str, str]]) -> Tasks:
@@ -138,7 +154,7 @@ def _ends(rows: list[tuple[str, str, str, str]]) -> Tasks:
 
 
 def _for_each(tasks: str, status: Status) -> Tasks:
-    """Slurm has one line for all the tasks that never started, and cuts it short if they are many."""
+    """Give the status to each task in a list of Slurm's, which is cut short if the waiting tasks are many."""
     listed = re.match(r"\[?((\d+(-\d+(:\d+)?)?(,|(?=[]%]|$)))*)", tasks)
     indices = listed[1].rstrip(",") if listed else ""
     return dict.fromkeys(parse_indices(indices) if indices else [None], status)

@@ -1,23 +1,36 @@
-"""A copy of the project's code as it was at submission. containers/snapshot/ makes Python import from it."""
+"""A copy of the project's code as it was at submission.
+
+The job still runs in the working folder. work.sh mounts the copy of each file that has changed since over it, and
+containers/snapshot/ makes Python import from the copy, which also covers a module that is edited or deleted later.
+"""
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchkiln.catalog.target import PYTHONS
 from torchkiln.image.project import working_copy
 from torchkiln.project.model import Project
 from torchkiln.spec.own_package import OwnPackage
 from torchkiln.system.assets import CONTAINERS
-from torchkiln.system.files import fingerprint, overwrite, remove_tree, sha256, sha256_file
+from torchkiln.system.claims import scratch
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import checksum_line, fingerprint, overwrite, sha256, sha256_file
 
 _HOOK = CONTAINERS / "snapshot/sitecustomize.py"
-_SOURCES = (".py", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".pyx")
-_SCRIPTS = (".sh", ".bash")
-_SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
-_LARGEST_SETTINGS = 1 << 20
-# Each mount takes a moment at every start. Files beyond these are mounted only if they have changed by then.
+_SOURCE = re.compile(r".*\.(py|pyx|so|sh|bash|c|cc|cpp|cu|cuh|h|hpp)")
+_SETTINGS = re.compile(
+    r".*\.(ya?ml|toml|ini|cfg|conf|gin|jsonnet)|(.*[/_.-])?(configs?|conf|cfgs?|h?params)([/_.-].*)?\.json"
+)
+_MAY_BE_CODE = re.compile(rf"{_SOURCE.pattern}|{_SETTINGS.pattern}|(.*/)?[^./]+")
+_SETTINGS_FOLDER = re.compile(r"(.*/)?(configs?|conf|cfgs?)/.*")
+_LARGEST_OTHER_FILE = 1 << 20
+# A folder with more tracked files than this that are neither source nor settings is a data set.
+_MOST_OTHER_FILES = 200
+# Each mount takes a moment at every start. Files beyond these are mounted only once they have changed.
 _MOST_MOUNTED = 200
 
 
@@ -25,59 +38,86 @@ _MOST_MOUNTED = 200
 class Snapshot:
     root: Path
     folder: Path
-    files: dict[str, bytes]
-    """This has each file's content by its path in the project."""
+    files: dict[str, tuple[bytes, int]]
+    """This has each file's content and mode, by its path in the project."""
+    mounted: tuple[str, ...]
+    """No program writes to these files, so they are mounted even if they have not changed yet."""
 
     @property
     def code(self) -> Path:
         return self.folder / "code"
 
     def write(self) -> None:
-        """Jobs with the same code share one folder, which appears whole or not at all."""
+        """Store the copy, whole or not at all. Jobs with the same code share one folder."""
         if self.folder.exists():
+            os.utime(self.folder)  # `clean` spares a snapshot whose job is just being submitted
             return
-        draft = self.folder.with_name(f".{self.folder.name}.{os.getpid()}.part")
-        try:
-            for name, content in self.files.items():
-                overwrite(draft / "code" / name, content, (self.root / name).stat().st_mode & 0o777)
+        with scratch(self.folder.parent) as work:
+            (draft := work / "draft").mkdir(0o700)  # the project may lie where others cannot read it
+            for name, (content, mode) in self.files.items():
+                overwrite(draft / "code" / name, content, mode)
             overwrite(draft / "python" / _HOOK.name, _HOOK.read_bytes())
-            sums = [f"{sha256([content])}  {name}\n" for name, content in self.files.items()]
-            others = sorted((name for name in self.files if not name.endswith(_SOURCES)), key=lambda n: n.count("/"))
-            overwrite(draft / "SHA256SUMS", "".join(sums))
-            overwrite(draft / "mounted", "".join(f"{name}\n" for name in others[:_MOST_MOUNTED]))
+            for python in PYTHONS:
+                overwrite(draft / f"python/lib/python{python}/site-packages/usercustomize.py", _HOOK.read_bytes())
+            sums = (checksum_line(sha256([content]), name) for name, (content, _) in self.files.items())
+            overwrite(draft / "SHA256SUMS", b"".join(sums))
+            overwrite(draft / "mounted", b"".join(os.fsencode(f"{name}\n") for name in self.mounted))
             (draft / "project").symlink_to(self.root)
-            draft.rename(self.folder)
-        except OSError:
-            if not self.folder.exists():  # else another submission was quicker
-                raise
-        finally:
-            remove_tree(draft)
+            try:
+                draft.rename(self.folder)
+            except OSError:
+                if not self.folder.exists():  # else another submission was quicker
+                    raise
 
 
-def take_snapshot(project: Project, store: Path, packages: Iterable[OwnPackage], command: Sequence[str]) -> Snapshot:
+def take_snapshot(project: Project, store: Path, packages: Iterable[OwnPackage], command: Iterable[str]) -> Snapshot:
     """Read the code now. It goes into a folder of `store` when the snapshot is written."""
-    root = project.root
+    root, tracked = project.root, working_copy.tracked_files(project)
     named = {Path(os.path.normpath(project.cwd / word)) for word in re.findall(r"""[^\s='"]+""", " ".join(command))}
-    chosen = named | working_copy.tracked_files(project)
     # A script that the command names is code even if git ignores it.
-    candidates = {*working_copy.own_files(project, packages), *(path for path in named if path.is_relative_to(root))}
-    code = (path for path in candidates if _is_code(path, path.relative_to(root), is_chosen=path in chosen))
-    files = {str(path.relative_to(root)): path.read_bytes() for path in working_copy.within_limits(project, code)}
-    contents = {name: sha256([content]) for name, content in files.items()}
-    return Snapshot(root, store / fingerprint([str(root), sha256_file(_HOOK), contents])[:12], files)
+    listed = {
+        *working_copy.own_files(project, packages, _MAY_BE_CODE.fullmatch),
+        *(path for path in named if path.is_relative_to(root)),
+    }
+    names = {path: str(path.relative_to(root)) for path in _with_linked_packages(listed)}
+    folders = {path.parent for path in tracked} | {root}
+    sources = {path for path, name in names.items() if _is_source(path, name)}
+    # Programs write settings files too, into folders of their own.
+    settings = {
+        path
+        for path, name in names.items()
+        if _SETTINGS.fullmatch(name) and (path.parent in folders or path in named or _SETTINGS_FOLDER.fullmatch(name))
+    }
+    others = (tracked & names.keys()) - sources - settings
+    crowds = Counter(path.parent for path in others)
+    small = {
+        path for path in (*settings, *(p for p in others if crowds[p.parent] <= _MOST_OTHER_FILES)) if _is_small(path)
+    }
+    try:
+        paths = working_copy.within_limits(project, iter(sources | small))
+    except InputError as error:
+        raise InputError(error.message, f"{error.hint}; or give --no-snapshot") from error
+    files = {names[path]: (path.read_bytes(), path.stat().st_mode & 0o777) for path in paths}
+    never_written = {*(tracked & (sources | settings) & set(paths)), *(path for path in sources if path.parent == root)}
+    by_need = sorted((names[path] for path in never_written), key=lambda n: (n.endswith(".py"), n.count("/"), n))
+    mounted = tuple(by_need[:_MOST_MOUNTED])
+    contents = {name: [sha256([content]), mode] for name, (content, mode) in files.items()}
+    return Snapshot(root, store / fingerprint([str(root), sha256_file(_HOOK), contents, mounted])[:12], files, mounted)
 
 
-def _is_code(path: Path, inside: Path, *, is_chosen: bool) -> bool:
-    """Programs also write YAML and JSON, and a file in the snapshot cannot be written, so those need more evidence."""
-    if not os.path.isfile(path) or not str(inside).isprintable() or re.search(r'["\\]', str(inside)):  # noqa: PTH113
-        return False
-    if path.suffix in (*_SOURCES, *_SCRIPTS):
-        return True
-    if path.stat().st_size > _LARGEST_SETTINGS:
-        return False
-    if not path.suffix:
-        return os.access(path, os.X_OK) and path.read_bytes().startswith(b"#!")
-    if any(folder.startswith("conf") for folder in inside.parent.parts):
-        return path.suffix in (*_SETTINGS, ".json")
-    is_settings = path.suffix in _SETTINGS or (path.suffix == ".json" and bool(re.search("conf|cfg|param", path.stem)))
-    return is_settings and (is_chosen or len(inside.parts) == 1)
+def _with_linked_packages(paths: Iterable[Path]) -> Iterator[Path]:
+    """Yield the paths, and the modules of each package among them that is a link, of which git lists only the link."""
+    for path in (path for path in paths if not re.search(r"[\n\\]", str(path))):
+        yield path
+        if os.path.islink(path) and os.path.isfile(path / "__init__.py"):  # noqa: PTH113, PTH114
+            yield from path.rglob("*.py")
+
+
+def _is_source(path: Path, name: str) -> bool:
+    if _SOURCE.fullmatch(name):
+        return os.path.isfile(path)  # noqa: PTH113 (Path.is_file raises on a long name)
+    return not path.suffix and os.access(path, os.X_OK) and _is_small(path) and path.read_bytes().startswith(b"#!")
+
+
+def _is_small(path: Path) -> bool:
+    return os.path.isfile(path) and path.stat().st_size <= _LARGEST_OTHER_FILE  # noqa: PTH113

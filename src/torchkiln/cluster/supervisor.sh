@@ -5,6 +5,8 @@
 # Fills kiln_supervisor with the words that go before a command. $1 counts the signals that are not meant for it.
 kiln_prepare_supervisor() {
     kiln_find_node_cache
+    # Each start compares afresh, except under pyxis, where srun has made the mounts already.
+    [[ ! $kiln_snapshot || $kiln_runtime == kiln_pyxis ]] || kiln_mount_snapshot
     kiln_supervisor=(sh -c "$(declare -f kiln_supervise kiln_processes kiln_handles kiln_relay_signals)
         kiln_ranks=$kiln_ranks kiln_warn=$kiln_warn kiln_passed=${1:-0}"'
         kiln_supervise "$@"' torchkiln "$kiln_state" "$kiln_cache" "$kiln_snapshot")
@@ -21,7 +23,13 @@ kiln_supervise() {
     (
         # TORCHKILN_TASK marks the program's processes, and setproctitle is asked not to erase it.
         export PATH="$PATH:$kiln_cache/bin" TORCHKILN_TASK=$$. SPT_NOENV=1
-        [ -z "$kiln_snapshot" ] || export PYTHONPATH="$kiln_snapshot/python${PYTHONPATH:+:$PYTHONPATH}"
+        if [ -n "$kiln_snapshot" ] && [ -n "$PYTHONNOUSERSITE" ]; then
+            # The image uses no user's folder of Python's, so ours can take that place, whatever PYTHONPATH becomes.
+            unset PYTHONNOUSERSITE
+            export PYTHONUSERBASE="$kiln_snapshot/python"
+        elif [ -n "$kiln_snapshot" ]; then
+            export PYTHONPATH="$kiln_snapshot/python${PYTHONPATH:+:$PYTHONPATH}"
+        fi
         exec "$@"
     )
     set -- $?

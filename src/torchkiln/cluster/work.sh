@@ -116,9 +116,10 @@ kiln_take_lines() {
         [[ ! -e $kiln_lines/$n.exit ]] || continue # it ended before the job was requeued
         mkdir "$kiln_lines/.taken/$n" 2>/dev/null || continue
         echo "command $n starts on $SLURMD_NODENAME${1:+, GPU $1}"
-        kiln_prepare_supervisor "$(wc -w <"$kiln_state/signals")" # those signals were for earlier lines
-        (kiln_exec "${kiln_supervisor[@]}" sh -c "$(<"$kiln_lines/$n.sh")") </dev/null >>"$kiln_lines/$n.log" 2>&1 &&
-            code=0 || code=$?
+        (
+            kiln_prepare_supervisor "$(wc -w <"$kiln_state/signals")" # those signals were for earlier lines
+            kiln_exec "${kiln_supervisor[@]}" sh -c "$(<"$kiln_lines/$n.sh")"
+        ) </dev/null >>"$kiln_lines/$n.log" 2>&1 && code=0 || code=$?
         [[ ! $kiln_warn || $code == 0 || ($code != 138 && ! -e $kiln_state/warned) ]] || stopped=1
         [[ " $(<"$kiln_state/signals")" != *" 15 "* ]] || stopped=1
         [[ $stopped ]] || echo "$code" >"$kiln_lines/$n.exit"
@@ -158,19 +159,27 @@ kiln_bench_in_turns() {
     return "$code"
 }
 
-# Mounts the snapshot's files over the working copy, for readers other than Python, which imports from the snapshot.
+# Adds to the mounts the snapshot's copy of each file that has changed since submission, or that no program writes to.
 kiln_mount_snapshot() {
-    local +x name root
+    local +x name root changed target
     root=$(readlink "$kiln_snapshot/project")
+    changed=$(cd "$root" && LC_ALL=C sha256sum --check "$kiln_snapshot/SHA256SUMS" 2>/dev/null | sed -n 's/: FAILED.*//p')
     while IFS= read -r name; do
-        if [[ -f $root/$name ]]; then
-            kiln_mounts+=("$kiln_snapshot/code/$name:$root/$name:ro")
-        elif [[ $name != *.py ]]; then
-            echo "warning: $name is gone, and only Python's files can be put back; its copy is in $kiln_snapshot/code" >&2
+        if [[ ! $name ]]; then
+            continue
+        elif [[ $name != *.py && ! -f $root/$name ]]; then
+            echo "$name has been deleted since the job was submitted; its copy is in $kiln_snapshot/code" >&2
+        elif [[ $name != *.py && $name != *.md && $kiln_runtime == kiln_plain_environment ]]; then
+            kiln_fail 2 "$name has changed since the job was submitted, and a plain environment cannot mount its copy" \
+                "submit the job again, or with --no-snapshot"
+        elif [[ $SLURM_PROCID != [1-9]* ]]; then
+            echo "$name has changed since the job was submitted; the job reads it as it was, and cannot write to it" >&2
         fi
-    done < <(
-        cd "$root" || exit
-        cat "$kiln_snapshot/mounted"
-        LC_ALL=C sha256sum --check "$kiln_snapshot/SHA256SUMS" 2>/dev/null | sed -n 's/: FAILED.*//p'
-    )
+    done <<<"$changed"
+    while IFS= read -r name; do
+        [[ -f $root/$name ]] || continue
+        target=$root/$name
+        [[ ! -L $target && ! -L ${target%/*} ]] || target=$(realpath -- "$target")
+        kiln_mounts+=("$kiln_snapshot/code/$name:${target//:/$kiln_colon}:ro")
+    done <<<"$changed"$'\n'"$(<"$kiln_snapshot/mounted")"
 }

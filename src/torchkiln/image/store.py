@@ -125,7 +125,7 @@ def _named_build(project: Project, argument: str, site: str | None) -> Path | No
         return None
     name = local_name(project, found[1], site)
     current, back = current_path(project, name, found[2] or usual_kind(project, name)), int(found[3] or 0)
-    if not (back and current.exists()):
+    if not (found[3] and current.exists()):
         return current if current.exists() else None
     if back >= len(kept := kept_builds(current)):
         message = f"there is no {argument}: {len(kept)} build(s) of {found[1]} are kept"

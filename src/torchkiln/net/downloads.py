@@ -69,7 +69,7 @@ class Downloader:
 
     @cached_property
     def _announced(self) -> dict[Artifact, int]:
-        """This has the size of each missing file, or 0 if its server does not say."""
+        """Return the size of each missing file, or 0 if its server does not say."""
         asked = [partial(self._ask_size, artifact) for artifact in self.missing]
         sizes = in_parallel(asked, 2 * CONNECTIONS)
         self.bar.extend(sum(sizes))

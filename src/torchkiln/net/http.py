@@ -147,7 +147,7 @@ class _FolderAdapter(FileAdapter):
 
 
 def _within_deadline(ask: Callable[[], requests.Response]) -> requests.Response:
-    """requests' own time-outs leave out name lookups, and apply afresh to each of a host's addresses."""
+    """Make a request under one deadline. requests' own leave out name lookups, and start afresh for each address."""
     answer: Future[requests.Response] = Future()
 
     def work() -> None:

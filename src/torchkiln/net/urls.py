@@ -64,7 +64,7 @@ def server_part(url: str) -> str:
 
 
 def refuse_secret_query(url: str, where: object) -> None:
-    """A lock cannot leave out part of a query, as it does a login."""
+    """Refuse an address with a secret in its query, which a lock cannot leave out as it does a login."""
     for pair in filter(None, re.split("[&;]", url.partition("#")[0].partition("?")[2])):
         key, equals, value = pair.partition("=")
         if key.lower() not in _PUBLIC_KEYS.split() and _VARIABLE.sub("", value if equals else key):

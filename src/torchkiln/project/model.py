@@ -29,7 +29,7 @@ class Project:
 
     @property
     def cwd(self) -> Path:
-        """A path on the command line starts here."""
+        """Return the folder where a path on the command line starts."""
         return self.root / self.subfolder
 
     @cached_property
@@ -51,7 +51,7 @@ class Project:
 
     @cached_property
     def jobs(self) -> int:
-        """A build may keep this many cores busy."""
+        """Return how many cores a build may keep busy."""
         return self.settings.jobs or usable_cores(os.environ)
 
     def for_platform(self, platform: Platform) -> "Project":

@@ -64,7 +64,7 @@ class AllocationRequest:
     qos: str = _flag("Slurm's quality of service; the site's profile may have a default.", "")
     constraint: str = _flag("Features that the nodes must have, besides those in the site's profile.", "")
     sbatch: Sequence[str] = _flag("Any other option of Slurm's, as in --sbatch=--exclusive; may be repeated.", ())
-    no_check: bool = _flag("Skip the checks against the site's profile, and the doctor.", False)
+    no_check: bool = _flag("Skip the doctor, and the checks for a job that cannot work or would be wasted.", False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +72,8 @@ class JobRequest:
     image: str = ""
     allocation: AllocationRequest = field(default_factory=AllocationRequest)
     nodes: str = _flag("How many nodes.", "")
-    after: Sequence[str] = _flag("Start when this job has ended, however it ends; may be repeated.", ())
+    after: Sequence[str] = _flag("Start when this job has succeeded, and never if it fails; may be repeated.", ())
+    after_any: Sequence[str] = _flag("Start when this job has ended, however it ends; may be repeated.", ())
     job_name: str = _flag("The name of the job and its log. The default is the image's.", "")
     each: str = _flag("A file with one shell command on each line; they run one per GPU at a time.", "")
     distributed: bool = _flag("Start the command under torchrun, once for each GPU of each node.", False)
@@ -80,8 +81,9 @@ class JobRequest:
     mpi: str = _flag("srun's plugin for MPI, such as pmix, pmi2 or none. An image with mpi4py gets the right one.", "")
     array: str = _flag("Make an array with these tasks: 0-9, 1,4,7, or 0-99%4 for four at a time.", "")
     warn: str = _flag("Send the program SIGUSR1 this many seconds before the time limit.", "")
-    requeue: str = _flag("Requeue at most this many times, after the warning (120 s), the limit or preemption.", "")
-    snapshot: bool = _flag("Run the code as it is now, whatever is edited while the job waits.", False)
+    requeue: str = _flag("Requeue at most this many times, after SIGUSR1, the time limit or preemption.", "")
+    snapshot: bool = _flag("Run the code as it is now, whatever is edited later. This is the default.", False)
+    no_snapshot: bool = _flag("Run the code that is there when each run starts, and log its commit.", False)
     monitor: bool = False
 
 

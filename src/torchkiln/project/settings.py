@@ -145,7 +145,7 @@ def _entries(key: str, value: object, text: str, origin: Origin) -> tuple[Entry,
 
 
 def _expanded(value: str, environ: Mapping[str, str]) -> str:
-    """No shell has seen the file, and a cluster's folders are known by variables such as $SCRATCH."""
+    """Fill in a path's variables, since no shell has seen the file and clusters name folders such as $SCRATCH."""
     if unset := [name for name in re.findall(r"\$\{?([A-Za-z_]\w*)", value) if not environ.get(name)]:
         raise ValueError(f"export {unset[0]}, or write the path out")
     return Template(value).safe_substitute(environ)

@@ -132,7 +132,7 @@ class Site(_Strict):
 
     @property
     def format(self) -> str:
-        """`build` makes this for the site's runtime."""
+        """Return the format that `build` makes for the site's runtime."""
         return _FORMATS.get(self.runtime, "sif")
 
     def limits(self, partition: str, qos: str = "") -> Partition:
@@ -201,7 +201,7 @@ def load_sites(project: Project) -> dict[str, Site]:
 
 
 def _merged(shipped: dict[str, Any], own: dict[str, Any], *, names: bool = False) -> dict[str, Any]:
-    """Tables are joined key by key, except `gpus`, from which a type could otherwise never be dropped."""
+    """Join two profiles key by key. `gpus` is replaced whole, since a type could otherwise never be dropped."""
     joined = dict(shipped)
     for written, value in own.items():
         key = written if names else written.strip().lower().replace("-", "_")

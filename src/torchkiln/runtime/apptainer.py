@@ -50,11 +50,8 @@ def refuse_another_cpu(project: Project, image: Image, vendor: str) -> None:
     if image.manifest and image.manifest.platform != (here := own_platform().name):
         label, platform = project.label(image.path), image.manifest.platform
         gpu = "".join(f" {flag}" for flag in GPU_FLAGS[vendor])
-        start = (
-            f"apptainer exec{gpu} {shlex.quote(label)}"
-            if image.kind == "sif"
-            else "torchkiln run --image " + shlex.quote(label) + " --"
-        )
+        quoted = shlex.quote(label)
+        start = f"apptainer exec{gpu} {quoted}" if image.kind == "sif" else f"torchkiln run --image {quoted} --"
         hint = f"check it on a {platform} node: {start} torchkiln-doctor"
         raise CannotRun(f"{label} is for {platform} CPUs, and this host is {here}", hint)
 

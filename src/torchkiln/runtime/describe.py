@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torchkiln.catalog.flavors import Variant
 from torchkiln.catalog.platforms import find_platform
+from torchkiln.image.in_use import USES
 from torchkiln.image.outputs.image import Image
 from torchkiln.project.model import Project
 from torchkiln.project.sites import Site
@@ -20,7 +21,7 @@ def describe_run(
     project: Project, site: Site, image: Image, way: Way = "run", *, account: str = "", offline: bool = False
 ) -> RunSpec:
     """Return the spec of a run with no command yet. `account` fills in the site's binds."""
-    traits, manifest = WAYS[way], image.manifest
+    traits, manifest, out = WAYS[way], image.manifest, project.settings.out_dir
     if not traits.loads_modules:
         refuse_another_cpu(project, image, gpu_vendor(image))
     runtime = choose_runtime(Situation(project, site, image, way, offline))
@@ -41,6 +42,7 @@ def describe_run(
         env=dict(project.settings.env),
         local_dir=filled_in(site.local_dir) or site.local_dir,
         models=str(project.settings.models_dir),
+        uses=str(out / USES) if image.path.is_relative_to(out) and not traits.allocated else "",
     )
 
 

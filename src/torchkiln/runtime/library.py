@@ -32,7 +32,7 @@ def assignments(spec: RunSpec) -> list[str]:
         ),
         assign(site_env=[f"{name}={value}" for name, value in spec.site_env.items()], env_file=spec.env_file),
         assign(models=spec.models, offline=traits.on_a_compute_node),
-        assign(local_dir=spec.local_dir if traits.on_a_compute_node else ""),
+        assign(local_dir=spec.local_dir if traits.on_a_compute_node else "", uses=spec.uses),
     )
     return list(filter(None, lines))
 

@@ -104,6 +104,8 @@ class RunSpec(Record):
     """This private file takes the place of `env` in a spec that is written to disk, since a value may be secret."""
     local_dir: str = "/tmp"
     models: str = ""
+    uses: str = ""
+    """A run inside a job that torchkiln did not submit leaves a note in this folder, for `clean`."""
     resources: Resources | None = None
 
     def changed(self, **fields: Any) -> "RunSpec":

@@ -18,6 +18,7 @@
 #   kiln_env_file, KILN_ENV     The values of --env, in a private file or in octal. They never enter a command line.
 #   kiln_local_dir              The node's own disk, if compiled kernels are to be cached there.
 #   kiln_models, kiln_offline   The Hugging Face folder that `download` fills, and whether to use it with no network.
+#   kiln_uses                   The folder in which to note that a job of the user's own runs in this build.
 #   kiln_dry_run                Set to print the environment and the command instead of running it.
 #
 # Locals are declared with +x, which leaves the program any variable of the user's that has the same name.
@@ -26,6 +27,8 @@
 kiln_path_variables='^(TMP|TEMP|[A-Z_]*(TMPDIR|CACHE|SCRATCH)[A-Z_]*|(HF|TORCH)_HOME|HF_TOKEN_PATH|TORCH_EXTENSIONS_DIR|MIOPEN_USER_DB_PATH|[A-Z0-9_]*(CA_BUNDLE|CA_CERTS|CAINFO|CERT_FILE|CERT_DIR|_CERT|ROOTS_FILE_PATH))$'
 # Mounting one of these folders would hide the image's own.
 kiln_system_folders='^/(opt|var)?/*$|^/(usr|etc|proc|sys|dev|bin|sbin|lib|lib32|lib64|opt/env)(/|$)'
+# This stands for a colon in the TARGET of a mount.
+kiln_colon=$'\x1f'
 
 # Ends the script with exit code $1, the message $2 and the hint $3.
 kiln_fail() {
@@ -40,6 +43,9 @@ kiln_prepare() {
     set -eo pipefail
     for entry in "${kiln_site_env[@]}"; do [[ -v ${entry%%=*} ]] || export "${entry?}"; done
     [[ ! $kiln_program_dir || :$PATH: == *:"$kiln_program_dir":* ]] || PATH+=:$kiln_program_dir
+    if [[ $SLURM_JOB_ID && $kiln_uses && ! $kiln_dry_run ]]; then # `clean` spares a build while this job lasts
+        { mkdir -p "$kiln_uses" && : >"$kiln_uses/$SLURM_JOB_ID.$(stat -Lc %i "$kiln_image")"; } 2>/dev/null || true
+    fi
     if [[ $kiln_env_file ]]; then
         [[ -r $kiln_env_file ]] || kiln_fail 2 "$kiln_env_file holds the values of --env, and cannot be read" \
             "only the user who gave them can use them; repeat the torchkiln command that wrote this script"
@@ -140,7 +146,7 @@ kiln_find_mounts() {
 # Notes one mount for kiln_find_mounts, in place of an earlier one at its target. It fails if the source is missing.
 kiln_add_mount() {
     local +x source=$1 target='' mode=rw parts='^(.*):([^:]*):(r[ow])$'
-    [[ ! $1 =~ $parts ]] || source=${BASH_REMATCH[1]} target=${BASH_REMATCH[2]} mode=${BASH_REMATCH[3]}
+    [[ ! $1 =~ $parts ]] || source=${BASH_REMATCH[1]} target=${BASH_REMATCH[2]//$kiln_colon/:} mode=${BASH_REMATCH[3]}
     [[ -e $source ]] && sources[${target:-$source}]=$source modes[${target:-$source}]=$mode
 }
 
@@ -282,8 +288,21 @@ kiln_shell() {
     (kiln_exec "$@")
 }
 
+# Stops a wrapper or a kernel whose image is gone, or is older than the spec or the lock in the project $kiln_root.
+# $kiln_checksums lists those files. After an edit that changes no package, the command $kiln_judge renews that list.
+kiln_require_current_image() {
+    [[ -e $kiln_image ]] || kiln_fail 2 "$kiln_image is gone" \
+        "if the project has moved, repeat \`torchkiln wrap\` or \`torchkiln kernel\` there; otherwise: $kiln_rebuild"
+    if [[ $kiln_checksums ]] && ! sha256sum --check --status "$kiln_checksums" 2>/dev/null; then
+        (cd "$kiln_root" && "${kiln_judge[@]}") </dev/null &>/dev/null
+        sha256sum --check --status "$kiln_checksums" 2>/dev/null ||
+            kiln_fail 5 "$kiln_image is out of date: the spec or the lock has changed" "build it again: $kiln_rebuild"
+    fi
+}
+
 # Starts a Jupyter kernel. $1 is its connection file, whose folder the kernel must see.
 kiln_kernel() {
+    kiln_require_current_image
     kiln_mounts+=("$(dirname -- "$1")::rw")
     kiln_run python -m ipykernel_launcher -f "$1"
 }

@@ -1,8 +1,7 @@
 # shellcheck shell=bash disable=SC2016,SC2154
 # Starts one of an image's programs for its wrapper. Besides those of start.sh, it reads these variables:
 #
-#   kiln_wrappers             The folder that holds the wrappers.
-#   kiln_name, kiln_rebuild   The name of the image, and the command that builds it again.
+#   kiln_wrappers, kiln_name   The folder that holds the wrappers, and the name of their image.
 
 # Runs the program named $1, whose wrapper was called by the path $2, with the other arguments.
 kiln_wrapper() {
@@ -16,7 +15,7 @@ kiln_wrapper() {
         [[ ! $kiln_project ]] || export TORCHKILN_PROJECT=$kiln_project # the caller may have cleared its variables
         CONDA_PREFIX=/opt/env kiln_start_program "$@"
     fi
-    [[ -e $kiln_image ]] || kiln_fail 2 "$kiln_image is gone" "$kiln_rebuild"
+    kiln_require_current_image
     # The runtime's own helpers must not be wrappers.
     PATH=:$PATH:
     PATH=${PATH//":$kiln_wrappers:"/:} PATH=${PATH#:} PATH=${PATH%:}

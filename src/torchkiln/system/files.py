@@ -14,8 +14,19 @@ from torchkiln.system.waiting import waiting_for
 
 CHUNK = 1 << 20
 # These match what torchkiln writes into a folder that the user had already.
-BUILD_FILES = ("/builds/", "/export/", "/*.sif", "/*.sqsh", "/*.oci.tar", "/*.env", "/*.docker", "/.*.json")
-LOG_FILES = ("/.jobs/", "/*-[0-9]*.log*", "/*-[0-9]*.sh", "/build-*.log")
+BUILD_FILES = (
+    "/builds/",
+    "/export/",
+    "/*.sif",
+    "/*.sqsh",
+    "/*.oci.tar",
+    "/*.env",
+    "/*.docker",
+    "/.*.json",
+    "/.*.sha256",
+    "/.in-use/",
+)
+LOG_FILES = ("/.jobs/", "/*-[0-9]*.log*", "/*-[0-9]*.sh", "/*-[0-9]*/", "/build-*.log")
 RESULT_FILES = ("/.torchkiln", "/*-????????T?????????-*.json", "/report.html")
 
 
@@ -92,6 +103,13 @@ def sha256(chunks: Iterable[bytes]) -> str:
 
 def sha256_file(path: Path) -> str:
     return sha256(read_chunks(path))
+
+
+def checksum_line(digest: str, path: str | Path) -> bytes:
+    """Return a line that `sha256sum --check` reads."""
+    name = os.fsencode(path)
+    escaped = name.replace(b"\\", b"\\\\").replace(b"\n", b"\\n")
+    return b"\\" * (escaped != name) + digest.encode() + b"  " + escaped + b"\n"
 
 
 def fingerprint(value: object) -> str:

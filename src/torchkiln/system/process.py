@@ -25,7 +25,7 @@ class ProcessResult:
 
     @property
     def tail(self) -> str:
-        """This is the last lines of the output, where tools explain a failure."""
+        """Return the last lines of the output, where tools explain a failure."""
         return "\n".join((self.stderr.strip() or self.stdout.strip()).splitlines()[-15:])
 
     def require(self, what: str, hint: str = "") -> "ProcessResult":

@@ -8,10 +8,10 @@ class Bar:
     """The progress of one stage. Its methods may be called from any thread."""
 
     def extend(self, amount: float) -> None:
-        """More work has come to light."""
+        """Add work that has come to light since the stage began."""
 
     def advance(self, amount: float = 1) -> None:
-        """Some work is done."""
+        """Count some of the work as done."""
 
 
 class Reporter:

@@ -47,7 +47,7 @@ def _is_by_product(path: Path) -> bool:
 
 
 def _is_build_output(folder: Path) -> bool:
-    """The name is not enough, since a subpackage or a folder of the build's own scripts can have it too."""
+    """Return whether a folder named build holds a build's output, and not a subpackage or the build's own scripts."""
     project_files = [path for name in _PROJECT_FILES if (path := folder.with_name(name)).is_file()]
     inside = [each.name for each in folder.iterdir()]
     if not project_files or "__init__.py" in inside:

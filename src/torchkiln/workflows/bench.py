@@ -21,6 +21,7 @@ from torchkiln.runtime.describe import describe_run, host_vendor
 from torchkiln.system.errors import InputError, UsageError
 from torchkiln.workflows.images import image_to_run
 from torchkiln.workflows.jobs import plan_job
+from torchkiln.workflows.rebuild import image_for_a_job
 
 R = TypeVar("R", bound=DoctorRequest)
 
@@ -49,10 +50,15 @@ def diagnose(project: Project, request: DoctorRequest, site: str, *, compiling: 
     return diagnosis.model_copy(update={"findings": (*findings, *diagnosis.findings)})
 
 
-def find_images(project: Project, request: BenchRequest, site: str | None) -> list[Image]:
+def find_images(project: Project, request: BenchRequest, *, for_a_job: bool, dry_run: bool) -> list[Image]:
     request = _with_one_target(project, request)
     names = [request.image] if (project.cwd / request.image).is_file() else request.image.split(",")
-    images = [image_to_run(project, name.strip(), site) for name in names if name]
+    images = [
+        image_for_a_job(project, name, request.allocation, dry_run=dry_run)
+        if for_a_job
+        else image_to_run(project, name)
+        for name in map(str.strip, filter(None, names))
+    ]
     if len(images) > 1 and not output_folder(project, request.output):
         raise UsageError("several images give several results", "name a folder: --output FOLDER/")
     return images

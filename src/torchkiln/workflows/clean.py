@@ -2,13 +2,17 @@
 
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchkiln.cluster.jobs import unfinished_jobs
+from torchkiln.cluster import slurm
+from torchkiln.cluster.endings import RECORDS
+from torchkiln.cluster.status import unfinished_jobs
 from torchkiln.conda.toolchain import toolchain_prefix
+from torchkiln.image.in_use import old_marks, user_of
 from torchkiln.image.store import OUTPUTS, current_path
 from torchkiln.project.model import Project
 from torchkiln.system.cache import Bucket
@@ -17,6 +21,7 @@ from torchkiln.system.errors import KilnError, ToolFailed
 from torchkiln.system.files import disk_usage, remove_tree
 
 _STORED_BUILD = re.compile(rf"(.+)-[0-9a-f]{{12}}\.({'|'.join(OUTPUTS)})(?:\.tar)?")
+_SUBMIT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -66,11 +71,33 @@ def _builds(project: Project, jobs: dict[str, str]) -> Iterator[Usage]:
         name, kind = _STORED_BUILD.findall(path.name)[0]
         current = current_path(project, name, kind)
         spared = "the current build" if current.exists() and current.samefile(path) else _job_naming(path, jobs)
+        spared = spared or user_of(path, folder.parent, jobs)
         with suppress(KilnError):
             image = OUTPUTS[kind].open(path)
             if image.manifest or (path / "conda-meta").is_dir():
                 yield Usage(project.label(path), (path,), spared, image.remove)
     yield Usage("interrupted builds", tuple(abandoned_scratch(folder)))
+    yield from _left_by_jobs(project, jobs)
+
+
+def _left_by_jobs(project: Project, jobs: dict[str, str]) -> Iterator[Usage]:
+    records = project.settings.logs_dir / RECORDS
+    for path in _entries(records / "snapshots", "[0-9a-f]{12}"):
+        yield Usage(f"snapshot {path.name}", (path,), _job_naming(path, jobs) or _being_submitted(project, path))
+    values = _entries(records / "env", r"[0-9a-f]{16}\.sh")
+    yield Usage(
+        "values of --env", tuple(p for p in values if not (_job_naming(p, jobs) or _being_submitted(project, p)))
+    )
+    unfinished = (*abandoned_scratch(records / "snapshots"), *_entries(records / "snapshots", r"\..*\.part"))
+    yield Usage("interrupted snapshots", unfinished)
+    if marks := old_marks(project.settings.out_dir, jobs) if slurm.available() else ():
+        yield Usage("notes of ended jobs", marks)
+
+
+def _being_submitted(project: Project, path: Path) -> str:
+    """Return a reason to spare a job's file that was written just now, and that no job's record names yet."""
+    newest = max((each.stat().st_mtime for each in (project.settings.logs_dir / RECORDS).glob("*.json")), default=0)
+    return "a job is being submitted" if path.stat().st_mtime > max(newest, time.time() - _SUBMIT_SECONDS) else ""
 
 
 def _remove(project: Project, usage: Usage) -> None:
@@ -87,7 +114,7 @@ def _remove(project: Project, usage: Usage) -> None:
 
 
 def _job_naming(path: Path, jobs: dict[str, str]) -> str:
-    """`jobs` has the script of each job that may still run."""
+    """Return which of the jobs that may still run needs this path, or nothing."""
     return next((f"job {job} names it" for job, text in jobs.items() if path.name in text), "")
 
 

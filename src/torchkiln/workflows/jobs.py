@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +13,12 @@ from torchkiln.cluster import allocation, slurm
 from torchkiln.cluster.allocation import Allocation, ResourceRequest, as_arguments
 from torchkiln.cluster.arrays import format_indices
 from torchkiln.cluster.command_list import read_commands
-from torchkiln.cluster.compatibility import image_problems, refuse
+from torchkiln.cluster.compatibility import Problem, image_problems, refuse
 from torchkiln.cluster.cost import cost_of
+from torchkiln.cluster.dependencies import without_finished_jobs
 from torchkiln.cluster.endings import RECORDS
-from torchkiln.cluster.launchers import fitted_to_frameworks
-from torchkiln.cluster.models import MODELS_MARKER, incomplete_models
+from torchkiln.cluster.launchers import fitted_to_frameworks, idle_resources
+from torchkiln.cluster.models import MODELS_MARKER, hub_cache, incomplete_models
 from torchkiln.cluster.resources import parse_job_resources, parse_resources
 from torchkiln.cluster.script import Batch, JobPlan, Kind, Work
 from torchkiln.cluster.sinfo import draft_profile
@@ -34,9 +35,10 @@ from torchkiln.runtime.mounts import expand
 from torchkiln.runtime.run_spec import RunSpec, Way
 from torchkiln.system.errors import InputError, KilnError, Unavailable, UsageError
 from torchkiln.workflows.images import image_to_run
+from torchkiln.workflows.rebuild import image_for_a_job
 
 
-def plan_submission(project: Project, request: JobRequest, command: Sequence[str]) -> JobPlan:
+def plan_submission(project: Project, request: JobRequest, command: Sequence[str], *, dry_run: bool) -> JobPlan:
     if bool(command) == bool(request.each) or (request.each and request.distributed):
         hint = "as in: submit --image cu121 -- python train.py, or: submit --image cu121 --each commands.txt"
         raise UsageError("give either a command after two dashes, or --each FILE by itself", hint)
@@ -45,20 +47,22 @@ def plan_submission(project: Project, request: JobRequest, command: Sequence[str
         if request.task_per_gpu:
             raise UsageError("--each and --distributed start a process for each GPU", "leave out --task-per-gpu")
         if resources.tasks_per_node > 1:
-            project.reporter.warn("--ntasks-per-node is left out, since --gpus gives the number of processes here")
-        resources = replace(resources, tasks_per_node=1)
+            raise UsageError("--each and --distributed start a process for each GPU", "leave out --ntasks-per-node")
     name = checked(
         "--job-name", request.job_name, r"(\w[\w.+-]*)?", "use letters, digits, dots, dashes and underscores"
     )
     of_a_file: Kind = "line" if request.array else "each"
     kind: Kind = of_a_file if request.each else "distributed" if request.distributed else "command"
-    argv = tuple(command or read_commands(project.cwd / request.each, request.each, project.reporter))
+    argv = tuple(command or read_commands(project.cwd / request.each, request.each))
     if kind == "line":
         _check_lines(project, request.each, len(argv), resources.indices)
     mpi = checked("--mpi", request.mpi, r"\w*", "see `srun --mpi=list`")
-    image = image_to_run(project, request.image, request.allocation.site)
+    resources = without_finished_jobs(project, resources)
+    image = image_for_a_job(project, request.image, request.allocation, dry_run=dry_run)
     work = Work(kind=kind, monitor=request.monitor, mpi=mpi)
-    return plan_job(project, request.allocation, [image], resources, work, argv, name=name, snapshot=request.snapshot)
+    return plan_job(
+        project, request.allocation, [image], resources, work, argv, name=name, snapshot=not request.no_snapshot
+    )
 
 
 def _check_lines(project: Project, file: str, count: int, indices: Sequence[int]) -> None:
@@ -71,16 +75,14 @@ def _check_lines(project: Project, file: str, count: int, indices: Sequence[int]
 
 def _snapshot(project: Project, image: Image, command: Sequence[str]) -> Snapshot:
     store, own = project.settings.logs_dir / RECORDS / "snapshots", image.manifest.project if image.manifest else None
-    if ":" in str(store):
-        raise InputError(f"a snapshot cannot lie in {store}, as its path has a colon", "set logs_dir to another folder")
     packages = own.packages if own else ()
     for package in (package for package in packages if package.file.startswith("../")):
-        project.reporter.warn(f"{package.name} lies outside the project, so it is not in the snapshot")
-    if image.kind == "env":
-        limit = "only Python's files come from the snapshot, and none if the command replaces PYTHONPATH"
-        project.reporter.warn(f"a plain environment has no mounts, so {limit}")
+        message = f"{package.name} is imported from outside the project ({package.file}), so no snapshot can hold it"
+        raise InputError(message, "move it into the project, or give --no-snapshot to run the code that the job finds")
     snapshot = take_snapshot(project, store, packages, command)
-    project.reporter.note(f"snapshot: {len(snapshot.files)} files of code, in {project.label(snapshot.code)}")
+    project.reporter.note(
+        f"the job runs these {len(snapshot.files)} files as they are now: {project.label(snapshot.code)}"
+    )
     return snapshot
 
 
@@ -96,17 +98,19 @@ def plan_job(
     snapshot: bool = False,
 ) -> JobPlan:
     reporter, logs = project.reporter, project.settings.logs_dir
+    images = [replace(image, path=resolve_store_path(project, image)) for image in images]
     spreads = work.kind not in ("command", "line") or resources.tasks_per_node == 0
     job = _allocate(project, request, images, resources, fills_node=spreads)
-    if work.kind == "each" and len(command) < job.gpus * resources.nodes:
-        reporter.warn(f"{len(command)} command(s) leave some of the {job.gpus * resources.nodes} GPUs idle")
+    if not request.no_check:
+        refuse(
+            list(idle_resources(job, work, command, ranks_asked_for=resources.tasks_per_node != 1 or bool(work.mpi)))
+        )
     work = fitted_to_frameworks(project, job, images[0], work)
     doctor: tuple[str, ...] = ()
     if not request.no_check and all(image.manifest for image in images):
         doctor = tuple("cuda" if job.gpus and gpu_vendor(image) != "cpu" else "cpu" for image in images)
     elif not request.no_check:
         reporter.note("an image that torchkiln did not build has no doctor, so the job does not check its node")
-    images = [replace(image, path=resolve_store_path(project, image)) for image in images]
     spec = _describe(project, job, images, "job").changed(command=tuple(command), resources=job.as_resources())
     _tell_about_models(project, job.site)
     if re.search(r"[\x00-\x1f\\]", f"{project.cwd}{logs}"):
@@ -128,8 +132,9 @@ def plan_job(
 
 
 def _tell_about_models(project: Project, site: Site) -> None:
-    reporter, models = project.reporter, project.settings.models_dir
-    if (models / MODELS_MARKER).exists() and "HF_HUB_OFFLINE" not in os.environ:
+    reporter, models = project.reporter, hub_cache(project)
+    is_filled = any((folder / MODELS_MARKER).exists() for folder in (models, models.parent))
+    if is_filled and "HF_HUB_OFFLINE" not in os.environ:
         reporter.note(f"the job uses the models in {models}, offline; HF_HUB_OFFLINE=0 lets it connect")
     elif site.offline:
         reporter.note(
@@ -184,20 +189,32 @@ def _allocate(
         raise InputError("a job cannot run a Docker image", "build it with --format sif")
     if not request.no_check:
         found = [problem for image in images for problem in image_problems(job.place, image, on_gpus=job.gpus > 0)]
-        refuse([*found, *allocation.problems(job)])
-    for platform in {image.manifest.platform for image in images if image.manifest} - {own_platform().name}:
-        if not site.platform:
-            project.reporter.warn(f"the image is for {platform} CPUs, unlike this host; the job needs such nodes")
+        refuse([*found, *allocation.problems(job), *_unfit_for_the_nodes(job, images, resources)])
     for caution in allocation.cautions(job):
         project.reporter.warn(caution)
-    if site.format in ("sqsh", "oci") and any(image.kind not in (site.format, "env") for image in images):
-        right = f"to be safe, build with --format {site.format} and give --image NAME:{site.format}"
-        project.reporter.warn(f"{site.title} runs {site.runtime}, and this job will try Apptainer; {right}")
-    if job.gpus and not for_gpus:
-        project.reporter.warn("this image's torch is CPU only, so the job's GPUs will be paid for and idle")
     if cost := cost_of(job):
         project.reporter.note(f"cost: up to {cost}")
     return job
+
+
+def _unfit_for_the_nodes(job: Allocation, images: Sequence[Image], asked: ResourceRequest) -> Iterator[Problem]:
+    site = job.site
+    if job.gpus and all(image.manifest and gpu_vendor(image) == "cpu" for image in images):
+        message = "this image's torch is CPU only, so the job's GPUs would be paid for and idle"
+        yield Problem(message, "leave out --gpus, or give --image a GPU flavor")
+    for platform in {image.manifest.platform for image in images if image.manifest} - {own_platform().name}:
+        if not (site.platform or asked.partition or asked.constraint):
+            message = f"the image is for {platform} CPUs, unlike this host, and nothing asks for such nodes"
+            yield Problem(message, "name them with --partition or --constraint")
+    if site.format in ("sqsh", "oci") and any(image.kind not in (site.format, "env") for image in images):
+        fix = f"build with --format {site.format}, and give --image NAME:{site.format}"
+        yield Problem(f"{site.title} runs {site.runtime}, which cannot start this image", fix)
+    # Away from the site, as when a script is written for later, its folder of images cannot be seen.
+    if site.image_dir and (folder := expand(site.image_dir, os.environ)) and slurm.available():
+        for path in (image.path for image in images if image.kind != "env"):
+            if not Path(folder, path.name).is_file():
+                fix = f"copy it there: {site.image_command} {shlex.quote(str(path))}"
+                yield Problem(f"{site.title} starts only the images in {site.image_dir}", fix)
 
 
 def _with_live_partitions(site: Site) -> Site:
@@ -224,5 +241,5 @@ def _describe(project: Project, job: Allocation, images: Sequence[Image], way: W
     for path in (image.path for image in images if spec.runtime.image_dir):
         if not Path(expand(site.image_dir, os.environ), path.name).is_file():
             copy = f"{site.image_command} {shlex.quote(str(path))}"
-            project.reporter.warn(f"{site.title} starts only images in {site.image_dir}; unless it is there: {copy}")
+            project.reporter.note(f"{site.title} starts only images in {site.image_dir}; unless it is there: {copy}")
     return spec.changed(gpu=min(vendors, default="cpu"))

@@ -9,9 +9,9 @@ from torchkiln.image.outputs.image import Image
 from torchkiln.project.model import Project
 from torchkiln.project.sites import find_site
 from torchkiln.runtime.describe import describe_run
-from torchkiln.runtime.library import standalone_script, with_env_file
 from torchkiln.system.errors import InputError
 from torchkiln.system.files import write_atomic
+from torchkiln.workflows.launchers import write_launcher
 
 _LAUNCHER = "launch.sh"
 
@@ -34,7 +34,7 @@ def kernel_folder(project: Project, image: Image, name: str) -> Path:
 
 def register_kernel(project: Project, image: Image, site: str, folder: Path) -> None:
     """Write the kernel. Unlike a queued job, it names the image's short name and so follows a rebuild."""
-    spec = with_env_file(describe_run(project, find_site(project, site), image, "kernel"), folder / "env.sh")
+    spec = describe_run(project, find_site(project, site), image, "kernel")
     description = {
         "argv": ["/bin/bash", str(folder / _LAUNCHER), "{connection_file}"],
         "display_name": f"{folder.name} (torchkiln)",
@@ -42,5 +42,5 @@ def register_kernel(project: Project, image: Image, site: str, folder: Path) -> 
         "interrupt_mode": "message",  # a signal would also reach the process that mounts the image
         "metadata": {"torchkiln": {"image": str(image.path)}},
     }
-    write_atomic(folder / _LAUNCHER, standalone_script(spec, 'kiln_kernel "$@"'))
+    write_launcher(project, image, spec, folder / _LAUNCHER, 'kiln_kernel "$@"')
     write_atomic(folder / "kernel.json", json.dumps(description, indent=2) + "\n")

@@ -42,6 +42,8 @@ def plan_run(project: Project, image: str) -> RunPlan:
 
 def cache_start(project: Project, plan: RunPlan, launcher: LibraryLauncher, words: Sequence[str]) -> None:
     """Keep the command line that starts the image, for the next call of torchkiln with these arguments."""
+    if any(line.startswith("warning: ") for line in plan.notices):
+        return  # a person is warned of an image that is out of date, but a job must refuse it
     sites, settings = load_sites(project).values(), project.root / FILE_NAME
     texts = [*words, *(bind for site in sites for bind in site.binds)]
     texts += [settings.read_text(errors="replace").replace("\0", "")] if settings.exists() else []

@@ -4,28 +4,33 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
+from torchkiln.image.freshness import checksums_path, keep_checksums
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.store import current_path
 from torchkiln.project.model import Project
 from torchkiln.project.sites import find_site
 from torchkiln.runtime.describe import describe_run
-from torchkiln.runtime.library import quote, standalone_script, with_env_file
+from torchkiln.runtime.library import quote
 from torchkiln.system.assets import START_LIBRARY
 from torchkiln.system.errors import InputError, KilnError
 from torchkiln.system.files import ignore_in_git, write_atomic
 from torchkiln.system.records import Record, read_record
+from torchkiln.workflows.launchers import write_launcher
 
 _LAUNCHER = "torchkiln-launch"
 _HEADING = "#!/bin/sh\n# A wrapper that torchkiln wrote.\n"
 _NOT_PROGRAMS = ("activate", "torchkiln-exec")
+_MOVED = "error: these wrappers were moved or copied\\nhint: write them again: torchkiln wrap --output FOLDER\\n"
 _ACTIVATE = """# A wrapper that torchkiln wrote. Source it from bash or zsh to put this folder first on PATH.
+if ! [ "${{BASH_SOURCE[0]:-$0}}" -ef {folder}/activate ]; then printf '{moved}' >&2; return 2; fi
+case {folder} in *:*) echo "error: PATH cannot hold a colon, so call these wrappers by path" >&2; return 2 ;; esac
 if typeset -f deactivate >/dev/null; then deactivate; fi
 _path_before_wrappers=$PATH
 deactivate() {{
     PATH=$_path_before_wrappers
     unset -f deactivate
 }}
-export PATH={}:"$PATH"
+export PATH={folder}:"$PATH"
 """
 
 
@@ -54,16 +59,11 @@ def write_wrappers(project: Project, image: Image, site: str, folder: Path) -> N
     spec = describe_run(project, find_site(project, site), image, "wrapper").with_mount(folder)
     if not folder.exists():
         ignore_in_git(folder, ())
-    script = standalone_script(
-        with_env_file(spec, folder / ".torchkiln-env.sh"),
-        'kiln_wrapper "$@"',
-        parts=[START_LIBRARY.with_name("wrapper.sh")],
-        wrappers=folder / "bin",
-        name=image.manifest.name,
-        rebuild=image.manifest.rebuild_command,
+    parts, call = [START_LIBRARY.with_name("wrapper.sh")], 'kiln_wrapper "$@"'
+    write_launcher(
+        project, image, spec, folder / _LAUNCHER, call, parts, wrappers=folder / "bin", name=image.manifest.name
     )
-    write_atomic(folder / _LAUNCHER, script)
-    write_atomic(folder / "bin/activate", _ACTIVATE.format(shlex.quote(str(folder / "bin"))))
+    write_atomic(folder / "bin/activate", _ACTIVATE.format(folder=shlex.quote(str(folder / "bin")), moved=_MOVED))
     _write_programs(folder, programs_of(project, image))
     if image.path == current_path(project, image.manifest.name, image.kind):
         folders = dict.fromkeys([*map(str, _folders(image)), str(folder)])
@@ -72,6 +72,8 @@ def write_wrappers(project: Project, image: Image, site: str, folder: Path) -> N
 
 def update_wrappers(project: Project, image: Image) -> None:
     """Give a new build's programs their wrappers, and remove those of the programs that are gone."""
+    if checksums_path(image).exists():
+        keep_checksums(project, image)
     for folder in _folders(image):
         try:
             refuse_foreign_files(project, folder, programs := programs_of(project, image))
@@ -82,7 +84,8 @@ def update_wrappers(project: Project, image: Image) -> None:
 
 def _write_programs(folder: Path, programs: list[str]) -> None:
     for name in programs:
-        text = f'{_HEADING}exec /bin/bash {shlex.join([str(folder / _LAUNCHER), name])} "$0" "$@"\n'
+        guard = f"""[ "$0" -ef {shlex.quote(str(folder / "bin" / name))} ] || {{ printf '{_MOVED}' >&2; exit 2; }}"""
+        text = f'{_HEADING}{guard}\nexec /bin/bash {shlex.join([str(folder / _LAUNCHER), name])} "$0" "$@"\n'
         if not ((path := folder / "bin" / name).exists() and path.read_bytes() == text.encode()):
             write_atomic(path, text)
         path.chmod(0o755)

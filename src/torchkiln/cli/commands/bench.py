@@ -52,7 +52,7 @@ def bench(
 
     allocation = request.allocation
     is_a_job = allocation.site or request.nodes
-    images = find_images(project, request, allocation.site if is_a_job else None)
+    images = find_images(project, request, for_a_job=bool(is_a_job), dry_run=dry_run)
     if is_a_job:
         plan = plan_benchmark_job(project, request, images, dry_run=dry_run)
         return submit_job(project, plan, script_only=script_only, wait=wait, json=json, dry_run=dry_run)

@@ -21,12 +21,12 @@ def submit(
 
     torchkiln submit --gpus 1 --time 2h -- python train.py
     torchkiln submit --image cu121 --gpus 4 --each sweep.txt
-    torchkiln submit --time 24h --requeue 3 --snapshot -- python train.py
+    torchkiln submit --time 24h --requeue 3 -- python train.py
     """
     from torchkiln.cli.views.jobs import submit_job
     from torchkiln.workflows.jobs import plan_submission
 
-    plan = plan_submission(project, request, passthrough_args())
+    plan = plan_submission(project, request, passthrough_args(), dry_run=dry_run)
     return submit_job(project, plan, script_only=script_only, wait=wait, json=json, dry_run=dry_run)
 
 
@@ -39,12 +39,13 @@ def jobs(project: Project, cancel: str = "", json: bool = False, dry_run: bool =
     """
     from torchkiln.cli.views.jobs import show_jobs
     from torchkiln.cluster import jobs as records
+    from torchkiln.cluster import status
 
     if not cancel:
         show_jobs(project, records.all_jobs(project), json=json)
         return
     job, task = records.find_job(project, cancel)
-    if records.cancel(project, job, task, dry_run=dry_run):
+    if status.cancel(project, job, task, dry_run=dry_run):
         project.reporter.note(f"{'would cancel' if dry_run else 'cancelled'} job {cancel}")
     else:
         project.reporter.note(f"job {cancel} is over already")
@@ -53,7 +54,7 @@ def jobs(project: Project, cancel: str = "", json: bool = False, dry_run: bool =
 
 @command(
     "id",
-    id="A job's id, or a task's, as in 4711_3. The default is the newest job.",
+    id="A job's id, or 4711_3 for one task of an array or one line of a sweep. The default is the newest job.",
     follow="Go on showing it until the job is over.",
 )
 def logs(project: Project, id: Sequence[str] = (), follow: bool = False) -> None:

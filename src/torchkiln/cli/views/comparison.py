@@ -45,7 +45,7 @@ def _json(comparison: Comparison) -> None:
 
 
 def _inert(cell: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Return a cell that a spreadsheet will not run as a formula."""
     return re.sub(r"^(?=\s*[=+\-@]|[\t\r])", "'", cell) if isinstance(cell, str) else cell
 
 

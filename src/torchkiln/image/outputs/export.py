@@ -50,7 +50,7 @@ def export_recipes(
 
 
 def _write(project: Project, name: str, lock: Lock, folder: Path, base: str, build_args: Mapping[str, str]) -> None:
-    overwrite(folder / _MARKER, "torchkiln export writes this folder.\n")
+    overwrite(folder / _MARKER, "`torchkiln export` writes this folder.\n")
     for file, text in lock.texts.items():
         overwrite(folder / "lock" / file, text)
     write_files(read_folder(BENCH, "bench", "*.py") | read_folder(CONTAINERS / "prefix", "prefix"), folder)

@@ -1,9 +1,10 @@
 """Which files in the project's folder are the user's own, and which commit they are from."""
 
 import os
+import re
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from rich import filesize
@@ -14,6 +15,9 @@ from torchkiln.system import process
 from torchkiln.system.errors import InputError
 
 _MOST_BYTES, _MOST_FILES = 200 * 10**6, 20_000
+# git ignores these, and yet the package needs them. Any other ignored module may hold a secret.
+_BUILT_MODULE = re.compile(r".*(\.so|/_version\.py|_pb2(_grpc)?\.py)")
+_ENVIRONMENT = ("pyvenv.cfg", "conda-meta/history")
 
 
 def head_commit(project: Project) -> str | None:
@@ -30,37 +34,56 @@ def tracked_files(project: Project) -> set[Path]:
     return {project.root / name for name in _git(project.root, "ls-files", "-z", "--recurse-submodules")}
 
 
-def own_files(project: Project, packages: Iterable[OwnPackage]) -> Iterator[Path]:
-    """Yield the files and links that git does not ignore, and the modules that a build has put into the packages."""
+def own_files(
+    project: Project, packages: Iterable[OwnPackage], wanted: Callable[[str], object] = bool
+) -> Iterator[Path]:
+    """Yield the files and links that git tracks or would add, and the modules that a build has put into the packages.
+
+    Of those that git does not track, `wanted` chooses by the path, which keeps a large data set cheap.
+    """
     root = project.root
     tops = (init.parent for each in packages for top in each.folders for init in (root / top).glob("*/__init__.py"))
-    built = (path for top in tops for path in _walk(project, top) if path.suffix in (".py", ".so"))
-    for listing in (_listed(project, root), built):
+    built = (path for top in tops for path in _walk(project, top, _BUILT_MODULE.fullmatch))
+    for listing in (_listed(project, root, wanted), built):
         yield from (path for path in listing if not _is_ours(project, path))
 
 
-def _listed(project: Project, folder: Path) -> Iterator[Path]:
-    """A hidden file that git does not track, such as .env, is more likely a secret than code."""
-    tracked = _git(folder, "ls-files", "-z")
-    if not tracked:
-        yield from _walk(project, folder)
+def _listed(project: Project, folder: Path, wanted: Callable[[str], object]) -> Iterator[Path]:
+    """Yield what git lists. A hidden file that it does not track, such as .env, is more likely a secret than code."""
+    tracked, untracked = _git(folder, "ls-files", "-z"), ("ls-files", "-z", "--others", "--exclude-standard")
+    if tracked:
+        others = _git(folder, *untracked)
+    elif (folder / ".gitignore").is_file() and shutil.which("git"):  # it holds outside a repository too
+        with project.cache.scratch() as empty:
+            _git(empty, "init", "--quiet")
+            others = _git(folder, f"--git-dir={empty}/.git", "--work-tree=.", *untracked)
+    else:
+        yield from _walk(project, folder, wanted)
         return
-    others = _git(folder, "ls-files", "-z", "--others", "--exclude-standard")
-    for name in [*tracked, *(name for name in others if "/." not in f"/{name}" and "__pycache__" not in name)]:
-        is_a_submodule = (folder / name).is_dir() and not (folder / name).is_symlink()
-        yield from _listed(project, folder / name) if is_a_submodule else [folder / name]
+    visible = (name for name in others if "/." not in f"/{name}" and "__pycache__" not in name)
+    environments = tuple(
+        name.removesuffix(sign) for name in others for sign in _ENVIRONMENT if name.endswith(f"/{sign}")
+    )
+    for name in [*tracked, *(name for name in visible if name.endswith("/") or wanted(name))]:
+        if not name.startswith(environments):
+            is_a_submodule = (folder / name).is_dir() and not (folder / name).is_symlink()
+            yield from _listed(project, folder / name, wanted) if is_a_submodule else [folder / name]
 
 
-def _walk(project: Project, folder: Path) -> Iterator[Path]:
-    if (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists():
+def _walk(project: Project, folder: Path, wanted: Callable[[str], object]) -> Iterator[Path]:
+    if any(os.path.exists(folder / sign) for sign in _ENVIRONMENT) or not os.access(folder, os.R_OK):  # noqa: PTH110
         return
-    for path in sorted(folder.iterdir()):
-        if not (path.name.startswith(".") or path.name == "__pycache__" or _is_ours(project, path)):
-            yield from _walk(project, path) if path.is_dir() and not path.is_symlink() else [path]
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.startswith(".") or entry.name == "__pycache__":
+            continue
+        if not entry.is_dir(follow_symlinks=False):
+            yield from [Path(entry)] if wanted(entry.path.removeprefix(f"{project.root}/")) else []
+        elif not _is_ours(project, Path(entry)):
+            yield from _walk(project, Path(entry), wanted)
 
 
 def _is_ours(project: Project, path: Path) -> bool:
-    """The image has its lock already, and must not take in the image before it."""
+    """Return whether a path is a lock, an image or another thing that torchkiln wrote."""
     settings = project.settings
     ours = (settings.out_dir, settings.logs_dir, settings.results_dir, settings.cache, settings.models_dir)
     in_a_lock = path.parent.parent == settings.envs_dir and path.with_name("lock.json").exists()
