@@ -5,8 +5,9 @@ from pathlib import Path
 
 from invoke import Collection
 
-from torchkiln.__main__ import prefer_own_packages
+from torchkiln.__main__ import prefer_own_packages, use_utf8
 
+use_utf8()
 prefer_own_packages()
 
 from torchkiln.catalog.platforms import find_platform

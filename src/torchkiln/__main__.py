@@ -5,6 +5,12 @@ import os
 import sys
 
 
+def use_utf8() -> None:
+    """Start Python again in its UTF-8 mode under any other locale, so that text and paths always mean the same."""
+    if sys.getfilesystemencoding() != "utf-8":
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+
+
 def prefer_own_packages() -> None:
     """Search PYTHONPATH last: `module load` fills it with packages that are made for another Python."""
     ours = os.path.dirname(os.path.dirname(__file__))
@@ -14,6 +20,7 @@ def prefer_own_packages() -> None:
 
 def main() -> None:
     gc.disable()  # until a command starts: importing makes no garbage
+    use_utf8()
     prefer_own_packages()
     from torchkiln.runtime.quick_start import start_if_cached
 

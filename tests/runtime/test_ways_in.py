@@ -109,7 +109,7 @@ def test_a_value_of_env_is_in_no_file_that_others_can_read_and_in_no_command_lin
     recorder.chmod(0o755)
     for way in ("run", *DIFFERENCES):
         seen_through(me, way, PATH=f"{recorder.parent}:{me.env['PATH']}")
-    assert (me.folder / "runtime-arguments").read_text().count("ipykernel_launcher") == 5
+    assert (me.folder / "runtime-arguments").read_text().count("--bind=" + str(me.folder) + " ") == 5
     files = [path for path in far_away.rglob("*") if path.is_file() and path.stat().st_size < 1 << 20]
     holders = [path for path in files if SECRET.encode() in path.read_bytes()]
     assert {path.stat().st_mode & 0o777 for path in holders} == {0o600}

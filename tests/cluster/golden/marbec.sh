@@ -6,7 +6,8 @@
 #SBATCH --cpus-per-task=16
 #SBATCH --gres=gpu:1
 #SBATCH --mem=64G
-#SBATCH --dependency=afterany:12
+#SBATCH --dependency=afterok:12
+#SBATCH --kill-on-invalid-dep=yes
 #SBATCH --chdir=/project
 #SBATCH --output=/project/logs/cu121-%j.log
 # Written by torchkiln, and yours to edit. It needs no torchkiln on the node.
