@@ -21,7 +21,7 @@ from torchkiln.net.urls import expand, redact, server_part, stored_form
 from torchkiln.system.errors import Unavailable
 from torchkiln.system.waiting import PATIENCE_SECONDS, log, waiting_for
 
-_BUSY = (429, 500, 502, 503, 504)
+BUSY = (429, 500, 502, 503, 504)
 _DEADLINE_SECONDS = 8
 _RETRIES_OF_A_CUT_PAGE = 3
 
@@ -41,10 +41,10 @@ class Http:
         self._logins: dict[str, str] = {}
         self._as_written: dict[str, str] = {}
         self._retrying_session = self._session(
-            _SpokenRetry(total=5, connect=2, backoff_factor=0.5, status_forcelist=_BUSY)
+            _SpokenRetry(total=5, connect=2, backoff_factor=0.5, status_forcelist=BUSY)
         )
         self._fail_fast_session = self._session(
-            _SpokenRetry(total=3, connect=0, read=1, other=0, backoff_factor=0.3, status_forcelist=_BUSY)
+            _SpokenRetry(total=3, connect=0, read=1, other=0, backoff_factor=0.3, status_forcelist=BUSY)
         )
 
     def remember(self, written: str) -> None:
@@ -103,14 +103,24 @@ class Http:
             raise no_answer(url, explain(error)) from error
 
     def send(self, method: str, url: str, headers: Mapping[str, str], body: Any = None) -> requests.Response:
-        """Return the response to any other request, whatever its status. It is not retried, as a body is read once."""
+        """Return the response to any other request. It is sent again when the server is busy or the line drops."""
+        retry = _SpokenRetry(
+            total=5,
+            connect=2,
+            read=2,
+            backoff_factor=0.5,
+            status_forcelist=BUSY,
+            allowed_methods=None,
+            raise_on_status=False,
+        )
         given = {name: value for name, value in headers.items() if value}
         try:
-            with self._session(Retry(0)) as session:
+            with self._session(retry) as session:
                 verify = self.mirrors.ca_bundle or True
                 return session.request(method, url, headers=given, data=body, timeout=(12, 600), verify=verify)
         except (requests.RequestException, ValueError) as error:
-            raise no_answer(url, explain(error)) from error
+            hint = "check the address and the network, and try again; what has arrived is not sent twice"
+            raise Unavailable(f"{redact(url)} does not answer: {explain(error)}", hint) from error
 
     def head(self, url: str) -> Mapping[str, str]:
         """Return a file's headers, or none if the server does not give them. A download will find out why."""

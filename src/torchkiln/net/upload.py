@@ -6,7 +6,7 @@ from urllib.parse import urlencode, urljoin
 
 import requests
 
-from torchkiln.net.http import Http
+from torchkiln.net.http import BUSY, Http
 from torchkiln.net.registry import Reference, Registry
 from torchkiln.net.urls import server_part
 from torchkiln.system.errors import Unavailable
@@ -41,12 +41,11 @@ class Uploader:
             opened = self._require(self._ask("POST", f"{self._registry.base}/blobs/uploads/"))
             place = urljoin(opened.url, opened.headers.get("Location", ""))
             place += f"{'&' if '?' in place else '?'}{urlencode({'digest': digest})}"
-            try:
-                self._require(self._ask("PUT", place, "application/octet-stream", _Body(size, chunks)))
+            response = self._ask("PUT", place, "application/octet-stream", _Body(size, chunks))
+            # A registry may discard an upload that was cut, and then refuse its repeat. So a new one is opened.
+            if response.ok or response.status_code in BUSY or attempt == _ATTEMPTS:
+                self._require(response)
                 return
-            except Unavailable:  # a long upload is easily cut
-                if attempt == _ATTEMPTS:
-                    raise
 
     def send_manifest(self, media_type: str, content: bytes) -> None:
         place = f"{self._registry.base}/manifests/{self._reference.tag or 'latest'}"
@@ -70,6 +69,7 @@ class Uploader:
     def _require(self, response: requests.Response) -> requests.Response:
         if not response.ok:
             hint = _LOG_IN if response.status_code in (401, 403) else "check the name, and the registry's limits"
+            hint = "the registry is busy or down; try again later" if response.status_code in BUSY else hint
             raise Unavailable(
                 f"cannot push to {self._reference}: HTTP {response.status_code}", hint, response.text[:500]
             )
