@@ -16,7 +16,7 @@ _BYTES = {"cuda": 256 << 20, "cpu": 16 << 20}
 
 
 def measure(devices: Sequence[str], nodes: int, seconds: float) -> tuple[list[dict[str, Any]], list[str]]:
-    """The rows and the warnings, from a rank on each device. Across nodes, every node calls this."""
+    """Time an all-reduce with a rank on each device, and return its rows and warnings. Every node calls this."""
     with tempfile.TemporaryDirectory() as folder:
         # A file needs neither a free port nor a host name that resolves.
         meeting, first = _place_in_the_job(len(devices)) if nodes > 1 else (f"file://{folder}/meeting", 0)
@@ -36,7 +36,7 @@ def measure(devices: Sequence[str], nodes: int, seconds: float) -> tuple[list[di
 
 
 def _place_in_the_job(ranks_here: int) -> tuple[str, int]:
-    """Where the ranks meet, and this node's first rank."""
+    """Return the address where the ranks meet, and this node's first rank."""
     try:
         address = f"tcp://{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         return address, int(os.environ["SLURM_NODEID"]) * ranks_here
@@ -46,7 +46,7 @@ def _place_in_the_job(ranks_here: int) -> tuple[str, int]:
 
 
 def transport(backend: str, printed: str, nodes: int) -> str:
-    """What carried the data, going by the lines that NCCL_DEBUG=INFO gives."""
+    """Return what carried the data, going by the lines that NCCL_DEBUG=INFO prints."""
     if backend == "gloo":
         return "TCP"
     if nodes == 1:  # NCCL names a network here too, and does not use it

@@ -36,7 +36,7 @@ class Options:
 
 
 def run(options: Options) -> dict[str, Any] | None:
-    """Of several nodes, only the first has a result."""
+    """Time every workload, and return the result. Of several nodes, only the first has one."""
     with Turns(options.turns):
         known = probe.without_torch(options.device)
     across, warnings = _across_nodes(options, known) if options.nodes > 1 else ([], [])

@@ -22,12 +22,12 @@ _MARK = "torchkiln-child "
 
 
 def ask(job: str, arguments: dict[str, Any], seconds: float) -> dict[str, Any]:
-    """What the child told, and under `ended` why it stopped if it did not finish."""
+    """Run a job in a child, and return what it told. If it did not finish, `ended` says why."""
     return ask_together(job, [arguments], seconds)[0][0]
 
 
 def ask_together(job: str, each: Sequence[dict[str, Any]], seconds: float) -> list[tuple[dict[str, Any], str]]:
-    """Start the children at once, and give what each told and all that it printed."""
+    """Start the children at once, and return what each told and all that it printed."""
     # -u: a C library's last lines would be lost in its buffer.
     start = [sys.executable, "-u", str(Path(__file__).parent), "child", job]
     ends = run_together([[*start, json.dumps(arguments)] for arguments in each], seconds)
@@ -35,7 +35,7 @@ def ask_together(job: str, each: Sequence[dict[str, Any]], seconds: float) -> li
 
 
 def run_together(commands: Sequence[Sequence[str]], seconds: float) -> list[tuple[int | None, str]]:
-    """Each one's exit code, which is None if it hung, and all that it printed."""
+    """Run the commands at once. Return each one's exit code, which is None if it hung, and its output."""
     deadline = time.monotonic() + seconds
     with ExitStack() as stack:
         started = []
@@ -83,7 +83,7 @@ def _read(printed: str, code: int | None, seconds: float) -> dict[str, Any]:
 
 
 def serve(job: Callable[..., None], arguments: str) -> int:
-    """The child's side."""
+    """Do a job in the child process, and exit."""
 
     def tell(key: str, value: object) -> None:
         print(f"\n{_MARK}{json.dumps({key: value})}", flush=True)

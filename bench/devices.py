@@ -42,7 +42,7 @@ def parse_device(text: str) -> tuple[str, list[int]]:
 
 
 def choose(torch: Any, wanted: str, gpu_ids: Sequence[int] = (), job: dict[str, Any] | None = None) -> list[Device]:
-    """With no ids, every GPU of the job."""
+    """Return the devices that were asked for. With no ids, those are all of the job's GPUs."""
     kind, ids = parse_device(wanted)
     ids = list(gpu_ids) or ids
     # With no device cgroups, a job that holds no GPU sees everyone else's.
@@ -86,7 +86,7 @@ def gpu_count(torch: Any) -> int:
 
 
 def why_no_gpu(torch: Any) -> str:
-    """torch's own words, without its advice."""
+    """Return torch's own reason for seeing no GPU, without its advice."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -29,7 +29,7 @@ _ARM_CORES = {
 
 
 def manifest() -> dict[str, Any]:
-    """Empty outside an environment that torchkiln built."""
+    """Return the image's manifest, which is empty outside an environment that torchkiln built."""
     text = read(Path(sys.prefix, "share", "torchkiln", "manifest.json"))
     return dict(json.loads(text)) if text else {}
 
@@ -47,7 +47,7 @@ def host() -> dict[str, Any]:
 
 
 def cpu_name(root: Path = Path("/")) -> str:
-    """An Arm kernel gives only the numbers of the core's maker and design."""
+    """Return the CPU's name. An Arm kernel gives only the numbers of the core's maker and design."""
     info = read(root / "proc/cpuinfo")
     designs = re.findall(r"CPU implementer\s*: (\w+)[^$]*?CPU part\s*: (\w+)", info)
     cores = " and ".join(dict.fromkeys(_ARM_CORES.get(each, "Arm core {}:{}".format(*each)) for each in designs))
@@ -65,7 +65,7 @@ def container() -> str | None:
 
 
 def job(environ: Mapping[str, str] = os.environ, node_cores: int = 0) -> dict[str, Any] | None:
-    """What Slurm gave this process. Its GPU ids are node-global, so they are good only for counting."""
+    """Return what Slurm gave this process. Its GPU ids are node-global, so they are good only for counting."""
     if "SLURM_JOB_ID" not in environ:
         return None
     ids = environ.get("SLURM_STEP_GPUS") or environ.get("SLURM_JOB_GPUS") or ""
@@ -81,7 +81,7 @@ def job(environ: Mapping[str, str] = os.environ, node_cores: int = 0) -> dict[st
 
 
 def _node_cores() -> int:
-    """Slurm may count cores where the kernel counts their two threads."""
+    """Return the number of physical cores, since Slurm may count those where the kernel counts threads."""
     threads = 2 if read(Path("/sys/devices/system/cpu/smt/active")).strip() == "1" else 1
     return (os.cpu_count() or threads) // threads
 
@@ -93,14 +93,14 @@ def usable_cores() -> int:
 
 
 def spare_memory() -> int | None:
-    """The job's share, or outside a job half of what is free."""
+    """Return the job's memory in bytes, or outside a job half of what is free."""
     per_node = _count(os.environ, "SLURM_MEM_PER_NODE")
     allocated = per_node or _count(os.environ, "SLURM_MEM_PER_CPU") * _count(os.environ, "SLURM_CPUS_ON_NODE")
     return allocated << 20 or free_host_memory() // 2 or None
 
 
 def free_host_memory(root: Path = Path("/")) -> int:
-    """On a Grace superchip the kernel counts the GPUs' memory too, as NUMA nodes that have no CPU."""
+    """Return the free bytes, less the GPUs' memory, which a Grace kernel counts as NUMA nodes with no CPU."""
     nodes = listing(root / "sys/devices/system/node", "node[0-9]*")
     of_gpus = "".join(read(node / "meminfo") for node in nodes if not read(node / "cpulist").strip())
     available = sum(map(int, re.findall(r"MemAvailable:\s+(\d+)", read(root / "proc/meminfo"))))

@@ -25,7 +25,7 @@ _PATIENCE_SECONDS, _NEAR_ENOUGH = 60, 0.01
 
 
 def run(target: str, device: str, start: int, most: int, margin: float, memory: int) -> dict[str, Any]:
-    """`low` is the largest size known to fit, and `high` the smallest known not to."""
+    """Find the largest size that fits, between `low`, which is known to, and `high`, which is known not to."""
     user_code.check_name(target)
     bounds = {"low": 0, "high": most + 1}
     told: dict[str, Any] = {}
@@ -57,7 +57,7 @@ def run(target: str, device: str, start: int, most: int, margin: float, memory: 
 
 
 def _short_of_memory(failure: str, fitted: int) -> bool:
-    """A side effect counts only once some size has worked."""
+    """Return whether a failure means a lack of memory. An indirect sign counts only once some size has worked."""
     return bool(_OUT_OF_MEMORY.search(failure) or (fitted and _SIDE_EFFECTS.search(failure)))
 
 
@@ -67,7 +67,7 @@ def next_size(low: int, high: int, start: int, most: int) -> int:
 
 
 def settled(low: int, high: int, most: int, seconds: float) -> bool:
-    """The last digits of a large size cost a step each, and the margin takes them away again."""
+    """Return whether to stop searching. Slow steps are not spent on digits that the margin takes away again."""
     near = high <= most and high - low <= low * _NEAR_ENOUGH
     return high - low <= 1 or (near and seconds > _PATIENCE_SECONDS)
 
@@ -75,7 +75,7 @@ def settled(low: int, high: int, most: int, seconds: float) -> bool:
 def search(
     tell: children.Tell, target: str, device: str, start: int, most: int, memory: int, began: float, low: int, high: int
 ) -> None:
-    """The child's side. It goes on until the search is settled or it is killed."""
+    """Try sizes in the child process, until the search is settled or the child is killed."""
     torch = probe.import_torch(tell)
     if not torch:
         return

@@ -32,7 +32,7 @@ def nvidia(root: Path = Path("/")) -> dict[str, Any]:
 
 
 def amd(root: Path = Path("/")) -> dict[str, Any]:
-    """A GPU that the scheduler withholds cannot be read, so it is not listed."""
+    """Describe AMD's driver and GPUs. A GPU that the scheduler withholds cannot be read, so it is not listed."""
     targets = [
         int(number)
         for node in listing(root / "sys/class/kfd/kfd/topology/nodes")
@@ -47,7 +47,7 @@ def amd(root: Path = Path("/")) -> dict[str, Any]:
 
 
 def _may_open(device: Path) -> bool:
-    """A device cgroup leaves other jobs' files in sight, and refuses access to them."""
+    """Return whether a device can be used. A device cgroup leaves other jobs' files in sight, but closed."""
     return os.access(device, os.R_OK | os.W_OK)
 
 

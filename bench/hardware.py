@@ -59,7 +59,7 @@ def peak_tflops(device_name: str, precision: str) -> float | None:
 
 
 def device_title(device: dict[str, Any]) -> str:
-    """A GH200's name gives the memory of its CPU, as in "NVIDIA GH200 480GB", so the GPU's own is added."""
+    """Return a device's name. A GH200's gives the memory of its CPU, so that of the GPU is added."""
     name: str = device["name"]
     if re.search(r"\bG[HB]\d00\b", name) and device.get("memory"):
         return f"{name}, with {device['memory'] / 2**30:.0f} GiB of GPU memory"
@@ -78,7 +78,7 @@ def runs_on(compiled: Sequence[str], gpu: str) -> bool:
 
 
 def fitting_flavor(gpus: Sequence[str], driver_cuda: int | None) -> str | None:
-    """One that serves all of these architectures, under a driver for this major version of CUDA."""
+    """Return a flavor that serves all of these architectures, under a driver for this major version of CUDA."""
     for flavor, compiled in (ARM_SUGGESTIONS if platform.machine() == "aarch64" else SUGGESTIONS).items():
         too_new = flavor.startswith("cu") and int(flavor[2:4]) > (driver_cuda or 99)
         if not too_new and all(runs_on(compiled.split(), gpu) for gpu in gpus):

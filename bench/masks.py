@@ -9,7 +9,7 @@ MASKS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
 def entries(mask: str) -> list[str]:
-    """As the drivers read it: an entry that names no GPU ends the list, and a repeated one empties it."""
+    """Return a mask's entries as drivers read them: one that names no GPU ends the list, and a repeat empties it."""
     found: list[str] = []
     for entry in (part.strip() for part in mask.split(",")):
         if not re.fullmatch(r"[0-9]+|(GPU|MIG)-\S+", entry):
@@ -21,7 +21,7 @@ def entries(mask: str) -> list[str]:
 
 
 def in_force(masks: Mapping[str, str], *, rocm: bool) -> list[str]:
-    """The variables that apply, in order. On ROCm the second counts within what the first left."""
+    """Return the variables that apply, in order. On ROCm the second counts within what the first left."""
     if not rocm:
         return [name for name in ("CUDA_VISIBLE_DEVICES",) if name in masks]
     second = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in masks else "CUDA_VISIBLE_DEVICES"

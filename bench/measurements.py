@@ -13,7 +13,7 @@ _SLOW = 1.15
 
 
 def join(rows: Sequence[dict[str, Any]], names: dict[str, str]) -> list[dict[str, Any]]:
-    """One measurement for each workload, precision and device. `names` gives each device's model."""
+    """Return one measurement for each workload, precision and device. `names` gives each device's model."""
     groups: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     for row in rows:
         groups.setdefault((row["workload"], row["precision"], row["device"]), []).append(row)
@@ -59,7 +59,7 @@ def warnings(measurements: Sequence[dict[str, Any]], names: dict[str, str]) -> I
 
 
 def _lag(measurements: Sequence[dict[str, Any]], device: str, peers: list[str]) -> float:
-    """The median, over the computing workloads, of this device's time over the best of its peers'."""
+    """Return the median, over the computing workloads, of this device's time over the best of its peers'."""
     times: dict[tuple[str, str, int], dict[str, float]] = {}
     for each in measurements:
         if each["tflops"] and each["device"] in peers:

@@ -34,7 +34,7 @@ def _loads(library: str) -> bool:
 
 
 def _verbs_devices() -> int:
-    """libibverbs lists only the adapters for which it has a provider."""
+    """Count the adapters that libibverbs lists, which are those for which it has a provider."""
     count = ctypes.c_int()
     failure(lambda: ctypes.CDLL("libibverbs.so.1").ibv_get_device_list(ctypes.byref(count)))
     return count.value

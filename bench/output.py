@@ -52,7 +52,7 @@ def fit_text(found: dict[str, Any]) -> str:
 
 
 def default_folder() -> str:
-    """A project's results folder, when run from the project: `compare` then finds the result."""
+    """Return the project's results folder when run from a project, so that `compare` finds the result."""
     return "results/" if Path("results", _MARKER).is_file() and os.access("results", os.W_OK) else ""
 
 

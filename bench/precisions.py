@@ -37,7 +37,7 @@ BF16 = Precision("bf16", "bfloat16", 5e-2)
 
 
 def available(torch: Any, device: Device) -> list[Precision]:
-    """torch's own is_bf16_supported is not asked, because it counts emulation."""
+    """Return the precisions that the hardware has. torch's is_bf16_supported would count emulation."""
     release, gpu = facts.numbers(torch.__version__), device.architecture or ""
     if gpu.startswith("sm_"):
         level = int(gpu[3:])

@@ -6,6 +6,7 @@ import ctypes
 import importlib
 import importlib.util
 import os
+import re
 import tempfile
 from time import perf_counter
 from typing import Any, Sequence
@@ -59,6 +60,9 @@ def _try_imports(waiting: list[str], seconds: float) -> dict[str, str | None]:
         waiting = [name for name in waiting if name not in answers]
         if waiting:  # the first one left is the one that took the child down
             answers[waiting.pop(0)] = ended
+        for name, failure in list(answers.items())[1:]:
+            if failure and "hung for" not in failure:  # an earlier import may be to blame, so it is tried alone
+                answers.update(_try_imports([name], seconds))
         failures.update(answers)
     return failures
 
@@ -67,7 +71,7 @@ def try_imports(tell: children.Tell, modules: Sequence[str]) -> None:
     os.environ["MPI4PY_RC_INITIALIZE"] = "false"  # starting MPI could hang outside a launcher
     for name in modules:
         failure = children.failure(importlib.import_module, name)
-        if "cannot open shared object" in (failure or ""):  # an extension may count on what torch has loaded
+        if re.search("cannot open shared|undefined symbol", failure or ""):  # it may count on what torch has loaded
             importlib.import_module("torch")
             failure = children.failure(importlib.import_module, name)
         tell(name, failure)
@@ -96,7 +100,7 @@ def try_compile(tell: children.Tell, device: str) -> None:
 
 
 def import_torch(tell: children.Tell) -> Any:
-    """None if it cannot be imported."""
+    """Import torch and return it, or None if that fails."""
     os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # it would turn fp32 into tf32
     os.environ["HIPBLASLT_ALLOW_TF32"] = "1"  # without it, ROCm ignores the switch that allows tf32
     start = perf_counter()
@@ -112,7 +116,7 @@ def try_torch(tell: children.Tell, device: str) -> None:
 
 
 def try_devices(tell: children.Tell, torch: Any, device: str, gpu_ids: Sequence[int]) -> list[devices.Device]:
-    """The devices that were asked for, if all of them work."""
+    """Compute on the devices that were asked for, and return them if all of them work."""
     build = facts.torch_build(torch)
     tell("torch", build)
     if importlib.util.find_spec("numpy"):
@@ -139,7 +143,7 @@ def try_devices(tell: children.Tell, torch: Any, device: str, gpu_ids: Sequence[
 
 
 def _libcuda() -> dict[str, Any]:
-    """The newest CUDA that the driver's library supports, or why it cannot be loaded."""
+    """Return the newest CUDA that the driver's library supports, or why it cannot be loaded."""
     level = ctypes.c_int()
     try:
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(level))

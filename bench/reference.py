@@ -20,7 +20,7 @@ _CROWDED = 0.1
 
 
 def sample(threads: int) -> list[float]:
-    """The kernel's random generator is pure arithmetic, and busy neighbours slow it as they do a matrix product."""
+    """Time the kernel's random generator, which busy neighbours slow as much as they do a matrix product."""
     samples: list[float] = []
     buffers = [bytearray(_BYTES_PER_THREAD) for _ in range(threads)]
     with open("/dev/urandom", "rb", buffering=0) as source, ThreadPoolExecutor(threads) as pool:  # noqa: PTH123
@@ -32,7 +32,7 @@ def sample(threads: int) -> list[float]:
 
 
 def describe(threads: int, by_process: list[list[float]]) -> dict[str, object]:
-    """Only the same kernel does the same work."""
+    """Return the reference's record. It names the kernel, since only the same kernel does the same work."""
     return {"kernel": os.uname().release, "threads": threads, "best_s": [min(samples) for samples in by_process]}
 
 
@@ -54,13 +54,13 @@ class Beside:
 
 
 def _slowest_core() -> float:
-    """Threads that work together go at the pace of the slowest core."""
+    """Return the reference's time on the slowest core, which sets the pace of threads that work together."""
     with ThreadPoolExecutor(1) as pool:  # a thread of its own, so that torch's stay where they are
         return max(pool.map(_on_core, sorted(os.sched_getaffinity(0))[:_MOST_CORES]))
 
 
 def _on_core(core: int) -> float:
-    """This counts CPU time, because torch's threads spin on the cores for a while after their work."""
+    """Return the reference's CPU time on one core. Wall time would include torch's threads, which spin a while."""
     os.sched_setaffinity(0, {core})
     os.urandom(_BYTES_PER_CORE)
     start = thread_time()
@@ -69,6 +69,6 @@ def _on_core(core: int) -> float:
 
 
 def _seconds_waited() -> float:
-    """The kernel counts how long each of our threads was ready to run and had no core."""
+    """Return how long our threads have been ready to run and had no core."""
     rows = (read(path).split() for path in listing(Path("/proc/self/task"), "*/schedstat"))
     return sum(int(row[1]) for row in rows if row) / 1e9

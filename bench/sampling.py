@@ -25,7 +25,7 @@ _MOST_HALVINGS = 5
 
 
 def sample(tell: Tell, device: str, gpu_ids: Sequence[int], threads: int, check: bool, turns: str, quick: bool) -> None:
-    """Only a process that is to `check` computes the references."""
+    """Time every workload in this child process. Only a process that is to `check` computes the references."""
     with Turns(turns) as floor:
         torch = probe.import_torch(tell)
         if not torch:
@@ -125,7 +125,7 @@ class Sampler:
         return rows
 
     def sample(self, steps: Sequence[Callable[[], object]], seconds: float) -> list[dict[str, Any]]:
-        """Each step's samples, with the moment of each if it took turns, or on a CPU with the machine's own speed."""
+        """Return each step's samples, with their moments if it took turns, or on a CPU with the machine's speed."""
         synchronize = partial(self.device.synchronize, self.torch)
         if self.floor:
             return _in_turns(self.floor, steps, synchronize)

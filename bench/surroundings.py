@@ -53,7 +53,7 @@ def loaded_gpu_libraries() -> list[str]:
 
 
 def _packages() -> dict[str, str]:
-    """From the folders' names: Python 3.7 has no importlib.metadata."""
+    """Return each package's version from its folder's name, since Python 3.7 has no importlib.metadata."""
     found = {}
     for folder in reversed(sys.path):
         for info in listing(Path(folder), "*-*.*-info"):
@@ -63,7 +63,7 @@ def _packages() -> dict[str, str]:
 
 
 def _shadows(own: list[Path]) -> dict[str, dict[str, str]]:
-    """The environment's modules that are found somewhere else first."""
+    """Return the environment's modules that are found somewhere else first."""
     outside = [("PYTHONPATH", folder) for folder in os.environ.get("PYTHONPATH", "").split(":") if folder]
     if site.ENABLE_USER_SITE and site.USER_SITE:
         outside.append(("user site", site.USER_SITE))
@@ -92,7 +92,7 @@ def _glibc() -> str | None:
 
 
 def _glibc_needed(library: Path) -> list[str]:
-    """The newest version that it names, if any. The names are near the start of the file."""
+    """Return the newest glibc version that a library names, if any. The names are near the start of the file."""
     with suppress(OSError), library.open("rb") as file:
         versions = [name.decode() for name in re.findall(rb"GLIBC_(2\.\d+)", file.read(1 << 20))]
         return sorted(versions, key=numbers)[-1:]
@@ -114,7 +114,7 @@ def _compiler_failure() -> str | None:
 
 
 def _caches() -> dict[str, dict[str, str]]:
-    """Where each kernel cache is, by the variable that moves it."""
+    """Return where each kernel cache is, by the variable that moves it."""
     home = os.environ.get("HOME", "/")
     defaults = {
         "TRITON_CACHE_DIR": f"{home}/.triton",
@@ -128,7 +128,7 @@ def _caches() -> dict[str, dict[str, str]]:
 
 
 def _extension_locks() -> list[str]:
-    """torch waits for ever on the file that a killed compile leaves. A running compile has one too."""
+    """Return the lock files of running or killed compiles. torch waits for ever on those of the killed ones."""
     cache = os.environ.get("XDG_CACHE_HOME") or f"{os.environ.get('HOME', '/')}/.cache"
     folder = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or f"{cache}/torch_extensions")
     return [str(path) for pattern in ("*/lock", "*/*/lock") for path in listing(folder, pattern)]

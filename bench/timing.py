@@ -22,7 +22,7 @@ def sample(
     before_round: Callable[[], None] = lambda: None,
     around_step: Callable[[int], ContextManager[object]] = nullcontext,
 ) -> list[list[float]]:
-    """Seconds for one call of each step, many times over. The steps alternate, so a busy spell hits them alike."""
+    """Return many timings of one call of each step. The steps alternate, so a busy spell hits them alike."""
 
     def timed(step: Callable[[], object], calls: int) -> float:
         synchronize()

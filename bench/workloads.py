@@ -71,7 +71,7 @@ def _backward(torch: Any, size: int, device: str, dtype: Any) -> Prepared:
 
 def _train(torch: Any, size: int, device: str, dtype: Any) -> Prepared:
     def error() -> float:
-        """Every weight depends on the whole batch, so a small copy of the model is what is checked."""
+        """Return the error of a small copy of the model, since every weight depends on the whole batch."""
         x, w = _matrices(torch, 2 * _CHECKED, device, torch.float32)
         found = _trainer(torch, x.to(dtype), w)()
         reference = _trainer(torch, _exact(x), _exact(w))()
@@ -82,7 +82,7 @@ def _train(torch: Any, size: int, device: str, dtype: Any) -> Prepared:
 
 
 def _trainer(torch: Any, x: Any, start: Any) -> Callable[[], Any]:
-    """One SGD step of a two-layer network, with the weights cast to the batch's type as autocast would."""
+    """Return one SGD step of a two-layer network, with the weights cast to the batch's type as autocast would."""
     weights = [start.clone().requires_grad_() for _ in range(2)]
     target = x.flip(0).to(start.dtype)
 

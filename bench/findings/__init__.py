@@ -14,7 +14,7 @@ _LEVELS = ("error", "warning", "ok")
 
 
 def judge(facts: dict[str, Any]) -> list[Finding]:
-    """The worst finding comes first, and within a level a cause comes before its effects."""
+    """Return the findings, worst first. Within a level, a cause comes before its effects."""
     case = Case(facts)
     if "torch" not in facts:
         found = [packages.import_failure(case), *environment.leaks(case)]

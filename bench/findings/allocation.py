@@ -9,7 +9,7 @@ from .case import Case, Finding
 
 
 def hidden(case: Case) -> Finding | None:
-    """The mask that leaves no GPU, if there is one."""
+    """Return a finding for the mask that leaves no GPU, if there is one."""
     values = case["host"]["gpu_masks"]
     names = masks.in_force(values, rocm=case.vendor == "AMD")
     count = case.present.get(case.vendor or "")

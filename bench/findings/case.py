@@ -22,7 +22,7 @@ class Case:
     facts: dict[str, Any]
 
     def __getitem__(self, key: str) -> Any:
-        """None for a fact that a child did not live to tell."""
+        """Return a fact, or None if the child ended before it told that one."""
         return self.facts.get(key)
 
     @property
@@ -31,7 +31,7 @@ class Case:
 
     @property
     def vendor(self) -> str | None:
-        """The one that torch was built for."""
+        """Return the GPU vendor that torch was built for."""
         return "AMD" if self["torch"]["hip"] else "NVIDIA" if self["torch"]["cuda"] else None
 
     @property
@@ -50,18 +50,18 @@ class Case:
 
     @property
     def gpu_expected(self) -> bool:
-        """A job that asked for no GPU is not let down by the ones on its node."""
+        """Return whether a GPU should be usable. A job that asked for none expects none, whatever its node has."""
         ours = self.allocated or (self.present and (not self["job"] or self["job"]["whole_node"]))
         return self.gpu_asked or (self["asked"] == "auto" and bool(ours))
 
     @property
     def severity(self) -> str:
-        """Of having no GPU."""
+        """Return the level of a finding that there is no GPU."""
         return "error" if self.gpu_expected else "warning"
 
     @property
     def driver_cuda(self) -> int | None:
-        """The newest major version of CUDA that the driver runs. Its library knows best."""
+        """Return the newest major version of CUDA that the driver runs, from its library if possible."""
         level = (self["libcuda"] or {}).get("cuda")
         driver = self["nvidia"]["driver"]
         return numbers(level)[0] if level else hardware.newest_cuda(driver) if driver else None
@@ -72,7 +72,7 @@ class Case:
         return sorted(set(filter(None, seen)) or set(filter(None, listed)))
 
     def better_build(self, vendor: str) -> str:
-        """The command that gives a torch for this node's GPUs."""
+        """Return the command that builds a torch for this node's GPUs."""
         gpus = self.architectures(vendor)
         flavor = "rocm7.2" if vendor == "AMD" and not gpus else hardware.fitting_flavor(gpus, self.driver_cuda)
         if flavor:

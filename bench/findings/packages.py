@@ -57,6 +57,16 @@ _CONDA_NAMES = {
     "libzbar": "zbar",
 }
 _MIXED = re.compile(r"compiled with different CUDA|torchvision::nms does not exist|libtorchaudio.*undefined symbol")
+# These failures say that the host lacks something, so the same import may work on another node.
+_OF_THE_HOST = re.compile(
+    r"lib(cuda|nvidia-[\w-]+|nvcuvid|nvoptix)\.so|\bdrivers?\b|\bnvml|nvidia-smi|compute capabilit|CUDA Setup failed"
+    r"|\b(no|any|find|found|needs?|requires?)\b.{0,30}\b(gpus?|accelerators?|(cuda|hip)[\w -]* devices?)\b"
+    r"|\b(gpu|cuda)\b.{0,20}(not |un)available|cuInit|NoDevice|CUDA_HOME"
+    r"|\bdisplay\b|\bX (server|connection)|\bX11\b(?!\.so)|Xauthority|initializ\w+ (EGL|GLFW|PortAudio)"
+    r"|ConnectionError|URLError|gaierror|name resolution|service not known|unreachable|max retries|timed out"
+    r"|hung for|too much memory|signal 4\b",
+    re.IGNORECASE,
+)
 _OF_TORCH = re.compile(r"(py|lib)?torch|(nvidia-|cuda|cudnn|libcu|libn[pv]|nccl|libmagma|magma).*")
 _OWN_GPU_CODE = ("xgboost", "lightgbm", "jax", "tensorflow", "cupy", "onnxruntime", "numba")
 
@@ -84,9 +94,12 @@ def judge(case: Case) -> Iterator[Finding]:
     for name, failure in imports.items():
         if failure and not _MIXED.search(failure):
             fix = "add or pin what it needs in the spec; for an old project, try --as-of with a date of its time"
-            yield Finding(
-                "package-import-failed", "warning", f"`import {name}` fails: {failure}", _remedy(failure, fix)
-            )
+            level, fix = "error", _remedy(failure, fix)
+            if _OF_THE_HOST.search(failure) and not re.search("No module named|cannot import name", failure):
+                elsewhere = "this host lacks something that it needs; run the doctor where the job runs"
+                level, fix = "warning", fix if failure.startswith("it ") else elsewhere  # a hang has its own remedy
+            shown = re.sub(r"(?<=://)[^/\s]+(?=@)|(?<=\?)\w+=\S+", "***", failure)  # results are made for sharing
+            yield Finding("package-import-failed", level, f"`import {name}` fails: {shown}", fix)
     working = [name for name, failure in imports.items() if not failure]
     if working:
         names = ", ".join(working) if len(working) <= 12 else f"{len(working)} modules"
@@ -97,7 +110,7 @@ def judge(case: Case) -> Iterator[Finding]:
 
 
 def _missing_gpu_code(case: Case) -> Iterator[Finding]:
-    """torch's own libraries are judged by running them."""
+    """Yield a finding for each package with no code for this GPU. torch's libraries are judged by running them."""
     gpus = case.architectures(case.vendor) if case.vendor else []
     for name, code in (case["gpu_code"] or {}).items():
         lacking = [gpu for gpu in gpus if not hardware.runs_on(code, gpu)]

@@ -17,7 +17,7 @@ def _connect_locally(self, address):
 
 
 def _find_nothing(self, connection, request, **options):
-    """A package that looks for a prebuilt wheel of itself may compile only after this very answer."""
+    """Answer a download with 404, after which a package that looks for its prebuilt wheel compiles instead."""
     raise urllib.error.HTTPError(request.full_url, 404, _REASON, {}, None)
 
 

@@ -7,7 +7,7 @@ _VARIABLE = "TORCHKILN_PROJECT"
 
 
 def add(marker, folders, renamed):
-    """`marker` is a file by which the top of the project is known. An image with its own copy of the code has none."""
+    """Make the project's modules importable. `marker` is a file at its top, or None if the image has a copy."""
     root = _working_copy(marker) if marker else os.path.normpath(os.path.join(__file__, "../../../../project"))
     if root:
         paths = (os.path.normpath(os.path.join(root, folder)) for folder in folders)
@@ -17,7 +17,7 @@ def add(marker, folders, renamed):
 
 
 def _working_copy(marker):
-    """torchkiln names the folder. Under a plain `apptainer exec`, it is the working folder or one above it."""
+    """Return the folder that torchkiln names, or under a plain `apptainer exec` the current one or one above it."""
     if os.environ.get(_VARIABLE):
         return os.environ[_VARIABLE]
     folder = os.curdir

@@ -75,6 +75,7 @@ def test_the_platform_is_the_flags_then_the_settings_then_the_sites(user):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_both_platforms_live_in_one_project(user):
     markers = "six; platform_machine == 'aarch64'\nidna; platform_machine == 'x86_64'\n"
     user.write("requirements.txt", f"torch\nmarkupsafe\n{markers}")
@@ -96,6 +97,7 @@ def test_both_platforms_live_in_one_project(user):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_real_cuda_lock_from_pypi(user):
     user.write("requirements.txt", "torch==2.11.0\n")
     lock, _ = user.lock("cu130", "--source=pypi", *FOR_ARM)

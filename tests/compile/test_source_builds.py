@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.user import User
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 BUILD = ("build", "--no-check", "--flavor")
 MODULE = """#include <Python.h>
@@ -51,7 +51,6 @@ except urllib.error.HTTPError as error:
     assert not (user.folder / "out/cpu.sif").exists()
 
 
-@pytest.mark.thorough
 def test_kernels_are_the_same_from_any_folder_and_are_compiled_once(user, tmp_path):
     def built(owner, *options, **env):
         done = owner(*BUILD, "cu121", *options, **env)
@@ -80,3 +79,16 @@ def test_kernels_are_the_same_from_any_folder_and_are_compiled_once(user, tmp_pa
     said, third = built(user)
     assert "ops is built already" in said
     assert first["id"] == second["id"] != third["id"]
+
+
+def test_a_package_with_no_kernels_is_refused_and_a_secret_is_not_recorded(user, tmp_path):
+    with_ops(
+        user,
+        f"# cuda, {tmp_path}\nimport os\nprint('got', os.getenv('LAB_TOKEN', ''), len(os.getenv('LAB_TOKEN', '')))\n",
+    )
+    user.write("ops/kernel.cu", "")
+    user.write("torchkiln.toml", "[build_env]\nLAB_TOKEN = 'hush'\n")
+    assert "ops has CUDA sources, but was built with no GPU kernels" in user(*BUILD, "cu121", code=2).stderr
+    assert "got *** 4" in (user.folder / "logs/build-cu121-ops.log").read_text()
+    user(*BUILD, "cu121", TORCHKILN_WITHOUT_KERNELS="ops")
+    assert user.json("inspect", "cu121")["build_variables"]["LAB_TOKEN"] == "***"

@@ -95,6 +95,20 @@ def test_a_definition_longer_than_a_section_may_be(builder, tmp_path):
     assert (image / "out").read_text() == f"{'é' * 9000}\n" * 10
 
 
+def test_a_step_with_no_network_has_none_and_a_secret_reaches_only_the_steps(builder, tmp_path):
+    user = User(tmp_path / "context", **builder.env)
+    show = "readlink /proc/self/ns/net >> /out"
+    user.write(
+        "Dockerfile", f"FROM localhost/base:1\nARG TOKEN\nRUN --network=none {show}\nRUN {show}; echo $TOKEN >> /out"
+    )
+    image, log = build(builder, user, tmp_path, "--build-arg=TOKEN=hush", BUILD_ARG_TOKEN="hush $(x)")
+    isolated, shared, token = (image / "out").read_text().splitlines()
+    assert isolated != shared == os.readlink("/proc/self/ns/net")  # noqa: PTH115
+    assert token == "hush $(x)"
+    assert "hush" not in log
+    assert user.shell("grep", "-rlD", "skip", "hush \\$", image).stdout == f"{image}/out\n"
+
+
 def test_each_step_is_marked_with_its_line():
     definition = User(CASES / "mount_bind")("convert", "Dockerfile").stdout
     post = definition.rpartition("\n%post\n")[2].partition("\n%")[0]

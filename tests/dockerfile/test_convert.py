@@ -1,6 +1,7 @@
 import os
 import re
 import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.dockerfile.cases import CASES
+from tests.support.user import REPOSITORY, TORCHKILN
 from torchkiln.dockerfile import quoting
 from torchkiln.dockerfile.context import Context, parse_rules
 from torchkiln.dockerfile.convert import convert_file, convert_text, unresolved
@@ -118,6 +120,8 @@ def test_expansion(word, value):
         ("FROM --platform=linux/arm64 b", "cannot be built here"),
         ("FROM b:${TAG}", "not an image's name"),
         ("COPY $SOMEWHERE /x", "could not be looked up"),
+        *((line, "depends on the WORKDIR") for line in ("COPY a.txt .", "WORKDIR sub", "RUN ./run.sh", "RUN pwd")),
+        *((line, "depends on the WORKDIR") for line in ("RUN pip install -e .", "RUN git clone x", "RUN ls > out")),
         ("COPY --from=0 a b", "depends on itself"),
         ("ENV a.b=1", "cannot set a variable"),
         ('ENV A="open', "is missing"),
@@ -128,6 +132,31 @@ def test_expansion(word, value):
 def test_what_would_differ_is_refused_with_its_line(line, cause):
     with pytest.raises(InputError, match=rf"{cause}.* \(Dockerfile:2\)"):
         convert(f"FROM a\n{line}\n")
+
+
+@pytest.mark.parametrize(
+    "step", ["apt-get install -y git 2>&1", "cd /opt && ./go", ". /etc/profile; pip install 'a >=1'", "git clone x /x"]
+)
+def test_a_step_with_no_relative_path_needs_no_workdir(step):
+    assert "so RUN starts in /" in convert(f"FROM a\nRUN {step}\n").warnings[0]
+
+
+def test_a_secret_argument_is_left_to_the_build(user):
+    user.write("Dockerfile", "FROM a\nARG INDEX\nARG CUDA\nRUN pip install x\n")
+    given = [f"--build-arg={each}" for each in ("INDEX=https://me:hush@h/", "http_proxy=http://me:hush@p", "CUDA=12")]
+    done = user("convert", "Dockerfile", "--offline", *given)
+    assert "hush" not in done.stdout + done.stderr
+    assert "export CUDA=12" in done.stdout
+    assert "export BUILD_ARG_INDEX for" in done.stderr
+    user.write("Dockerfile", "FROM a\nARG INDEX\nENV PIP_INDEX_URL=${INDEX}\n")
+    assert "ENV would write it down (Dockerfile:3)" in user("convert", ".", "--offline", *given, code=2).stderr
+
+
+@pytest.mark.parametrize("program", [TORCHKILN, [sys.executable, "-m", "invoke", "--search-root", REPOSITORY]])
+def test_an_ascii_locale_damages_no_text(user, program):
+    user.write("Dockerfile", "FROM a\nENV GREETING=héllo\n")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "héllo" in user.shell(*program, "convert", user.folder / "Dockerfile", "--offline", **ascii_only).stdout
 
 
 def test_a_backslash_quotes_a_here_document():
@@ -165,7 +194,9 @@ def test_a_step_that_uses_the_home_folder_is_named(line, warned):
     [
         ("COPY . /app", [], ".", ".", ""),
         ("COPY . /app", [], "docker", "..", ""),
-        ("COPY . /app", ["docker/entry.sh"], ".", ".", "--context chooses"),
+        ("COPY . /app", ["docker/entry.sh"], ".", ".", "may be . or docker"),
+        ("COPY . /app", ["docker/entry.sh", ".dockerignore"], ".", ".", ""),
+        ("COPY . /app", ["docker/entry.sh", "docker/.dockerignore"], ".", "docker", ""),
         ("COPY *.txt /app/", ["a.txt"], ".", ".", ""),
         ("COPY *.txt /app/", ["docker/a.txt"], ".", "docker", ""),
         ("COPY *.txt /app/", [], ".", ".", "*.txt matches nothing"),
@@ -177,7 +208,8 @@ def test_the_context_of_a_dockerfile_in_a_subfolder(project, line, files, start,
     project = replace(project, subfolder=Path(start))
     converted = convert_file(project, project.root / "docker/Dockerfile", unresolved, build_args={})
     assert project.label(converted.context.folder) == context
-    assert warning in str(converted.warnings) if warning else not converted.warnings
+    said = converted.doubt + "".join(converted.warnings)
+    assert warning in said if warning else not said
 
 
 def test_the_command(user):

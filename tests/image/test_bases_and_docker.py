@@ -51,7 +51,7 @@ def test_a_registry_base_is_locked_by_its_digest(user, debian, registry):
     listed = user("run", "--image", "cpu", "--", "/sbin/ldconfig", "-p").stdout
     assert re.search(r"libz\.so\.1 .* => /(usr/)?lib/x86_64-linux-gnu/", listed)
     assert re.search(r"libsqlite3\.so\.0 .* => /opt/env/lib/", listed)
-    assert f"base: {base}, as out/cpu.sif has" in user("build", "--flavor", "cpu", "--no-check").stderr
+    assert f"base: {base}, as was last chosen" in user("build", "--flavor", "cpu", "--no-check").stderr
     assert user.json("inspect", "cpu")["base"]
     for options in (("--base", "none"), ()):
         user("build", "--flavor", "cpu", "--no-check", *options)

@@ -14,7 +14,7 @@ from tests.support.slurm import wait_until
 from tests.support.wheels import wheel
 from torchkiln.system.files import sha256_file
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 BUILD = ("build", "--flavor", "cpu", "--no-check")
 TOKEN = "s3cr3t-t0ken"

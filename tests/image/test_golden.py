@@ -46,6 +46,7 @@ def plan(tmp_path, project):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_bytes_change_only_with_a_format_number(project, plan, torch_index, tmp_path):
     """UPDATE_GOLDEN=1 adds the digests for new numbers. Those of old numbers are never replaced."""
     environ = os.environ | {"TORCHKILN_TORCH_INDEX": f"{torch_index.url}/whl"}
@@ -105,6 +106,7 @@ def test_what_a_layers_key_follows(project, plan):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_comment_in_every_source_file_changes_no_key_and_no_byte(user, tmp_path):
     user.copy(RELEASED / "project")
     user("build", "--flavor", "cpu", "--no-check")

@@ -30,6 +30,7 @@ def cached(lock, name):
         ("rocm", "2.5.1+rocm6.2 None 6.2.41133 0.20.1+rocm6.2 2.5.1+rocm6.2", {"--rocm"}),
     ],
 )
+@pytest.mark.thorough
 def test_the_starter_through_pytorchs_index(user, flavor, printed, flags):
     user.write("environment.yml", (STARTER / "environment.yml").read_text())
     user("build", "--flavor", flavor, "--no-check")
@@ -54,9 +55,6 @@ def test_a_failed_build_leaves_the_old_image(user):
     assert not kept.stat().st_mode & 0o222
     assert user("run", "--image", "cpu", "--", "sh", "-c", "command -v g++", code=1).stdout == ""
 
-    # This torch has no tensors, so the check fails, but a host's trouble is no reason to drop an image.
-    assert user.json("build", "--flavor", "cpu", "--offline", code=6)["builds"][0]["check"] == "failed"
-
     hashes = user.folder / "envs/cpu/requirements.txt"
     right = hashes.read_text()
     hashes.write_text(re.sub(r"(torch==\S+ --hash=sha256:)\w+", r"\g<1>" + "0" * 64, right))
@@ -65,7 +63,14 @@ def test_a_failed_build_leaves_the_old_image(user):
     assert image.samefile(kept)
     assert [path.name for path in kept.parent.iterdir()] == [kept.name]
 
+    # This torch has no tensors, so the check fails.
+    user.write("requirements.txt", SMALL + "filelock\n")
+    [second] = user.json("build", "--flavor", "cpu", code=6)["builds"]
+    assert (second["check"], second["reused"]) == ("failed", False)
+    assert image.samefile(kept)
 
+
+@pytest.mark.thorough
 def test_a_torch_that_is_wrong_inside_is_never_made_current(user, server):
     for filename, content in torch_family("cu121", "2.5.1", 311, built_for="cpu"):
         server.publish("/cu121", filename, content)
@@ -78,6 +83,7 @@ def test_a_torch_that_is_wrong_inside_is_never_made_current(user, server):
     assert not list((user.folder / "out").glob("*.sif"))
 
 
+@pytest.mark.thorough
 def test_a_plain_environment_with_packages_from_everywhere(user, server, tmp_path):
     def setup(name, first=""):
         return f"{first}\nfrom setuptools import setup\nsetup(name='{name}', version='1.0', py_modules=['{name}'])\n"
@@ -102,8 +108,9 @@ def test_a_plain_environment_with_packages_from_everywhere(user, server, tmp_pat
     user.lock("cpu")  # so that the build has only the spec to take the password from
     shutil.rmtree(cached(user.read_lock("cpu"), "crashing"), ignore_errors=True)
     done = user("build", "--flavor", "cpu", "--format", "env", code=6)
-    assert "`import crashing` fails: it crashed with signal 6" in done.stdout
+    assert "error: `import crashing` fails: it crashed with signal 6" in done.stdout
     assert "imported fromgit, fused, local, loose" in done.stdout
+    user("build", "--flavor", "cpu", "--format", "env", "--no-check")
     assert user.python("cpu:env", "import fused; print(fused.BUILT_FOR)") == "2.5.1+cpu"
     activated = user.shell(
         "bash", "-c", '. out/cpu.env/bin/activate && echo "[$PYTHONPATH]" && torchrun', PYTHONPATH="x"

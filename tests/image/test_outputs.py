@@ -14,7 +14,7 @@ from tests.support.user import User
 from tests.support.wheels import wheel
 from torchkiln.system.files import sha256_file
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 BUILD = ("build", "--flavor", "cpu", "--no-check")
 # Files that name the environment's path differ in that, so it is taken out.
@@ -133,7 +133,6 @@ def test_a_second_push_sends_only_what_has_changed(me, registry):
     me.shell("skopeo", "copy", "--src-tls-verify=false", f"docker://{second['reference']}", "dir:pulled")
 
 
-@pytest.mark.thorough
 def test_a_sif_is_pushed_with_the_users_login(me, toolchain, tmp_path):
     with running_registry(tmp_path, with_login=True) as registry:
         name, home = f"{registry.host}/sif:1", {"HOME": str(tmp_path), "DOCKER_CONFIG": str(tmp_path / "none")}

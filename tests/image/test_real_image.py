@@ -78,6 +78,7 @@ def test_an_extension_is_compiled_at_run_time_and_its_stale_lock_is_named(real, 
     assert f"rm {tmp_path}/one/lock" in real("doctor", "--image", "cpu", TORCH_EXTENSIONS_DIR=str(tmp_path)).stdout
 
 
+@pytest.mark.thorough
 def test_triton_can_link_with_the_driver_that_nv_binds(real, toolchain, tmp_path):
     (tmp_path / "driver.c").write_text("int cuInit(int flags) { return 42; }")
     (tmp_path / "use.c").write_text("int cuInit(int); int main(void) { return cuInit(0) != 42; }")
@@ -113,6 +114,7 @@ def test_run_keeps_the_arguments_and_the_exit_code(real):
     assert json.loads(real("run", "--image", "cpu", "--", "python", "-c", code, *words, code=42).stdout) == words
 
 
+@pytest.mark.thorough
 def test_bench_by_hand_then_compare_and_report(real):
     by_hand = real("run", "--image", "cpu", "--", "torchkiln-bench", "--quick", "--threads", "1", "--ranks", "2").stdout
     assert re.search(r"2 x cpu\n  all_reduce .* GB/s +correct", by_hand)
@@ -142,6 +144,7 @@ def broken():
 """
 
 
+@pytest.mark.thorough
 def test_the_users_own_step_is_a_workload(real):
     real.write("steps.py", STEPS)
     asked = ("bench", "--quick", "--output", "step.json", "--step")
@@ -157,6 +160,7 @@ def test_a_step_that_fails_is_named_with_its_line(real):
     assert "no data (steps.py:9)" in real("bench", "--quick", "--step", "steps:broken", code=4).stderr
 
 
+@pytest.mark.thorough
 def test_every_workload_is_right_in_every_precision(real):
     code = (
         "import torch; from bench import precisions as p, workloads as w\n"
@@ -170,12 +174,14 @@ def test_every_workload_is_right_in_every_precision(real):
 
 
 @pytest.mark.parametrize(("device", "cause"), [("cuda", "CPU only"), ("mps", "not available")])
+@pytest.mark.thorough
 def test_a_named_device_that_is_missing_is_an_error(real, device, cause):
     done = real("bench", "--image", "cpu", "--device", device, code=6)
     assert cause in done.stderr
     assert not done.stdout
 
 
+@pytest.mark.thorough
 def test_a_wrong_product_is_caught(real):
     fault = "import torch; right = torch.matmul; torch.matmul = lambda a, b, out: right(a, b, out=out).mul_(1.001)"
     folder = real.write("faulty/sitecustomize.py", fault).parent

@@ -12,7 +12,7 @@ from tests.support.images import altered_copy
 from tests.support.user import User
 from torchkiln.system.files import sha256_file
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,6 @@ def test_a_signed_and_pushed_copy_verifies(first, toolchain, registry):
     assert verdict["sha256"] == sha256_file(first.folder / "out/cpu.sif")
 
 
-@pytest.mark.thorough
 def test_a_changed_file_is_named(first, toolchain):
     with altered_copy(first, toolchain, "out/cpu.sif", "changed.sif") as root:
         (root / "opt/env/lib/python3.10/site-packages/torch/version.py").write_text("changed")

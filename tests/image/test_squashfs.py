@@ -89,6 +89,7 @@ def test_what_import_torch_reads_is_not_compressed(round_trip, project, toolchai
 
 
 @pytest.mark.parametrize("compress", ["gzip", "zstd"])
+@pytest.mark.thorough
 def test_every_kind_of_file_comes_back(round_trip, compress):
     noise = random.Random(0).randbytes
     sizes = (0, 1, BLOCK - 1, BLOCK, BLOCK + 1, 40 * BLOCK + 7)

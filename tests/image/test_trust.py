@@ -7,7 +7,7 @@ import pytest
 from tests.support.user import User
 from tests.support.wheels import conda_package, wheel
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 
 def test_links_in_a_package_and_variables_in_a_strangers_lock(user, server, tmp_path):
@@ -17,13 +17,10 @@ def test_links_in_a_package_and_variables_in_a_strangers_lock(user, server, tmp_
     links = {"share/torchkiln": outside, f"{site}/__pycache__": outside, f"{site}/stolen.py": outside / "private.py"}
     server.missing = 404
     server.publish_channel("lab", conda_package("linked", "1.0", ["python"], links | {f"{site}/own.py": ""}))
-    big = "#" * 2000
-    for name in ("runtime", "runtime-gpu"):
-        server.publish("/hush", *wheel(name, "1.0", files={"runtime/__init__.py": big + name}))
-    pip = f"['--extra-index-url {server.url}/${{TOKEN}}', runtime, runtime-gpu]"
+    server.publish("/hush", *wheel("runtime", "1.0"))
+    pip = f"['--extra-index-url {server.url}/${{TOKEN}}', runtime]"
     user.write("environment.yml", f"channels: [{server.url}/lab]\ndependencies: [python=3.11, linked, pip: {pip}]")
-    said = user("build", "--flavor", "cpu", "--no-check", TOKEN="hush").stderr
-    assert "runtime and runtime-gpu both install runtime" in said
+    user("build", "--flavor", "cpu", "--no-check", TOKEN="hush")
     assert [path.name for path in outside.iterdir()] == ["private.py"]
     user("run", "--image", "cpu", "--", "grep", "-rl", secret, f"/opt/env/{site}", code=1)
 

@@ -9,7 +9,7 @@ from tests.support.images import altered_copy
 from tests.support.released import RELEASED, released_user
 from tests.support.user import User
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 BUILD = ("build", "--flavor", "cpu", "--locked", "--no-check")
 SITE = "opt/env/lib/python3.10/site-packages"
@@ -54,7 +54,6 @@ def test_each_altered_file_is_named(me, toolchain):
     assert len(named) <= len(altered) + 2  # bench/cli.py's bytecode no longer goes with its source
 
 
-@pytest.mark.thorough
 def test_an_altered_lock_is_not_believed(me, toolchain):
     with altered_copy(me, toolchain, "out/cpu.sif", "altered.sif") as root:
         lock = root / "opt/env/share/torchkiln/lock/conda-lock.yml"
@@ -62,7 +61,6 @@ def test_an_altered_lock_is_not_believed(me, toolchain):
     assert "/opt/env/share/torchkiln/lock" in me("verify", "altered.sif", code=7).stdout
 
 
-@pytest.mark.thorough
 def test_a_package_from_source_is_held_to_its_record(me, toolchain):
     me.old(*BUILD, "--name", "vendored")
     assert "mine was built from source" in me.json("verify", "vendored")["cautions"][0]
@@ -72,7 +70,6 @@ def test_a_package_from_source_is_held_to_its_record(me, toolchain):
     assert difference.endswith("/mine.py differs")
 
 
-@pytest.mark.thorough
 def test_a_plain_environment(me):
     me.old(*BUILD, "--format", "env")
     assert me.json("verify", "cpu:env")["same"]
@@ -85,7 +82,6 @@ def test_a_docker_image(me, dockerd):
     assert me.json("verify", "cpu:docker", DOCKER_HOST=dockerd)["same"]
 
 
-@pytest.mark.thorough
 def test_an_image_on_another_base(me, request):
     write_archive(me.folder / "base.tar", debian_layer(request.config.cache.mkdir("debian")), {"Env": [PATH]})
     shutil.copytree(me.folder / "envs/cpu", me.folder / "envs/debian")

@@ -103,12 +103,12 @@ def test_a_verdict_from_a_busy_machine_says_so(user, save, processes, noted):
 def test_unlike_precisions_are_not_set_against_each_other(user, save):
     save("cpu", "a", 1, 1.0)
     save("other", "b", 1, 9.0, precision="=cmd()")
-    done = user("compare", "cpu", "other", "--fail-slower", "10", "--format", "csv")
+    done = user("compare", "cpu", "other", "--fail-slower", "10", "--format", "csv", code=7)
     assert [(row["precision"], row["ratio"]) for row in csv.DictReader(done.stdout.splitlines())] == [
         ("fp32", ""),
         ("'=cmd()", ""),
     ]
-    assert "no workload that both results share" in done.stderr
+    assert "share no workload" in done.stderr
 
 
 @pytest.mark.parametrize(

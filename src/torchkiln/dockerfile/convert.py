@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from torchkiln.dockerfile.build_args import SECRET_PREFIX
 from torchkiln.dockerfile.context import Context, read_context
 from torchkiln.dockerfile.emit import emit
 from torchkiln.dockerfile.syntax import parse_dockerfile
@@ -26,6 +27,10 @@ class Converted:
     context: Context
     sources: tuple[str, ...]
     """It copies these paths from the context."""
+    secrets: dict[str, str]
+    """It leaves out these values of build arguments, and reads them from these variables when it is built."""
+    doubt: str = ""
+    """If another folder fits as well as the context, this says so."""
 
 
 def convert_text(
@@ -42,6 +47,7 @@ def convert_text(
         warnings=tuple(dict.fromkeys(warning for stage in stages for warning in stage.warnings)),
         context=context,
         sources=tuple(dict.fromkeys(source for stage in stages for source in stage.sources)),
+        secrets={SECRET_PREFIX + name: build_args[name] for stage in stages for name in sorted(stage.secrets)},
     )
 
 
@@ -64,25 +70,24 @@ def convert_file(
     for folder in [context] if context else _possible_contexts(project, dockerfile):
         ours = [str(path.relative_to(folder)) for path in also_ignored if path.is_relative_to(folder)]
         outcomes.append(convert_text(text, label, read_context(folder, dockerfile, ours), resolve, build_args, target))
-    lacking = [_lacking(outcome) for outcome in outcomes]
+    # Of the folders that fit equally well, a .dockerignore marks the context.
+    lacking = [(_lacking(each), not (each.context.folder / ".dockerignore").exists()) for each in outcomes]
     best, *rivals = (outcome for outcome, count in zip(outcomes, lacking, strict=True) if count == min(lacking))
     likely = (project.cwd, dockerfile.parent.resolve())
     if best.sources and (rival := next((each for each in rivals if each.context.folder in likely), None)):
         chosen, other = (project.label(each.context.folder) for each in (best, rival))
-        doubt = f"the context is taken to be {chosen}, but {other} fits {label} as well; --context chooses"
-        return replace(best, warnings=(doubt, *best.warnings))
+        return replace(best, doubt=f"the context of {label} may be {chosen} or {other}")
     return best
 
 
 def _possible_contexts(project: Project, dockerfile: Path) -> list[Path]:
-    """The likeliest comes first. People build docker/Dockerfile from the top, and a service from its own folder."""
+    """Return the folders that may be the context, likeliest first. docker/Dockerfile is usually built from the top."""
     folder = dockerfile.parent.resolve()
     above = [folder, *folder.parents]
     top = next((each for each in above if (each / ".git").exists()), project.root if project.root in above else folder)
     within = above[: above.index(top) + 1]
     is_for_recipes = re.search(r"(?i)docker|container|deploy|\bci\b", str(folder.relative_to(top)))
-    is_a_context = (folder / ".dockerignore").exists()
-    first = [project.cwd if project.cwd in within[1:] else top] if is_for_recipes and not is_a_context else []
+    first = [project.cwd if project.cwd in within[1:] else top] if is_for_recipes else []
     return list(dict.fromkeys([*first, *within, project.cwd]))
 
 

@@ -79,7 +79,9 @@ class Files:
         found, selects = self.context.matches(path), {"parents", "exclude"} & set(dict(instruction.flags))
         for link in (each for each in found if each.is_symlink()):
             if selects or link.readlink().is_absolute() or (link.parent / link.readlink()).is_symlink():
-                stage.warn(instruction, f"the link {link.name} is not followed as Docker would; name what it leads to")
+                raise instruction.refuse(
+                    f"the link {link.name} cannot be followed as in Docker", "name what it leads to"
+                )
         if not found:
             problem = "matches nothing in the context" if has_wildcard(path) else "is not in the context"
             stage.warn(instruction, f"{path} {problem}, or .dockerignore hides it; --context names another folder")

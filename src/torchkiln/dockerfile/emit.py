@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from torchkiln.dockerfile import home
+from torchkiln.dockerfile.build_args import SECRET_PREFIX
 from torchkiln.dockerfile.context import Context
 from torchkiln.dockerfile.copy_step import PARKING
 from torchkiln.dockerfile.helpers import calls_a_helper, helpers_for
@@ -41,6 +42,9 @@ def _build_sections(stage: Stage, context: Context, *, final: bool, is_a_parent:
     setup = [f"park {' '.join(dict.fromkeys(stage.parked))}"] if stage.parked else []
     if stage.parent:
         setup.insert(0, f'cp -af "$(cat "$kiln"/stage-root)"/. "$kiln_root" # this stage starts from {stage.parent}')
+    setup += [
+        f'kiln_write "$kiln"/arguments/{n} "${{{SECRET_PREFIX}{n}:?is required}}" 400' for n in sorted(stage.secrets)
+    ]
     setup += stage.setup
     if is_a_parent:
         setup.append(f'echo "$kiln_root" >"$kiln_root"{_ROOT_FILE}')

@@ -22,6 +22,7 @@ _FEATURES = {
     "unpack": r"--unpack",
     "pattern": r"(?m)^copy .*[*?[]",
     "parking": r'"\$kiln"',
+    "no network": r"kiln_no_network",
     "library path": r"LD_LIBRARY_PATH=",
     # These programs give files to other users, and a script may call any of them.
     "one id": r"\b(apt(-get)?|dpkg|(micro)?dnf|yum|rpm|zypper|chown|chgrp|(user|group)(add|mod)|add(user|group)|tar)\b"

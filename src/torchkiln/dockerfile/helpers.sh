@@ -39,8 +39,11 @@ run() (
     [ -z "$kiln_fakeroot" ] || export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$kiln_fakeroot" #: library path
     case $#$1$2 in 3*/sh-c | 3*/bash-c) set -- "$1" -c "$kiln_prefix$3" ;; esac #: one id
     [ -z "$kiln_perl" ] || set -- env PERL_BADLANG=0 "$kiln_perl" -e "$kiln_filter" "$kiln_calls" "$@" #: one id
+    [ -z "$kiln_unshare" ] || kiln_as="$kiln_unshare -n $kiln_as" #: no network
     export HOME="${HOME-${kiln_home:-/root}}"; $kiln_as "$@" </dev/null
 )
+
+kiln_no_network() { kiln_unshare=$(PATH=$kiln_path command -v unshare) || kiln_fail "$1: --network=none needs unshare in the image; install util-linux, or drop the option"; }
 
 workdir() { (kiln_step "$@"; kiln_folder "$2" "$kiln_user"); cd "$2" || exit; }
 

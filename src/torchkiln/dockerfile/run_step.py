@@ -12,20 +12,28 @@ from torchkiln.dockerfile.variables import absolute, current_folder, exportable
 from torchkiln.dockerfile.words import literal
 
 _ALIASES = {"dst": "target", "destination": "target", "src": "source", "readwrite": "rw"}
+_RELATIVE = r"""["']?[\w.][^\s:]*(?!\S)"""
+_USES_CURRENT_FOLDER = re.compile(
+    rf"""(?<![^\s="'])\.\.?/|[\w-] +\.\.?(?=$|[\s;\[])(?<!then \.)(?<!do \.)|\$[{{(]?(PWD|pwd)\b|(?:^|[;&] *)pwd\b"""
+    rf"|(?<!\S)>>? *{_RELATIVE}|\b(cd|mkdir( -p)?|touch|install -r) +{_RELATIVE}|\bgit clone(?![^;&\n]* [/$~])"
+)
 
 
 def run(stage: Stage, instruction: Instruction, files: Files) -> None:
     stage.has_shell = True
-    current_folder(stage, instruction)
     before: list[str] = []
     for name, value in instruction.flags:
         if name == "mount":
             before += _mount(stage, instruction, files, value, len(before))
         elif name == "network":
-            if value == "none":
-                stage.warn(instruction, "--network=none is ignored: the step has the host's network")
+            before += [f"kiln_no_network {quote(str(instruction.origin))}"] if value == "none" else []
         elif (name, value) != ("security", "sandbox"):
             raise instruction.refuse(f"RUN --{name} has no equivalent", "write the step without it")
+    # Podman's local images are in no registry, so they could never be looked up.
+    if _uses_current_folder(instruction) and not stage.image.startswith("localhost/"):
+        current_folder(stage, instruction)
+    elif stage.workdir is None and stage.config is None and not any("WORKDIR" in each for each in stage.warnings):
+        stage.warn(instruction, f"the WORKDIR of {stage.image} could not be looked up, so RUN starts in /")
     unexported = [f"{quote(n)}={v.shell()}" for n, v in (stage.args | stage.env).items() if not exportable(n)]
     start = " ".join(["run", quote(str(instruction.origin)), *(["env", *unexported] if unexported else [])])
     lone = instruction.heredocs[0] if [each.opener for each in instruction.heredocs] == [instruction.text] else None
@@ -40,6 +48,14 @@ def run(stage: Stage, instruction: Instruction, files: Files) -> None:
             f"{start} {join(stage.shell)} {quote_pieces([lone.content] if lone else [*instruction.pieces, *bodies])}"
         ]
     stage.post.append("\n".join([f"({'; '.join(before)}", *lines, "kiln_unmount)"] if before else lines))
+
+
+def _uses_current_folder(instruction: Instruction) -> bool:
+    """Return whether a step names a relative path before it has changed to a folder of its own."""
+    text = "\n".join(
+        [" ".join(instruction.as_list or [instruction.text]), *(each.content for each in instruction.heredocs)]
+    )
+    return bool(_USES_CURRENT_FOLDER.search(re.split(r"""\b(?:cd|pushd) +["']?[/$~]""", text)[0]))
 
 
 def _mount(stage: Stage, instruction: Instruction, files: Files, written: str, number: int) -> list[str]:

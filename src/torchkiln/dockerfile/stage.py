@@ -4,12 +4,17 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchkiln.dockerfile.build_args import may_be_secret
 from torchkiln.dockerfile.quoting import comment, quote
 from torchkiln.dockerfile.syntax import Instruction
 from torchkiln.dockerfile.words import DeferredExpansion, ExpansionError, Value, expand, literal
 
 # The shell or the runtime sets these, where Docker leaves them unset.
 _NOT_FROM_A_BASE = {"HOME", "PWD", "OLDPWD", "UID", "EUID", "GID", "PPID", "IFS", "OPTIND", "PS1", "TERM"}
+
+
+class _SecretUsed(Exception):
+    """An instruction expands the secret ARG of this name."""
 
 
 @dataclass
@@ -28,6 +33,8 @@ class Stage:
     args: dict[str, Value] = field(default_factory=dict)
     valueless: set[str] = field(default_factory=set)
     """These are ARGs that are declared and not given."""
+    secrets: set[str] = field(default_factory=set)
+    """These ARGs may be secret, so the definition reads their values when it is built."""
     frozen: int = 0
     env: dict[str, Value] = field(default_factory=dict)
     workdir: Value | None = None
@@ -68,6 +75,8 @@ class Stage:
         if name in self.base_env:
             text = self.base_env[name]
             return literal(text) if name in _NOT_FROM_A_BASE else Value((DeferredExpansion(name, text),))
+        if name in self.secrets:
+            raise _SecretUsed(name)
         if name in self.args:
             return self.args[name]
         unknown = self.config is None and name not in _NOT_FROM_A_BASE and re.match(r"[A-Za-z_]", name)
@@ -88,6 +97,10 @@ class Stage:
     def value(self, instruction: Instruction, word: str, *, quotes: bool = True) -> Value:
         try:
             return expand(word, self.lookup, self.escape, quotes=quotes)
+        except _SecretUsed as secret:
+            problem = f"--build-arg {secret} may be secret, and {instruction.keyword} would write it down"
+            hint = "use it only in RUN steps, which get it as a variable; if it is public, make it the ARG's default"
+            raise instruction.refuse(problem, hint) from None
         except ExpansionError as error:
             raise instruction.refuse(str(error), "correct it, or give the value with ARG or ENV") from error
 
@@ -107,6 +120,13 @@ class Stage:
         if lines:
             self.post.append("\n".join([f"{lines[0]} {comment(str(instruction.origin))}", *lines[1:]]))
             self.settings += lines
+
+    def export_arg(self, name: str, text: str) -> str:
+        """Take a --build-arg, and return the line that exports it. A secret is read from where %setup has put it."""
+        if not may_be_secret(name, text):
+            return f"export {name}={quote(text)}"
+        self.secrets.add(name)
+        return f'export {name}="$(PATH=$kiln_path cat "$kiln"/arguments/{name})"'
 
     def enter_workdir(self, instruction: Instruction) -> None:
         if self.workdir:

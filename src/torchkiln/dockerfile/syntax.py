@@ -45,7 +45,7 @@ class Instruction:
 
     @property
     def as_list(self) -> list[str] | None:
-        """These are the words of the JSON form. Any other form has None."""
+        """Return the words of the JSON form, or None for any other form."""
         try:
             words = json.loads(self.text) if self.text.startswith("[") else None
         except (ValueError, RecursionError):

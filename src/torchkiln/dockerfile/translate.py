@@ -156,7 +156,7 @@ class Translation:
             ) from error
         stage = Stage(str(reference), config, self.dockerfile.escape)
         proxies = {name: text for name, text in self.build_args.items() if _PROXIES.fullmatch(name)}
-        stage.set(instruction, *(f"export {name}={quote(text)}" for name, text in proxies.items()))
+        stage.set(instruction, *(stage.export_arg(name, text) for name, text in proxies.items()))
         if config is not None:
             self._inherit(stage, instruction, config)
         return stage

@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Mapping
 
+from torchkiln.dockerfile.build_args import may_be_secret
 from torchkiln.dockerfile.stage import Stage
 from torchkiln.dockerfile.syntax import Instruction, split_words
 from torchkiln.dockerfile.words import Value, literal
@@ -24,6 +25,14 @@ def declare_args(stage: Stage, instruction: Instruction, given: Mapping[str, str
         name, has_default, default = word.partition("=")
         # An ENV wins over an ARG, and that of an unknown base image shows only at build time.
         yields = stage.config is None and name not in stage.args
+        if name in given and may_be_secret(name, given[name]):
+            if not exportable(name):
+                raise instruction.refuse(
+                    f"a shell cannot set {name!r}, which may be secret", "use letters, digits and _"
+                )
+            export = stage.export_arg(name, given[name])
+            lines += [export] if name not in stage.env and name not in stage.base_env else []
+            continue
         if name in given:
             stage.args[name] = literal(given[name])
         elif has_default:
@@ -88,8 +97,12 @@ def absolute(stage: Stage, instruction: Instruction, path: Value) -> Value:
 
 
 def current_folder(stage: Stage, instruction: Instruction) -> Value:
-    if stage.workdir is None and stage.config is None and not any("WORKDIR" in line for line in stage.warnings):
-        stage.warn(instruction, f"{stage.image} could not be looked up, so its WORKDIR is taken to be /")
+    """Return the WORKDIR for a step that depends on it. Refuse the step if only an unknown base could tell."""
+    if stage.workdir is None and stage.config is None:
+        problem = f"this step depends on the WORKDIR of {stage.image}, which could not be looked up"
+        raise instruction.refuse(
+            problem, "convert where its registry answers, or put a line such as WORKDIR / before it"
+        )
     return stage.workdir or literal("/")
 
 

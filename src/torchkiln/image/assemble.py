@@ -19,6 +19,7 @@ from torchkiln.image.formats.squashfs.layer import Layer, write_layer
 from torchkiln.image.formats.squashfs.tree import Tree
 from torchkiln.image.manifest import BENCH_ACROSS_NODES, ENVIRONMENT, MANIFEST_FILE, PREFIX, RECORDS, Manifest
 from torchkiln.image.packages import contents
+from torchkiln.image.packages.clashes import settle_clashes, without
 from torchkiln.image.packages.layers import LayerMaker, LayerSource
 from torchkiln.image.packages.page_size import page_size_cautions
 from torchkiln.image.packages.shipped import write_files
@@ -67,10 +68,12 @@ def assemble(
             *(f"pip:{p.name}" for p in plan.lock.record.pip),
             OWN_LAYER,
         ]
-        tree = Tree({name: layers[name] for name in order if name in layers}, codec)
-        for caution in (*contents.module_clashes(tree, plan.lock), *page_size_cautions(tree, plan.lock.platform)):
+        layers = {name: layers[name] for name in order if name in layers}
+        left_out = redo.left_out if redo else settle_clashes(project.reporter, plan, layers)
+        tree = Tree(without(layers, left_out), codec)
+        for caution in page_size_cautions(tree, plan.lock.platform):
             project.reporter.warn(caution)
-        manifest = redo or _manifest(plan, tree)
+        manifest = redo or _manifest(plan, tree).model_copy(update={"left_out": left_out} if left_out else {})
         write_files(_records(plan, tree, manifest), work / "records")
         tree.add(RECORDS_LAYER, write_layer(work / "records", work / "records.layer", codec, pool))
     return Assembly(tree, manifest, plan.lock.platform)

@@ -38,7 +38,7 @@ class TorchBuild(Model):
 
     @property
     def variant(self) -> Variant:
-        """HIP's version only roughly follows ROCm's, so a ROCm variant may be a little off."""
+        """Return the variant of this build. HIP's version only roughly follows ROCm's, so that may be a little off."""
         rocm = self.hip and "rocm" + ".".join(self.hip.split(".")[:2])
         return Variant(rocm or (self.cuda and f"cu{self.cuda.replace('.', '')}") or "cpu")
 
@@ -75,7 +75,7 @@ class ProjectRecord(Model):
 class Manifest(Record):
     added_later: ClassVar = {
         *("spec", "build_variables", "modules", "gpu_code", "gpu_arch", "compiled_here"),
-        *("project", "sizes", "programs", "bench", "platform"),
+        *("project", "sizes", "programs", "bench", "platform", "left_out"),
     }
 
     name: str
@@ -113,6 +113,8 @@ class Manifest(Record):
     bench: int = 1
     """This is the version of the image's own bench/."""
     platform: str = DEFAULT_PLATFORM.name
+    left_out: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """Another package or a working copy takes the place of these folders of each layer. "" is a whole layer."""
 
     @property
     def rebuild_command(self) -> str:
@@ -123,7 +125,7 @@ class Manifest(Record):
 
     @property
     def tag(self) -> str:
-        """Docker and podman know the image by this name."""
+        """Return the name by which Docker and podman know the image."""
         return f"torchkiln/{re.sub('[^a-z0-9]+', '-', self.name.lower()).strip('-')}:{self.id}"
 
     @property

@@ -54,6 +54,9 @@ class BuildPlan:
     compiler: bool = True
     base: Base | None = None
     build_variables: dict[str, str] = field(default_factory=dict)
+    """The image records these, so whatever may be secret in them is masked."""
+    build_secrets: dict[str, str] = field(default_factory=dict)
+    """These are the real values of the masked ones. Only the builds of source packages see them."""
     builds: Mapping[str, SourceBuild] = field(default_factory=dict)
     gpu_arch: tuple[str, ...] = ()
     site_compiler: SiteCompiler | None = None
@@ -66,7 +69,7 @@ class BuildPlan:
 
     @property
     def is_cross(self) -> bool:
-        """A cross build is for another kind of CPU than the host's, and can run nothing of the image."""
+        """Return whether the image is for another kind of CPU than the host's, so that nothing of it can run here."""
         return self.lock.platform != host_platform()
 
     @property
@@ -79,7 +82,7 @@ class BuildPlan:
 
     @cached_property
     def own_files(self) -> dict[str, bytes]:
-        """These are the shipped files that go into this image."""
+        """Return the shipped files that go into this image."""
         wanted = (path for path in self.shipped if belongs_in(path, self.output, builtin_base=self.builtin_base))
         return {path: self.shipped[path] for path in wanted}
 
@@ -114,7 +117,7 @@ class BuildPlan:
 
     @property
     def prefix(self) -> Path:
-        """The environment is at this path when it runs."""
+        """Return the environment's path when it runs."""
         return PREFIX if self.output.has_base else self.path
 
 

@@ -15,7 +15,7 @@ _PACKED, _UNPACKED = 1.3, 2.5
 
 
 def require_space(project: Project, plan: BuildPlan, downloads: int, archives: Sequence[int], packed: int) -> None:
-    """`archives` has the sizes of the packages that are still to be packed, and `packed` that of the others' layers."""
+    """Refuse a build that will not fit. `archives` has the sizes still to be packed, and `packed` that of the rest."""
     layers = sum(archives) * _PACKED
     cache, out = downloads + layers, (layers + packed) * plan.output.size_over_layers
     # Only as many are unpacked at a time as there are cores, and that space is free again when the image is written.

@@ -84,14 +84,20 @@ class SpecChoice(Model):
     groups: tuple[str, ...] = ()
 
 
+class BaseChoice(Model):
+    base: str
+    build_args: tuple[str, ...]
+    """Only the names are kept, since a value may be secret."""
+
+
 class LockRecord(Record):
     added_later: ClassVar = {
         *("seals", "wider_inputs", "automatic", "as_of_is_preferred"),
-        *("builds", "gpu_arch", "nvcc", "needs", "platform"),
+        *("builds", "gpu_arch", "nvcc", "needs", "platform", "base"),
     }
 
-    format: int = 2
-    """Format 2 adds `platform`. A lock of format 1 is for x86_64."""
+    format: int = 3
+    """Format 2 adds `platform`, so a lock of format 1 is for x86_64. Only a lock with a `base` needs format 3."""
     platform: str = DEFAULT_PLATFORM.name
     flavor: str
     variant: str
@@ -110,6 +116,8 @@ class LockRecord(Record):
     """These are the packages that the spec names; a build tries to import them."""
     bases: dict[str, str] = Field(default_factory=dict)
     """This is the digest of each registry image that --base has named."""
+    base: BaseChoice | None = None
+    """--base last chose this. An image is built on it until --base names another."""
     pip: tuple[PipPackage, ...]
     as_of_is_preferred: bool = False
     """This says whether torchkiln chose `as_of`, which packages may then go beyond."""

@@ -142,6 +142,7 @@ def plan_flavor(project: Project, request: ResolvedRequest, flavor_name: str) ->
     kept = None if asked.upgrade else same
     as_of = kept.as_of if kept and not asked.as_of else request.as_of
     is_preferred = bool(kept and kept.as_of_is_preferred and not asked.as_of)
+    spec = replace(spec, on_custom_base=bool(existing and existing.record.base))
     plan = LockPlan(
         name=name,
         folder=folder,

@@ -49,7 +49,11 @@ def _lock(project: Project, solver: Solver, step: Step[Attempt], solution: Solut
     old, kept = (lock.record if lock else None for lock in (plan.existing, plan.previous))
     conda, conda_inputs = {package.name: package.version for package in solution.conda}, solver.conda.inputs(partition)
     # A lock's bytes are part of an image's id, so one that is solved again keeps its format. Format 1 has no platform.
-    layout = {"format": 1} if old and old.format == 1 else {"platform": project.platform.name}
+    layout: dict[str, object] = {"format": 2, "platform": project.platform.name}
+    if old and old.format == 1:
+        layout = {"format": 1}
+    if old and old.base:
+        layout |= {"format": 3, "base": old.base}
     record = LockRecord(
         flavor=plan.flavor.name,
         variant=partition.choice.torch.variant.name,

@@ -40,9 +40,11 @@ class BuildRequest:
     lock: LockRequest = field(default_factory=LockRequest)
     format: str = _flag("sif, sqsh (enroot), oci (podman), docker, or env (no runtime). The default is the site's.", "")
     base: str = _flag(
-        "Build on a registry image, a SIF, an archive or a Dockerfile. It is kept until you give none.", ""
+        "Build on a registry image, a SIF, an archive or a Dockerfile. The lock records it until you give none.", ""
     )
-    build_arg: Sequence[str] = _flag("NAME=VALUE for an ARG of that Dockerfile; may be repeated.", ())
+    build_arg: Sequence[str] = _flag(
+        "NAME=VALUE, or a variable's NAME, for an ARG of that Dockerfile; may be repeated.", ()
+    )
     gpu_arch: str = _flag("Compile CUDA sources for these GPUs: sm_80,sm_90, 8.0 or a100. It is kept until auto.", "")
     compress: str = _flag("gzip, which every runtime opens, or zstd, which is quicker to decompress.", "")
     locked: bool = _flag("Refuse a stale lock instead of refreshing it.", False)

@@ -44,6 +44,7 @@ class Settings:
     compress: str = "gzip"
     compiler: bool = True
     nvcc: bool = False
+    without_kernels: tuple[str, ...] = ()
     runtime: str = ""
     jobs: int = 0
     site: str = ""
@@ -231,6 +232,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "compress": _choice(COMPRESSIONS),
     "compiler": _boolean,
     "nvcc": _boolean,
+    "without_kernels": lambda names: tuple(re.findall(r"[^\s,]+", names)),
     "runtime": str,
     "jobs": _count,
 }

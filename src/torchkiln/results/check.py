@@ -15,7 +15,10 @@ from torchkiln.runtime.describe import describe_run
 from torchkiln.system.errors import KilnError
 
 # An image is often built for another machine's GPU, so these leave it to be checked on the CPU.
-_UNFIT_FOR_THIS_HOST = ("wrong-vendor", "driver-too-old", "driver-broken", "arch-not-supported", "gpu-busy")
+_UNFIT_FOR_THIS_HOST = (
+    *("wrong-vendor", "no-driver", "driver-too-old", "driver-broken"),
+    *("gpus-hidden", "arch-not-supported", "gpu-busy"),
+)
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,6 @@ class Check:
             return "failed"
         return "passed" if self.findings else "unchecked"
 
-    @property
-    def image_is_broken(self) -> bool:
-        """A broken image works nowhere, unlike one that is only unfit for this host."""
-        return any(finding.id == "torch-import-failed" for finding in self.findings)
-
 
 def check_image(project: Project, site: Site, image: Image, *, offline: bool) -> Check:
     try:
@@ -45,9 +43,9 @@ def check_image(project: Project, site: Site, image: Image, *, offline: bool) ->
         with in_image(project, spec) as target:
             device = ["--device=cpu"] if spec.gpu == "cpu" else []
             diagnosis = target.diagnose(device)
-            if any(finding.id in _UNFIT_FOR_THIS_HOST for finding in diagnosis.findings):
+            if unfit := [finding for finding in diagnosis.errors if finding.id in _UNFIT_FOR_THIS_HOST]:
                 device = ["--device=cpu"]
-                warnings = [finding.model_copy(update={"level": "warning"}) for finding in diagnosis.errors]
+                warnings = [finding.model_copy(update={"level": "warning"}) for finding in unfit]
                 diagnosis = Diagnosis(findings=(*warnings, *target.diagnose(device).findings))
             if diagnosis.errors:
                 return Check(diagnosis.findings)

@@ -52,7 +52,7 @@ def name_of(result: Result) -> str:
 
 
 def build_of(result: Result) -> str:
-    """An environment that we did not build may have changed between any two runs."""
+    """Return the id of a result's build. Another tool's environment may change, so each of its runs counts as one."""
     return result.build.id if result.build else f"{result.created:%Y-%m-%d %H:%M:%S}"
 
 

@@ -62,7 +62,7 @@ def was_disturbed(measurement: Measurement) -> bool:
 
 
 def _luck(measurement: Measurement) -> float:
-    """On a busy machine, a best sample that other processes do not come near says more of luck than of the build."""
+    """Return how much wider the interval must be if, on a busy machine, no other process came near the best sample."""
     bests = sorted(map(min, measurement.by_process))[:_WITNESSES]
     return 2 * log(bests[-1] / bests[0]) if was_disturbed(measurement) else 0
 

@@ -116,7 +116,7 @@ class Result(Record):
 
     @property
     def by_workload(self) -> dict[str, Measurement]:
-        """Of several devices, the first stands for the result."""
+        """Return the measurements by their titles. Of several devices, the first stands for the result."""
         found: dict[str, Measurement] = {}
         for each in self.measurements:
             found.setdefault(each.title, each)

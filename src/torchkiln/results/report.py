@@ -65,7 +65,7 @@ def render_report(results: Sequence[Result], skipped: Sequence[str]) -> str:
 
 
 def _draw(hardware: str, series: Sequence[history.Series]) -> _Machine:
-    """Unlike hardware and unlike sizes never share a chart."""
+    """Draw one machine's charts, with a chart of its own for each workload and size."""
     series = sorted(series, key=lambda each: each.name)
     workloads: dict[tuple[str, str], dict[int, list[charts.Point]]] = {}
     for number, one in enumerate(series):

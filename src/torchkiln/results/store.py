@@ -46,7 +46,7 @@ def read_result(project: Project, path: Path) -> Result:
 
 
 def find_result(project: Project, argument: str) -> Result:
-    """An argument is a path, a build's name, or NAME~N for the Nth build before it."""
+    """Return the result that a path, a build's name, or NAME~N for the Nth build before it stands for."""
     named = BUILD_NAME.fullmatch(argument)
     if (project.cwd / argument).is_file():
         return read_result(project, project.cwd / argument)

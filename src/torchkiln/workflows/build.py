@@ -4,14 +4,14 @@ import os
 import shlex
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from torchkiln.cluster import compatibility
 from torchkiln.cluster.allocation import ResourceRequest, allocate, as_arguments
+from torchkiln.dockerfile.build_args import masked, may_be_secret, parse_build_args
 from torchkiln.image import store
 from torchkiln.image.base.builtin import base_files
-from torchkiln.image.base.choice import BUILTIN, as_from_the_root, choose_base, remember_base
+from torchkiln.image.base.choice import BUILTIN, choice_file, choose_base
 from torchkiln.image.base.custom import Base, find_base
 from torchkiln.image.compile import host
 from torchkiln.image.history import earlier_bytes
@@ -21,11 +21,11 @@ from torchkiln.image.plan import BuildPlan, compressor_of
 from torchkiln.image.project.copy import included_project
 from torchkiln.image.project.install import installed_files, packages_to_install
 from torchkiln.lock.ensure import amend_lock, ensure_locks, require_fresh
-from torchkiln.lock.model import Lock
+from torchkiln.lock.model import BaseChoice, Lock
 from torchkiln.lock.plan import LockPlan
-from torchkiln.lock.store import with_fields
+from torchkiln.lock.store import read_lock, with_fields
 from torchkiln.project.model import Project
-from torchkiln.project.request import BuildRequest, LockRequest, one_of, parse_assignments
+from torchkiln.project.request import BuildRequest, LockRequest, one_of
 from torchkiln.project.settings import COMPRESSIONS
 from torchkiln.project.sites import Site
 from torchkiln.results.check import Check, check_image
@@ -35,7 +35,7 @@ from torchkiln.spec.imports import Import, third_party_imports
 from torchkiln.spec.model import Spec
 from torchkiln.spec.own_package import UNKNOWN_VERSION
 from torchkiln.system.assets import STARTER
-from torchkiln.system.errors import KilnError, UsageError
+from torchkiln.system.errors import UsageError
 from torchkiln.system.files import BUILD_FILES, ignore_in_git
 from torchkiln.workflows.gpu_targets import asked_targets, choose_targets
 from torchkiln.workflows.lock import plan_locks
@@ -70,22 +70,25 @@ class Builds:
     as_a_job: str
     """This command does the same builds in a Slurm job."""
     lock_plans: Sequence[LockPlan] = ()
-    bases: Mapping[str, str] = field(default_factory=dict)
-    """This has the base of each lock's image, by the lock's name. The built-in one is empty."""
+    bases: Mapping[str, BaseChoice | None] = field(default_factory=dict)
+    """This has the base of each lock's image, by the lock's name. The built-in one is None."""
 
 
 def plan_builds(project: Project, request: BuildRequest, program: str = "torchkiln") -> Builds:
     """Resolve a request and plan its locks. `program` is how the user called us, and is repeated in advice."""
     place = compatibility.find_placement(project, request.lock.site, request.lock.gpu_type, request.lock.platform)
+    build_args = parse_build_args(request.build_arg)
+    # sbatch passes the environment on, so a secret needs no place on the job's command line.
+    shown = replace(request, build_arg=[n if may_be_secret(n, v) else f"{n}={v}" for n, v in build_args.items()])
     builds = Builds(
         project=project,
         request=request,
         place=place,
         output=store.OUTPUTS[one_of("--format", request.format or place.site.format, list(store.OUTPUTS))],
         compress=one_of("--compress", request.compress or project.settings.compress, COMPRESSIONS),
-        build_args=parse_assignments("--build-arg", request.build_arg),
+        build_args=build_args,
         frozen=request.locked or request.offline,
-        as_a_job=_as_a_job(place.site, [program, "build", *_flags_of(request.lock), *_flags_of(request)]),
+        as_a_job=_as_a_job(place.site, [program, "build", *_flags_of(request.lock), *_flags_of(shown)]),
     )
     if request.lock.upgrade and builds.frozen:
         raise UsageError("--upgrade does not go with --locked or --offline", "leave one out")
@@ -139,39 +142,47 @@ def run_builds(builds: Builds) -> Iterator[BuildResult]:
     project, start = builds.project, time.monotonic()
     builds.output.check_host(None)
     for lock_plan, lock in ensure_locks(project, builds.lock_plans, frozen=builds.frozen):
-        if (argument := builds.bases.get(lock_plan.name)) is None:  # `auto` has taken another flavor
+        if lock_plan.name not in builds.bases:  # `auto` has taken another flavor
             store.refuse_foreign_file(project, store.current_path(project, lock_plan.name, builds.output.kind))
-            argument = _base_of(builds, lock_plan)
+        choice = builds.bases[lock_plan.name] if lock_plan.name in builds.bases else _base_of(builds, lock_plan)
         if lock_plan.stale_reason:
             _check_torch(builds, lock)
         if (chosen := _with_gpu_arch(builds, lock)) is not lock:
             lock = amend_lock(project, lock_plan, lock, gpu_arch=chosen.record.gpu_arch)
         base = None
-        if argument:
+        if choice:
             for_lock = project.for_platform(lock.platform)
-            base = find_base(for_lock, argument, lock.record.bases, builds.build_args, frozen=builds.frozen)
+            base = find_base(for_lock, choice.base, lock.record.bases, builds.build_args, frozen=builds.frozen)
             if not builds.frozen:
                 lock = amend_lock(project, lock_plan, lock, bases=lock.record.bases | base.digests)
+        fields = _base_fields(builds, lock, choice)
+        lock = with_fields(lock, **fields) if fields else lock
         with project.cache.shared_lock():  # until it is current, `clean` would take the new build for an old one
-            result = _build(builds, _plan(builds, lock_plan, lock, base), argument, start)
+            result = _build(builds, _plan(builds, lock_plan, lock, base), start)
+        if result.check.status != "failed" and not builds.frozen:  # only a base that works is recorded
+            amend_lock(project, lock_plan, read_lock(lock_plan.folder, lock.label), **fields)
+            choice_file(result.image.path).unlink(missing_ok=True)
         yield result
         start = time.monotonic()
 
 
-def _base_of(builds: Builds, plan: LockPlan) -> str:
-    project = builds.project
-    given = as_from_the_root(project, builds.request.base) or project.settings.base
-    current = store.current_path(project, plan.name, builds.output.kind)
-    base = choose_base(project, current, given, builds.build_args)
-    with suppress(KilnError):  # a damaged image is about to be replaced
-        if not (base or given) and (old := builds.output.open(current).manifest) and old.base:
-            again = "give --base again to keep it"
-            project.reporter.warn(f"{project.label(current)} has the base {old.base}, and this build drops it; {again}")
-    return base
+def _base_of(builds: Builds, plan: LockPlan) -> BaseChoice | None:
+    if not builds.output.has_base:
+        return None
+    current = store.current_path(builds.project, plan.name, builds.output.kind)
+    return choose_base(builds.project, plan.existing, builds.output, current, builds.request.base, builds.build_args)
+
+
+def _base_fields(builds: Builds, lock: Lock, choice: BaseChoice | None) -> dict[str, object]:
+    """Return what must change in the lock to record the base. The setting's is left out, so that it ends with that."""
+    recorded = choice if builds.request.base or not builds.project.settings.base else None
+    if builds.frozen or not builds.output.has_base or recorded == lock.record.base:
+        return {}
+    return {"base": recorded, "format": 3}
 
 
 def _with_gpu_arch(builds: Builds, lock: Lock) -> Lock:
-    """Return the lock as it is once it remembers --gpu-arch."""
+    """Return the lock with --gpu-arch recorded in it."""
     if builds.frozen or not (builds.request.gpu_arch and lock.sources) or lock.variant.vendor == "cpu":
         return lock
     targets = asked_targets(builds.request.gpu_arch, lock.variant)
@@ -224,17 +235,19 @@ def _with_source_builds(builds: Builds, plan: BuildPlan) -> BuildPlan:
     if ignored and any(build.compilers for build in tools.values()):
         project.reporter.note(f"the locked compilers are used, without your {', '.join(ignored)}; [build_env] sets any")
     has_cuda = any(build.cuda != "no" for build in tools.values())
+    variables = host.switches(os.environ) | dict(own)
     return replace(
         plan,
         builds=tools,
-        build_variables=host.switches(os.environ) | dict(own),
+        build_variables={name: masked(name, value) for name, value in variables.items()},
+        build_secrets={name: value for name, value in variables.items() if may_be_secret(name, value)},
         site_compiler=host.find_site_compiler(lock, tools),
         gpu_arch=choose_targets(project, lock, builds.request.gpu_arch, builds.place) if has_cuda else (),
         as_a_job=builds.as_a_job,
     )
 
 
-def _build(builds: Builds, plan: BuildPlan, base: str, start: float) -> BuildResult:
+def _build(builds: Builds, plan: BuildPlan, start: float) -> BuildResult:
     project, offline = builds.project, builds.request.offline
     reused = plan.output.open(plan.path).is_whole
     if not reused:
@@ -246,10 +259,8 @@ def _build(builds: Builds, plan: BuildPlan, base: str, start: float) -> BuildRes
     image, check = plan.output.open(plan.path), Check()
     if not builds.request.no_check:
         check = check_image(project, builds.place.site, image, offline=offline)
-    if not check.image_is_broken:
+    if check.status != "failed":
         image = store.make_current(project, image)
-        is_the_setting = base == project.settings.base  # which is to end when the setting does
-        remember_base(image.path, "" if is_the_setting else base, builds.build_args)
         mark_results_folder(project)
         update_wrappers(project, image)
         if (size := earlier_bytes(plan.out_dir)) > _MOST_EARLIER_BYTES:

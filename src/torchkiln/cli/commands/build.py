@@ -31,4 +31,5 @@ def build(project: Project, request: BuildRequest, json: bool = False, dry_run: 
     if json:
         show_json({"builds": [build_facts(project, result) for result in results]})
     if failed := [result.plan.name for result in results if result.check.status == "failed"]:
-        raise DeviceError(f"the check failed for {', '.join(failed)}", "the findings in the summary say what to do")
+        message = f"the check failed for {', '.join(failed)}, so the new build does not become the current one"
+        raise DeviceError(message, "the findings in the summary say what to do; --no-check takes the build as it is")

@@ -46,7 +46,8 @@ def compare(project: Project, a: str, b: str, fail_slower: str = "", format: str
     if (old.devices[0].type, new.devices[0].type) == ("cuda", "cpu"):
         raise Mismatch(f"{b} was timed on the CPU, and {a} on a GPU", "run `torchkiln doctor` on it, on a GPU node")
     if not any(row.interval for row in compared.rows if row.precision):
-        project.reporter.warn("--fail-slower had no workload that both results share")
+        hint = "time both alike, with `torchkiln bench --image A,B`, or leave out --fail-slower"
+        raise Mismatch(f"{a} and {b} share no workload of the same size and precision, so none was judged", hint)
 
 
 @command(output="Where to write it, instead of results/report.html.")

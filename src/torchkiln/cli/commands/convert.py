@@ -8,8 +8,9 @@ from pathlib import Path
 
 from torchkiln.cli.command import Trait, command
 from torchkiln.cli.terminal import show_json, show_result
+from torchkiln.dockerfile.build_args import may_be_secret, parse_build_args
 from torchkiln.project.model import Project
-from torchkiln.project.request import LockRequest, one_of, parse_assignments
+from torchkiln.project.request import LockRequest, one_of
 from torchkiln.system.errors import InputError, UsageError
 
 _SPYTHON = "spython's definitions often behave unlike the Dockerfile, and its `rm -rf /tmp/*` deletes your own files"
@@ -19,7 +20,7 @@ _SPYTHON = "spython's definitions often behave unlike the Dockerfile, and its `r
     "dockerfile",
     dockerfile="The Dockerfile, or its folder.",
     output="Where the definition goes (default: stdout).",
-    build_arg="NAME=VALUE for an ARG; may be repeated.",
+    build_arg="NAME=VALUE for an ARG, or NAME to take it from the environment; may be repeated.",
     target="The stage to build.",
     context="The build context. The default is the folder that has the files which it copies.",
     engine="torchkiln or spython.",
@@ -58,11 +59,14 @@ def convert(
             project,
             path,
             engines.unresolved if offline else partial(engines.look_up, project),
-            build_args=parse_assignments("--build-arg", build_arg),
+            build_args=parse_build_args(build_arg),
             target=target,
             context=project.cwd / context if context else None,
         )
         definition, warnings = converted.definition, list(converted.warnings)
+        warnings += [f"{converted.doubt}; --context chooses"] if converted.doubt else []
+        for variable in converted.secrets:
+            project.reporter.note(f"a value that may be secret is left out; export {variable} for `apptainer build`")
         if converted.sources:
             project.reporter.note(
                 f"run `apptainer build` in the context folder: {project.label(converted.context.folder)}"
@@ -105,6 +109,10 @@ def export(
     from torchkiln.system.files import BUILD_FILES, ignore_in_git
     from torchkiln.workflows.lock import plan_locks
 
+    build_args = parse_build_args(build_arg)
+    if secrets := [name for name, value in build_args.items() if may_be_secret(name, value)]:
+        message = f"--build-arg {secrets[0]} may hold a secret, and an export is made for other people"
+        raise InputError(message, "leave it out; give it to `docker build`, or to `torchkiln convert` on the export")
     plans = plan_locks(project, request, frozen=locked)
     if output and len(plans) > 1:
         raise UsageError("--output takes one flavor at a time", "run the command once for each")
@@ -120,9 +128,7 @@ def export(
             if not output:
                 ignore_in_git(project.settings.out_dir, BUILD_FILES)
             [(plan, lock)] = ensure_locks(project, [plan], frozen=locked)
-            export_recipes(
-                project, plan.name, lock, folder_of(plan.name), base, parse_assignments("--build-arg", build_arg)
-            )
+            export_recipes(project, plan.name, lock, folder_of(plan.name), base, build_args)
         reports.append({"name": plan.name, "path": project.label(folder_of(plan.name))})
     verb = "would write" if dry_run else "wrote"
     lines = [f"{verb} {each['path']}; its README.md says how to build it" for each in reports]

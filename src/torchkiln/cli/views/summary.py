@@ -44,7 +44,7 @@ def build_facts(project: Project, build: BuildResult) -> dict[str, Any]:
 def show_summary(project: Project, build: BuildResult) -> None:
     check, image, manifest = build.check, build.image, build.image.manifest
     assert manifest
-    verb = "Rejected" if check.image_is_broken else "Reused" if build.reused else "Built"
+    verb = "Rejected" if check.status == "failed" else "Reused" if build.reused else "Built"
     name, size = image.tag or project.label(image.path), filesize.decimal(image.size)
     show(f"{verb} {name} ({size}, build {manifest.id}) in {build.seconds:.0f} s")
     status = check.status
@@ -63,7 +63,7 @@ def show_summary(project: Project, build: BuildResult) -> None:
         fields["imports"] = "\n".join(["the code imports these, which the image lacks", *lines, *more])
     if check.result and check.saved:
         fields |= {"timings": "\n".join(listings.timing_lines(check.result)), "result": project.label(check.saved)}
-    if not check.image_is_broken:
+    if check.status != "failed":
         kind = f" {manifest.platform}" * build.plan.is_cross + " GPU" * _awaits_gpu(build)
         fields["next"] = (f"on a{kind} node: " if kind else "") + _next_command(project, build)
     show_fields(fields.items())

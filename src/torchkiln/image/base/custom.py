@@ -31,6 +31,8 @@ class Base:
     context: Path | None = None
     digests: dict[str, str] = field(default_factory=dict)
     """These are the registry images that it stands on."""
+    secrets: dict[str, str] = field(default_factory=dict)
+    """The definition reads these variables. They are no part of the identity, so a new token builds nothing again."""
 
 
 def find_base(
@@ -80,12 +82,12 @@ def _from_dockerfile(project: Project, path: Path, pins: "_Pins", build_args: Ma
     ]
     ours = [each.parent if each.name == "lock.json" else each for each in ours]
     converted = convert_file(project, path, pins.resolve, build_args=build_args, also_ignored=ours)
+    if converted.doubt:
+        raise InputError(converted.doubt, "put a .dockerignore, which may be empty, into the right folder alone")
     for warning in converted.warnings:
         project.reporter.warn(warning)
     identity = fingerprint([converted.definition, converted.context.digest(converted.sources)])
-    return Base(
-        path.name, identity, definition=converted.definition, context=converted.context.folder, digests=pins.used
-    )
+    return Base(path.name, identity, "", converted.definition, converted.context.folder, pins.used, converted.secrets)
 
 
 @dataclass
@@ -111,5 +113,5 @@ class _Pins:
         return reference.pinned(digest), json.loads(self._config_file(digest).read_bytes())
 
     def _config_file(self, digest: str) -> Path:
-        """One digest can stand for an image of each platform."""
+        """Return where an image's configuration is cached. One digest can stand for an image of each platform."""
         return self.project.cache.path(Bucket.BASES) / f"{self.project.platform.suffixed(digest[7:])}.json"

@@ -55,6 +55,7 @@ def _apptainer_build(project: Project, base: Base, work: Path, offline: bool) ->
     env = {
         name: value for name, value in os.environ.items() if not re.match("(APPTAINER|SINGULARITY)_(BIND|MOUNT)", name)
     }
+    env |= base.secrets
     env |= project.mirrors.network_variables | {
         "APPTAINER_CACHEDIR": str(project.cache.path(Bucket.TOOL_CACHES) / "apptainer"),
         "APPTAINER_TMPDIR": str(work),
@@ -87,7 +88,7 @@ def _root_lacks_capabilities() -> bool:
 
 
 def _make_readable(root: Path) -> None:
-    """Some bases have files that not even their owner may read."""
+    """Let the owner read every file, which some bases do not allow."""
     root.chmod(0o755)
     for parent, folders, files in os.walk(root):
         for names, needed in ((folders, 0o700), (files, 0o400)):

@@ -52,7 +52,7 @@ def _renamed(text: str, places: dict[str, str]) -> str:
 
 
 def _gencode(target: str, named: set[str]) -> list[str]:
-    """A package knows the oldest GPU that a file compiles for, and whether it needs sm_90a in place of sm_90."""
+    """Return nvcc's options for a target. The package's own list gives its oldest GPU, and any sm_90a."""
     name = target.removeprefix("sm_").removesuffix("+PTX")
     floors = [int(each) for each in named if each.isdigit()]
     if special := [each for each in sorted(named) if each.rstrip("af") == name != each and name not in named]:

@@ -42,7 +42,7 @@ def ignored_variables(environ: Mapping[str, str]) -> list[str]:
 
 
 def refuse_cross_compiling(lock: Lock, builds: Mapping[str, SourceBuild]) -> None:
-    """Only a package of plain Python, built by tools of plain Python, comes out the same on any CPU."""
+    """Refuse any package that is not plain Python built by plain Python, as it would depend on the host's CPU."""
     native = [
         name
         for name, build in builds.items()

@@ -3,7 +3,7 @@
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,7 +23,7 @@ from torchkiln.image.packages.staging import Staging
 from torchkiln.image.packages.wheels import install_wheel
 from torchkiln.image.plan import COMPILE_FORMAT
 from torchkiln.lock.artifacts import source_identity
-from torchkiln.lock.model import PipPackage
+from torchkiln.lock.model import NVCC, PipPackage
 from torchkiln.system.cache import Bucket
 from torchkiln.system.errors import InputError
 from torchkiln.system.files import fingerprint, remove_tree, sha256_file, write_atomic
@@ -64,8 +64,7 @@ class SourceLayers:
             with self.project.cache.lock_path(folder):
                 wheel = self._cached(folder, package) or self._compile(folder, package)
             self._built |= self.maker.make([self._layer_source(package, folder / wheel.filename, wheel.sha256)])
-            for caution in self._cautions(package, wheel):
-                self.project.reporter.warn(caution)
+            self._check(package.name, wheel)
         remove_tree(self._staging.work)
         return self._built
 
@@ -78,8 +77,9 @@ class SourceLayers:
         site = plan.site_compiler.identity if plan.site_compiler and not build.has_nvcc else ""
         gpu = [plan.gpu_arch, site] if build.cuda != "no" else []
         source = source_identity(self.project, package)
+        variables = plan.build_variables | plan.build_secrets
         return fingerprint(
-            [COMPILE_FORMAT, source, lock.platform.name, lock.python_series, used, tools, gpu, plan.build_variables]
+            [COMPILE_FORMAT, source, lock.platform.name, lock.python_series, used, tools, gpu, variables]
         )
 
     def _cached(self, folder: Path, package: PipPackage) -> BuiltWheel | None:
@@ -137,7 +137,7 @@ class SourceLayers:
             unpack(moved, self._staging.root, self.project.jobs)
 
     def _linked(self, wheel: Path) -> dict[str, str]:
-        """Return the conda packages whose libraries the wheel's own name."""
+        """Return the conda packages whose libraries the wheel's libraries load."""
         with zipfile.ZipFile(wheel) as archive:
             binaries = [archive.read(name) for name in archive.namelist() if ".so" in name]
         named = {
@@ -159,18 +159,22 @@ class SourceLayers:
             install=lambda staging, _: install_wheel(self.project, self.plan.lock, staging, wheel),
         )
 
-    def _cautions(self, package: PipPackage, wheel: BuiltWheel) -> Iterator[str]:
-        build, code = self.plan.builds[package.name], self._built[f"pip:{package.name}"].gpu_code
+    def _check(self, name: str, wheel: BuiltWheel) -> None:
+        """Refuse a package with CUDA sources that came out with no kernels, and warn of where it will not run."""
+        plan, layer, warn = self.plan, self._built[f"pip:{name}"], self.project.reporter.warn
         if wheel.is_for_this_cpu:
-            yield f"{package.name} was compiled with -march=native, so it may crash on another kind of CPU"
-        if build.cuda == "no":
+            warn(f"{name} was compiled with -march=native, so it may crash on another kind of CPU")
+        if plan.builds[name].cuda == "no" or name in self.project.settings.without_kernels:
             return
-        if not (build.has_nvcc or self.plan.site_compiler):
-            yield f"{package.name} was built for the CPU alone, with no GPU kernels: load the site's GPU compiler first"
-        elif not code and self.plan.lock.variant.cuda:
-            yield (
-                f"{package.name} has CUDA sources, but was built with no GPU kernels. It runs on the CPU alone, unless "
-                "it compiles them at first use (set nvcc = true) or has a switch for them (set it in [build_env])"
-            )
-        elif code and (lacking := [each for each in self.plan.gpu_arch if not runs_on(code, each.removesuffix(PTX))]):
-            yield f"{package.name} has no code for {', '.join(lacking)}, since it builds only for {' '.join(code)}"
+        suffixes = {Path(entry.path).suffix for entry in layer.entries}
+        has_compiler = plan.builds[name].has_nvcc or plan.site_compiler
+        if code := layer.gpu_code:
+            if lacking := [each for each in plan.gpu_arch if not runs_on(code, each.removesuffix(PTX))]:
+                warn(f"{name} has no code for {', '.join(lacking)}, since it builds only for {' '.join(code)}")
+        elif ".cu" in suffixes and ".so" not in suffixes:  # as deepspeed does, it ships its sources
+            if NVCC not in plan.lock.versions:
+                warn(f"{name} compiles its kernels at first use, which needs a GPU compiler; nvcc = true adds NVIDIA's")
+        elif plan.lock.variant.cuda or not has_compiler:  # hipcc's compressed code cannot be recognized
+            remedy = "set its switch for them in [build_env]" if has_compiler else "load the site's GPU compiler first"
+            hint = f'{remedy}, or accept that with without_kernels = "{name}" in torchkiln.toml'
+            raise InputError(f"{name} has CUDA sources, but was built with no GPU kernels", hint)

@@ -20,6 +20,7 @@ from torchkiln.image.plan import BuildPlan
 from torchkiln.lock.artifacts import requirement_artifact, source_tree
 from torchkiln.lock.model import PipPackage, SourceBuild
 from torchkiln.net.downloads import fetch
+from torchkiln.net.urls import redact
 from torchkiln.project.model import Project
 from torchkiln.project.uv import run_uv
 from torchkiln.spec.rules import COMPILER_MEMORY
@@ -60,7 +61,7 @@ class WheelBuilder:
                 raise
             return self._attempt(pretend=True)
         if self._asks_for_a_gpu and not self._has_gpu_code(wheel):
-            with suppress(ToolFailed):  # the first wheel then stands, and is reported as one without kernels
+            with suppress(ToolFailed):  # the first wheel then stands, and is judged as one without kernels
                 return self._attempt(pretend=True)
         return wheel
 
@@ -85,18 +86,25 @@ class WheelBuilder:
         with _no_network() as proxies, stage as bar, self.log.open("a", encoding="utf-8", buffering=1) as log:
 
             def on_line(line: str) -> None:
-                log.write(f"{line}\n")
+                log.write(f"{self._masked(line)}\n")
                 _show_progress(bar, line)
 
             done = run_uv(project, arguments, work, env=env | proxies, on_line=on_line, inherit=False)
         if done.code:
-            excerpt, hint = first_error(done.stdout.replace(f"{tree}/", "").replace(str(self.staging.root), ""))
+            excerpt, hint = first_error(
+                self._masked(done.stdout).replace(f"{tree}/", "").replace(str(self.staging.root), "")
+            )
             message = f"building {package.name} {package.version} failed; the whole log is {project.label(self.log)}"
             raise ToolFailed(message, hint, excerpt)
         return next(out.glob("*.whl"))
 
+    def _masked(self, text: str) -> str:
+        for name, value in self.plan.build_secrets.items():
+            text = text.replace(value, self.plan.build_variables[name])
+        return redact(text)
+
     def _install_requirements(self, work: Path) -> Path:
-        """They go into a venv, which sees the environment only if the package is built against some of it."""
+        """Install the build requirements into a venv, which sees the environment if needed. Return its Python."""
         project, python = self.project, work / "tools/bin/python"
         artifacts = [requirement_artifact(project, self.plan.lock, each) for each in self.build.requires]
         files = fetch(project.http, project.cache, artifacts, "Downloading build requirements", offline=self.offline)
@@ -144,6 +152,7 @@ class WheelBuilder:
             **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), ""),
             **dict.fromkeys(("MAX_JOBS", "CMAKE_BUILD_PARALLEL_LEVEL", "CARGO_BUILD_JOBS"), jobs),
             **plan.build_variables,
+            **plan.build_secrets,
         }
 
     def _has_gpu_code(self, wheel: Path) -> bool:

@@ -48,5 +48,5 @@ def _cuda_code(data: mmap.mmap, position: int, end: int) -> Iterator[str]:
 
 
 def _hip_code(data: mmap.mmap, start: int, end: int) -> list[str]:
-    """A compressed bundle does not name its targets, and so gives none."""
+    """Find the AMD GPUs that a bundle has code for. A compressed bundle does not name them."""
     return [name.decode() for name in re.compile(rb"amdgcn-amd-amdhsa--(gfx[0-9a-f]+)").findall(data, start, end)]

@@ -26,7 +26,7 @@ class File:
 
     @property
     def public_mode(self) -> int:
-        """This mode lets every user read the file, whatever the umask was when it was made."""
+        """Return the mode that lets every user read the file, whatever the umask was when it was made."""
         if stat.S_ISDIR(self.mode):
             return stat.S_IFDIR | (0o1777 if self.mode & stat.S_ISVTX else 0o755)
         return self.mode if self.target else stat.S_IFREG | (0o755 if self.mode & stat.S_IXUSR else 0o644)

@@ -38,7 +38,7 @@ def linker_cache(
 
 
 def linker_cache_on_base(tree: Tree, platform: Platform) -> bytes:
-    """The base's own libraries go first, so that its programs load what they did before."""
+    """Return a linker cache with the base's libraries first, so that its programs load what they did before."""
     triplet = platform.library_triplet
     usual = [f"lib/{triplet}", f"usr/lib/{triplet}", "lib64", "usr/lib64", "lib", "usr/lib"]
 
@@ -65,5 +65,5 @@ def _configured(tree: Tree, path: str, depth: int = 0) -> Iterator[str]:
 
 
 def _order(name: str) -> list[tuple[bool, int]]:
-    """The loader searches by halves, comparing runs of digits as numbers and ranking them above other characters."""
+    """Return the loader's sort key, in which runs of digits are numbers and rank above other characters."""
     return [(part.isdigit(), int(part) if part.isdigit() else ord(part)) for part in re.findall("[0-9]+|.", name)]

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from string import Template
 
@@ -13,6 +14,7 @@ from torchkiln.dockerfile.context import Context
 from torchkiln.dockerfile.convert import convert_text, unresolved
 from torchkiln.image.manifest import MANIFEST_FILE, Manifest, TorchBuild
 from torchkiln.image.packages.shipped import read_folder, write_files
+from torchkiln.image.project.working_copy import own_files
 from torchkiln.lock.model import Lock
 from torchkiln.lock.torch.sources import TITLES
 from torchkiln.net import trees
@@ -87,7 +89,7 @@ def _write(project: Project, name: str, lock: Lock, folder: Path, base: str, bui
 
 
 def _write_pip_lists(project: Project, lock: Lock, folder: Path) -> None:
-    """pip cannot take hashed files and unhashed sources in one list. Local files are copied in."""
+    """Write one list of wheels and one of sources, since pip cannot mix them, and copy local files in."""
 
     def portable(address: str) -> str:
         if not address.startswith("."):
@@ -96,7 +98,10 @@ def _write_pip_lists(project: Project, lock: Lock, folder: Path) -> None:
         copy = folder / "local" / fingerprint(address)[:8] / source.resolve().name
         if not os.path.lexists(copy):
             copy.parent.mkdir(parents=True)
-            (copy_sources if source.is_dir() else shutil.copy)(source, copy)
+            if source.is_dir():
+                _copy_public_sources(project, source, copy)
+            else:
+                shutil.copy(source, copy)
         return f"./{copy.relative_to(folder)}"
 
     packages = lock.record.pip
@@ -109,6 +114,14 @@ def _write_pip_lists(project: Project, lock: Lock, folder: Path) -> None:
     overwrite(folder / "indexes.txt", "".join(f"{line}\n" for line in sorted(options)))
     for file, lines in lists.items():
         overwrite(folder / file, "".join(f"{line}\n" for line in lines))
+
+
+def _copy_public_sources(project: Project, source: Path, copy: Path) -> None:
+    """Copy a local package without the files that git ignores and the hidden ones that it does not track."""
+    public = {path.relative_to(source) for path in own_files(replace(project, root=source), ())}
+    for path in [path for path in copy_sources(source, copy).rglob("*") if path.is_file()]:
+        if not public & {path.relative_to(copy), *path.relative_to(copy).parents}:
+            path.unlink()
 
 
 def _manifest(name: str, lock: Lock, base: str, compiler: bool) -> Manifest:

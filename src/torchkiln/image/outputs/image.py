@@ -71,7 +71,7 @@ class Image(ABC):
 
     @property
     def tag(self) -> str:
-        """An image in a daemon has this name there."""
+        """Return the image's name in a daemon, if it is in one."""
         return ""
 
     def link_as(self, short_name: Path) -> None:

@@ -163,7 +163,7 @@ def _in_blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _files_of(layer: Blob, plain: Path) -> list[File]:
-    """A damaged layer has no files, which `verify` then names as missing."""
+    """Return a layer's files. A damaged layer has none, so `verify` names them as missing."""
     packed = plain.with_suffix(".gz")
     with packed.open("wb") as file:
         file.writelines(layer.file.chunks())
@@ -178,6 +178,6 @@ def _files_of(layer: Blob, plain: Path) -> list[File]:
 
 
 def _is_a_tree(files: Sequence[File]) -> bool:
-    """Nothing may be written through a link, or outside the folder."""
+    """Return whether the files can be unpacked without writing through a link or outside the folder."""
     folders = {"", *(file.path for file in files if stat.S_ISDIR(file.mode))}
     return all(f.path.rpartition("/")[0] in folders and not {"", ".", ".."} & set(f.path.split("/")) for f in files)

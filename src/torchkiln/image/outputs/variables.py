@@ -10,5 +10,5 @@ VARIABLES = (
 
 
 def variables_with_gpus(manifest: Manifest) -> tuple[str, ...]:
-    """enroot mounts NVIDIA's driver only into an image that asks for it."""
+    """Return the image's variables, with those that ask enroot to mount NVIDIA's driver."""
     return (*VARIABLES, "NVIDIA_VISIBLE_DEVICES=all") if Variant(manifest.variant).vendor == "nvidia" else VARIABLES

@@ -23,7 +23,7 @@ def by_address(value: object) -> bool:
 
 
 def with_ordered_sets(value: object) -> object:
-    """Before 3.11, a set that holds None is written in an order that depends on None's address."""
+    """Return the value with its sets in a fixed order. Before 3.11, that order depends on None's address."""
     if isinstance(value, frozenset) and by_address(value):
         return (None,) * MARK + tuple(sorted(value, key=repr))
     if isinstance(value, CodeType):

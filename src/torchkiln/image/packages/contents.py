@@ -1,7 +1,7 @@
 """Reading what the layers hold, without running any of it."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from packaging.utils import canonicalize_name
 
@@ -12,9 +12,7 @@ from torchkiln.lock.model import Lock
 from torchkiln.system.errors import InputError
 
 _MODULE = re.compile(r"((?:\w+/)+)__init__\.py|(\w+)(?:\.py|\.[\w-]+\.so)")
-_NOT_THE_PACKAGE = re.compile(r"(tests?|testing|docs?|examples?|benchmarks|scripts|setup)(\.|$)|_")
-_NAMESPACE_BYTES = 1000
-"""An __init__.py up to this size may only declare a namespace, which packages share on purpose."""
+NOT_THE_PACKAGE = re.compile(r"(tests?|testing|docs?|examples?|benchmarks|scripts|setup)(\.|$)|_")
 
 
 def site_packages(lock: Lock) -> str:
@@ -63,22 +61,9 @@ def package_sizes(tree: Tree) -> dict[str, int]:
     return {name: size for name, size in sorted(sizes.items()) if name not in (BASE_LAYER, OWN_LAYER)}
 
 
-def module_clashes(tree: Tree, lock: Lock) -> Iterator[str]:
-    """Describe each module that two packages install, as onnxruntime and onnxruntime-gpu do."""
-    site, owners = f"{site_packages(lock)}/", dict[str, str]()
-    for name, layer in zip(tree.names, tree.layers, strict=True):
-        for entry in layer.entries:
-            module, _, rest = entry.path.removeprefix(site).partition("/")
-            if rest == "__init__.py" and entry.size > _NAMESPACE_BYTES and not _NOT_THE_PACKAGE.match(module):
-                if module in owners:
-                    first, second = owners[module].removeprefix("pip:"), name.removeprefix("pip:")
-                    yield f"{first} and {second} both install {module}, and the files of {second} win; keep only one"
-                owners[module] = name
-
-
 def _main_modules(name: str, paths: Iterable[str]) -> list[str]:
     found = {(m[1] or m[2]).strip("/").replace("/", ".") for path in paths if (m := _MODULE.fullmatch(path))}
-    public = [module for module in found if not _NOT_THE_PACKAGE.match(module)]
+    public = [module for module in found if not NOT_THE_PACKAGE.match(module)]
     depth = min((module.count(".") for module in public), default=0)
     top = sorted(module for module in public if module.count(".") == depth)
     return [module for module in top if canonicalize_name(module) == canonicalize_name(name)] or top[:3]

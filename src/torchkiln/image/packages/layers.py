@@ -61,7 +61,7 @@ class LayerMaker:
 
     @cached_property
     def _python_packages(self) -> tuple[CondaPackage, ...]:
-        """The lock's own Python cannot run in a cross build, so the host gets one of the same version."""
+        """Return the packages of a Python of the lock's version that runs on this host, in a cross build too."""
         lock = self.plan.lock
         if self.plan.is_cross:
             return read_conda_lock(python_lock(self.project, lock.record.python, host_platform(), offline=self.offline))
@@ -139,7 +139,7 @@ class LayerMaker:
 
 
 def _compile_bytecode(staging: Staging, series: str) -> None:
-    """A read-only image cannot cache bytecode, and without it `import torch` takes twice as long."""
+    """Compile the layer's modules. A read-only image cannot cache bytecode, and imports take twice as long without."""
     for part in (f"lib/python{series}", SHARE, "project"):
         folder = staging.environment / part
         if series != "3.6" and stays_inside(folder, staging.root) and next(folder.rglob("*.py"), None):

@@ -31,6 +31,9 @@ def _wanted(project: Project, packages: tuple[OwnPackage, ...]) -> Iterator[Path
         if path.is_file() and stays_inside(path, project.root):
             yield path
         elif path.is_symlink():
+            if path.exists() and (path.suffix == ".py" or any(path.glob("*.py"))):
+                message = f"{project.label(path)} is a link to code, which the image would lack"
+                raise InputError(message, "put a copy in place of the link, or let git ignore it")
             links.append(project.label(path))
     if links:
         project.reporter.warn(f"not included, since they are links to folders or out of the project: {brief(links)}")

@@ -27,12 +27,12 @@ if __name__ == "__main__":
 
 
 def packages_to_install(project: Project, spec: Spec | None, lock: Lock) -> tuple[OwnPackage, ...]:
-    """Return the user's own packages, short of any that the lock has under the same name."""
+    """Return the user's own packages, except those that the spec asks to have installed like any other."""
     found = {}
     for package in own_packages(project, spec):
-        if (name := canonicalize_name(package.name)) in lock.versions:
+        if (name := canonicalize_name(package.name)) in (*lock.record.requested, *lock.record.torch):
             effect = f"that is installed, and not the working copy that {package.file} describes"
-            project.reporter.warn(f"{lock.label} has {name} {lock.versions[name]}, so {effect}")
+            project.reporter.note(f"the spec asks for {name}, so {effect}")
         else:
             found[name] = package
     return tuple(found.values())

@@ -47,5 +47,5 @@ def _base(plan: BuildPlan) -> tuple[CondaPackage, ...]:
 
 
 def _variables(url: str) -> list[str]:
-    """The channels' host is the caller's own choice, so it does not count."""
+    """Return the variables in an address, except the channels' host, which is the caller's own choice."""
     return variables_in(url.removeprefix(f"{ALIAS}/"))

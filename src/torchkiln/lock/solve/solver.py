@@ -24,6 +24,7 @@ from torchkiln.lock.solve.other_indexes import OtherIndexes
 from torchkiln.lock.solve.partition import Partition, first_partition
 from torchkiln.lock.solve.pip_solver import PipSolver
 from torchkiln.lock.solve.provided import Provided, provided_by
+from torchkiln.lock.solve.working_copies import working_copy_stubs
 from torchkiln.lock.torch.candidates import Candidate, CandidateSet
 from torchkiln.lock.torch.selection import select_source
 from torchkiln.lock.torch.sources import family_links
@@ -71,6 +72,7 @@ class Solver:
         self.conda = CondaSolver(project, self.spec, self.channels, plan.previous, first.cutoff, plan.upgraded)
         relay = relays.enter_context(relaying(project, self.others.for_relay))
         self.pip = PipSolver(project, work.resolve(), self.others, relay, locked, plan.upgraded)
+        self._working_copies = working_copy_stubs(project, self.spec)
         self._kept = [p for p in plan.previous.record.pip if p.name not in plan.upgraded] if plan.previous else []
         self._family_links = cache(partial(family_links, project))
         self._hashed: dict[str, Link] = {}
@@ -139,6 +141,8 @@ class Solver:
         assert attempt.selection
         choices, source, torch = attempt.choices, attempt.selection.source, attempt.choices[0].torch
         stubs = [each.stub for each in provided.values()] + list(partition.tritons)
+        named = {*CORE, *(item.name for item in partition.pip), *(stub.name for stub in stubs)}
+        stubs += [stub for stub in self._working_copies if stub.name not in named]
         if attempt.goal is Goal.PIP_ALONE:
             stubs = [stub for stub in stubs if stub.name in CORE]
         candidates = list(dict.fromkeys(candidate for choice in choices for candidate in choice.candidates))

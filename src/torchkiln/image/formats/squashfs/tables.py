@@ -43,7 +43,7 @@ class _Table:
 
     @property
     def position(self) -> tuple[int, int]:
-        """This is the start of the current block, and the offset in it once it is unpacked."""
+        """Return the start of the current block, and the offset in it once it is unpacked."""
         return len(self._packed), len(self._open)
 
     def write(self, data: bytes) -> None:
@@ -80,7 +80,7 @@ class _Writer:
         self.numbers = count(2)
 
     def write(self, node: Node, name: bytes, number: int, parent: int) -> _Listed:
-        """A folder's inode comes after those of its children, since it points at them."""
+        """Write a node's inode. A folder's comes after those of its children, since it points at them."""
         entry = node.entry
         if node.is_folder:
             kind, body = _FOLDER, self._folder(node, number, parent)
@@ -109,7 +109,7 @@ class _Writer:
 
 
 def _runs(children: list[_Listed]) -> Iterator[bytes]:
-    """Entries share a header for as long as their inodes share a block."""
+    """Yield a folder's listing, in which entries share a header for as long as their inodes share a block."""
     for block, group in groupby(children, lambda child: child.block):
         together = list(group)
         for first in range(0, len(together), _MOST_IN_A_RUN):
