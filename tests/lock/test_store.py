@@ -39,7 +39,7 @@ def test_the_starter_locks_are_fresh_and_complete(project, flavor, source):
         ("cu121", "lock.json requirements.txt", "0.19.1", "0.18.1", "torchvision 0.18.1 does not go with torch"),
         ("cu121", "conda-lock.yml", "- name: numpy", "- name: pytorch", "two copies of torch"),
         ("cu121", "requirements.txt", "torch==2.4.1", "torch==2.4.0", r"not what lock.json records \(x/requirements"),
-        ("cu121", "lock.json", '"format": 1', '"format": 3', "has format 3; this torchkiln reads formats up to 2"),
+        ("cu121", "lock.json", '"format": 1', '"format": 4', "has format 4; this torchkiln reads formats up to 3"),
         ("cu121", "lock.json", '"format": 1', '"format": 2, "platform": "z"', "is for z, a platform that this"),
         ("cpu", "conda-lock.yml", "sha256: ", "sha256: x", "no valid sha256"),
         ("cpu", "conda-lock.yml", "- name: python\n", "- name: gone\n", "do not belong together"),
