@@ -100,3 +100,11 @@ def failure(action: Callable[..., object], *arguments: object) -> str | None:
     except (Exception, SystemExit) as error:
         return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
     return None
+
+
+def root_cause(error: BaseException) -> str:
+    """Return the line of an error that names its cause. In what a compiler raises, that is seldom the first."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    causes = [line for line in lines if "error:" in line.lower() and not line.startswith("collect2")]
+    said = [line for line in lines if "cannot find -l" in line] or causes
+    return (said[-1] if said else f"{type(error).__name__}: {lines[0]}")[:300]

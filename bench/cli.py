@@ -7,10 +7,12 @@ import json
 import re
 import sys
 from dataclasses import asdict
-from typing import Callable, NoReturn, Sequence
+from pathlib import Path
+from typing import Any, Callable, NoReturn, Sequence
 
-from . import all_reduce, benchmark, children, devices, findings, fit, output, probe, sampling, user_code
+from . import all_reduce, benchmark, children, devices, findings, fit, output, probe, report, sampling, user_code
 from .errors import BenchError, DeviceError, UsageError
+from .selftest import runner as selftest
 
 _CHILD_JOBS: dict[str, Callable[..., None]] = {
     "torch": probe.try_torch,
@@ -20,6 +22,8 @@ _CHILD_JOBS: dict[str, Callable[..., None]] = {
     "step": sampling.sample_step,
     "all-reduce": all_reduce.one_rank,
     "fit": fit.search,
+    "selftest-devices": selftest.find_devices,
+    "selftest": selftest.run_one,
 }
 
 
@@ -40,9 +44,8 @@ def main(argv: Sequence[str]) -> int:
     try:
         if argv[:1] == ["child"]:
             return children.serve(_CHILD_JOBS[argv[1]], argv[2])
-        if argv[:1] == ["fit"]:
-            return _fit(argv[1:])
-        return _doctor(argv[1:]) if argv[:1] == ["doctor"] else _bench(argv)
+        command = {"doctor": _doctor, "fit": _fit, "selftest": _selftest}.get("".join(argv[:1]))
+        return command(argv[1:]) if command else _bench(argv)
     except BenchError as error:
         kind = "DeviceError: " if isinstance(error, DeviceError) else ""
         print(f"error: {kind}{error}\nhint: {error.hint}", file=sys.stderr)
@@ -68,6 +71,7 @@ def _gpu_ids(text: str, device: str) -> list[int]:
 
 def _bench(argv: Sequence[str]) -> int:
     parser = _Parser("torchkiln-bench", "Check and time a matmul, a backward pass and a training step.")
+    parser.epilog = "The commands doctor, selftest and fit each have a --help of their own."
     parser.add_argument("--gpu-ids", default="", help="the GPUs to time, counted within the job: 0,1 (default: all)")
     parser.add_argument("--threads", default="", help="CPU threads (default: torch's, within the allocation)")
     parser.add_argument(
@@ -115,13 +119,47 @@ def _bench(argv: Sequence[str]) -> int:
 def _doctor(argv: Sequence[str]) -> int:
     parser = _Parser("torchkiln-doctor", "Say whether torch can use its device, and why not.")
     parser.add_argument("--compile", action="store_true", help="also try torch.compile, which can take a minute")
+    parser.add_argument("--selftest", action="store_true", help="also run the self-test, which takes a minute or two")
+    parser.add_argument("--report", metavar="FILE", help="run the self-test, and write a file for a bug report")
     options = parser.parse_args(argv)
     devices.parse_device(options.device)
-    facts = probe.gather(options.device, _count(options.timeout, "seconds", children.TIME_LIMIT), options.compile)
+    seconds = _count(options.timeout, "seconds", children.TIME_LIMIT)
+    facts = probe.gather(options.device, seconds, options.compile)
     found = findings.judge(facts)
-    report = {"format": 1, "findings": [asdict(finding) for finding in found], "facts": facts}
-    print(json.dumps(report, indent=2) if options.json else output.findings_text(found))
-    return DeviceError.exit_code if found[0].level == "error" else 0
+    diagnosis: dict[str, Any] = {"format": 1, "findings": [asdict(finding) for finding in found], "facts": facts}
+    if not options.json:
+        print(output.findings_text(found), flush=True)
+    if options.selftest or options.report:
+        diagnosis["checks"] = _checks(options.device, seconds, as_json=options.json)
+    if options.json:
+        print(json.dumps(diagnosis, indent=2), flush=True)
+    if options.report:
+        output.write(Path(options.report), json.dumps(report.make(diagnosis), indent=2) + "\n")
+    return DeviceError.exit_code if found[0].level == "error" else _exit_code(diagnosis.get("checks", []))
+
+
+def _selftest(argv: Sequence[str]) -> int:
+    parser = _Parser("torchkiln-bench selftest", "Try what training needs, and check each answer against the CPU's.")
+    options = parser.parse_args(argv)
+    devices.parse_device(options.device)
+    checks = _checks(options.device, _count(options.timeout, "seconds", children.TIME_LIMIT), as_json=options.json)
+    if options.json:
+        print(json.dumps({"format": 1, "checks": checks}, indent=2))
+    return _exit_code(checks)
+
+
+def _checks(device: str, seconds: float, *, as_json: bool) -> list[dict[str, Any]]:
+    """Run the self-test. Its lines are progress where stdout is for JSON."""
+
+    def show(each: selftest.Outcome) -> None:
+        remedy = f"\n  fix: {each.remedy}" if each.remedy else ""
+        print(f"{each.status}: {each.reason} [{each.id}]{remedy}", file=sys.stderr if as_json else None, flush=True)
+
+    return selftest.run(device, seconds, show)
+
+
+def _exit_code(checks: Sequence[dict[str, Any]]) -> int:
+    return DeviceError.exit_code if any(check["status"] == "failed" for check in checks) else 0
 
 
 def _fit(argv: Sequence[str]) -> int:

@@ -58,10 +58,17 @@ def cpu_name(root: Path = Path("/")) -> str:
     return model.group(1) if model else platform.machine()
 
 
-def container() -> str | None:
-    if Path("/.singularity.d").is_dir():
-        return "apptainer" if "APPTAINER_CONTAINER" in os.environ else "singularity"
-    return "docker" if Path("/.dockerenv").exists() else None
+def container(environ: Mapping[str, str] = os.environ, root: Path = Path("/")) -> str | None:
+    """Return the runtime that started this container. Our images have /.singularity.d under all of them."""
+    signs = {
+        "apptainer": "APPTAINER_CONTAINER" in environ,
+        "singularity": "SINGULARITY_CONTAINER" in environ,
+        "podman": (root / "run/.containerenv").exists(),
+        "docker": (root / ".dockerenv").exists(),
+        "enroot": (root / "etc/rc").is_file() and (root / ".singularity.d").is_dir(),  # which leaves no mark of its own
+    }
+    by_default = "singularity" if (root / ".singularity.d").is_dir() else None
+    return next((name for name, found in signs.items() if found), by_default)
 
 
 def job(environ: Mapping[str, str] = os.environ, node_cores: int = 0) -> dict[str, Any] | None:

@@ -62,12 +62,16 @@ def save(result: dict[str, Any], output: str) -> Path:
         build = result["build"] or {"name": "python", "id": "unlocked"}
         moment = re.sub(r"[-:.]|\+.*", "", result["created"])
         path /= f"{build['name']}-{build['id']}-{moment}-{result['host']['name']}.json"
-    try:
-        _write(path, json.dumps(result, indent=2) + "\n")
-    except OSError as error:
-        hint = "name a writable place with --output; in a container it must be bound in"
-        raise BenchError(f"cannot write {path}: {error.strerror}", hint) from error
+    write(path, json.dumps(result, indent=2) + "\n")
     return path
+
+
+def write(path: Path, text: str) -> None:
+    try:
+        _write(path, text)
+    except OSError as error:
+        hint = "name a writable place with --output or --report; in a container it must be bound in"
+        raise BenchError(f"cannot write {path}: {error.strerror}", hint) from error
 
 
 def _write(path: Path, text: str) -> None:

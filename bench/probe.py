@@ -7,12 +7,13 @@ import importlib
 import importlib.util
 import os
 import re
-import tempfile
 from time import perf_counter
 from typing import Any, Sequence
 
 from . import children, devices, facts, gpus, surroundings
 from .errors import DeviceError
+from .selftest import compiling, training
+from .selftest.check import Skipped
 from .workloads import BACKWARD, MATMUL
 
 _COMPANIONS = ("torchvision", "torchaudio")
@@ -20,7 +21,7 @@ _COMPANIONS = ("torchvision", "torchaudio")
 _LOADERS = {"mpi4py": "mpi4py.MPI", "torchcodec": "torchcodec.decoders"}
 
 
-def gather(device: str, seconds: float, compiling: bool = False) -> dict[str, Any]:
+def gather(device: str, seconds: float, with_compile: bool = False) -> dict[str, Any]:
     gathered = {**without_torch(device), **children.ask("torch", {"device": device}, seconds)}
     if "torch" not in gathered:
         return {**gathered, "imports": {}}
@@ -31,7 +32,7 @@ def gather(device: str, seconds: float, compiling: bool = False) -> dict[str, An
     for module in loaders:  # only its failure is news, and that outweighs the success of its top module
         top = module.partition(".")[0]
         imports.pop(top if imports[module] else module, None)
-    if compiling and gathered.get("devices"):
+    if with_compile and gathered.get("devices"):
         told = children.ask("compile", {"device": gathered["devices"][0]["id"]}, seconds)
         gathered["compile"] = {"device": gathered["devices"][0]["id"], "failure": told.get("ended")}
     return {**gathered, "imports": imports}
@@ -79,30 +80,16 @@ def try_imports(tell: children.Tell, modules: Sequence[str]) -> None:
 
 def try_compile(tell: children.Tell, device: str) -> None:
     """Compile and run a small function, with empty caches so that nothing is taken from an earlier success."""
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=folder, TORCHINDUCTOR_COMPILE_THREADS="1")
-        torch = importlib.import_module("torch")
-        if not hasattr(torch, "compile"):
-            raise RuntimeError("it came with torch 2.0")
-
-        def function(x: Any) -> Any:
-            return (x.sin() * 2).sum(dim=1)
-
-        x = torch.rand(512, 512, device=device)  # large enough for OpenMP
-        try:
-            right = torch.allclose(torch.compile(function)(x), function(x), rtol=1e-3)
-        except Exception as error:  # the first line is seldom the cause
-            lines = str(error).strip().splitlines()
-            causes = [line for line in lines if "error:" in line.lower()] or lines or [type(error).__name__]
-            raise RuntimeError(causes[-1].strip()[:300]) from error
-        if not right:
-            raise ArithmeticError("the compiled function gave a wrong result")
+    try:
+        compiling.compile_a_function(importlib.import_module("torch"), device)
+    except Skipped as skipped:
+        raise RuntimeError(skipped.args[0]) from skipped
+    except Exception as error:
+        raise RuntimeError(children.root_cause(error)) from error
 
 
 def import_torch(tell: children.Tell) -> Any:
     """Import torch and return it, or None if that fails."""
-    os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # it would turn fp32 into tf32
-    os.environ["HIPBLASLT_ALLOW_TF32"] = "1"  # without it, ROCm ignores the switch that allows tf32
     start = perf_counter()
     problem = children.failure(importlib.import_module, "torch")
     tell(*(("ended", problem) if problem else ("import_s", perf_counter() - start)))
@@ -157,3 +144,6 @@ def _compute(torch: Any, device: str) -> None:
         error = workload.prepare(torch, 256, device, torch.float32).error()
         if not error < 1e-2:  # loose enough for tf32
             raise ArithmeticError(f"{workload.name} gave a wrong result, with a relative error of {error:.1e}")
+    # These go through cuDNN or MIOpen, which can fail where a matrix product works.
+    training.convolution(torch, device)
+    training.batch_norm(torch, device)

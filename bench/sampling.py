@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import inspect
+import os
 import sys
 from dataclasses import dataclass
 from functools import partial
@@ -26,6 +27,9 @@ _MOST_HALVINGS = 5
 
 def sample(tell: Tell, device: str, gpu_ids: Sequence[int], threads: int, check: bool, turns: str, quick: bool) -> None:
     """Time every workload in this child process. Only a process that is to `check` computes the references."""
+    # Only our own workloads get these. The user's step is timed under the settings that it trains with.
+    os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # it would turn fp32 into tf32
+    os.environ["HIPBLASLT_ALLOW_TF32"] = "1"  # without it, ROCm ignores the switch that allows tf32
     with Turns(turns) as floor:
         torch = probe.import_torch(tell)
         if not torch:

@@ -30,7 +30,7 @@ def gather() -> dict[str, Any]:
     search_path = [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
     return {
         "prefixes": [str(folder.resolve()) for folder in (Path(sys.prefix), *own)],
-        "packages": _packages(),
+        "packages": packages(),
         "shadows": _shadows(own),
         "own_libraries": _gpu_libraries(
             [Path(sys.prefix, "lib"), *(p for o in own for g in ("torch/lib", "nvidia/*/lib") for p in listing(o, g))]
@@ -52,7 +52,7 @@ def loaded_gpu_libraries() -> list[str]:
     return sorted(path for path in paths if GPU_LIBRARY.match(Path(path).name))
 
 
-def _packages() -> dict[str, str]:
+def packages() -> dict[str, str]:
     """Return each package's version from its folder's name, since Python 3.7 has no importlib.metadata."""
     found = {}
     for folder in reversed(sys.path):

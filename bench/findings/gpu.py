@@ -110,14 +110,10 @@ def _no_driver(case: Case) -> Finding:
         why = f"job {job['id']} asked Slurm for no GPU"
         fix = "add --gres=gpu:1 and a GPU partition to the job, or: torchkiln submit --gpus 1"
     elif has_gpus and case["container"] and not reachable and not case["environment"]["driver_bound"]:
-        docker = "--device=/dev/kfd --device=/dev/dri" if case.vendor == "AMD" else "--gpus all"
-        flag = docker if case["container"] == "docker" else flag
+        flag, fix = _gpu_option(case["container"], case.vendor == "AMD", flag)
         why = f"the container was started without {flag}, so it cannot reach the node's GPU driver"
         if not (case.present or nvidia["driver"]):  # only Slurm says that there is a GPU
             why = f"the container was started without {flag}, or {name} has no GPU driver loaded"
-        fix = (
-            f"docker run {flag} ..." if case["container"] == "docker" else f"{case['container']} exec {flag} IMAGE ..."
-        )
     elif has_gpus or (case.vendor == "NVIDIA" and nvidia["cards"]):
         why = f"{name} should have a GPU, but its driver does not answer: {nvidia['smi_error'] or case['no_gpu']}"
         fix = _OTHER_NODE.format(name)
@@ -165,3 +161,18 @@ def _driver_behind_toolkit(case: Case) -> Iterator[Finding]:
     if driver and shipped and numbers(driver) < numbers(shipped):
         message = f"driver {driver} runs {case.torch}, but is older than its toolkit ({shipped}) and may refuse its PTX"
         yield Finding("driver-behind-toolkit", "warning", message, "if torch.compile fails, build an older flavor")
+
+
+def _gpu_option(runtime: str, amd: bool, flag: str) -> tuple[str, str]:
+    """Return what gives this runtime's containers the GPUs, and a command with it. `flag` is Apptainer's."""
+    if runtime == "enroot":
+        option = "--container-mounts=/dev/kfd,/dev/dri" if amd else "NVIDIA_VISIBLE_DEVICES=all"
+        return (
+            option,
+            f"srun {option} --container-image=IMAGE ..." if amd else f"{option} srun --container-image=IMAGE ...",
+        )
+    if runtime in ("docker", "podman"):
+        nvidia = "--gpus all" if runtime == "docker" else "--device=nvidia.com/gpu=all"
+        option = "--device=/dev/kfd --device=/dev/dri" if amd else nvidia
+        return option, f"{runtime} run {option} ..."
+    return flag, f"{runtime} exec {flag} IMAGE ..."

@@ -105,3 +105,19 @@ def test_a_torch_that_crashes_or_hangs_is_a_finding(user, code, cause):
     first, second = user.json(*asked, code=6, PYTHONPATH=str(user.folder / "site"))["findings"]
     assert (first["id"], first["message"]) == ("torch-import-failed", f"torch cannot be imported: {cause}")
     assert (second["id"], second["fix"]) == ("host-packages", "unset PYTHONPATH")
+
+
+@pytest.mark.parametrize(
+    ("variable", "file", "runtime"),
+    [
+        ("APPTAINER_CONTAINER", "etc/rc", "apptainer"),
+        ("SINGULARITY_CONTAINER", ".dockerenv", "singularity"),
+        ("container", "run/.containerenv", "podman"),
+        ("HOSTNAME", ".dockerenv", "docker"),
+        ("SLURM_JOB_ID", "etc/rc", "enroot"),
+    ],
+)
+def test_each_runtime_is_known_by_its_own_signs(user, variable, file, runtime):
+    for name in (file, ".singularity.d/runscript"):
+        user.write(name, "")
+    assert facts.container({variable: "1"}, user.folder) == runtime

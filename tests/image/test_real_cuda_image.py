@@ -46,3 +46,10 @@ def test_an_old_driver(cuda):
     found = first_finding(cuda, code=6, APPTAINER_BIND=f"{cuda.folder}/libcuda.so.1:/.singularity.d/libs/libcuda.so.1")
     assert (found["id"], found["fix"]) == ("driver-too-old", "torchkiln build --flavor cu118")
     assert "for CUDA 11.4" in found["message"]
+
+
+def test_the_self_test_passes_on_the_cpu(cuda):
+    checks = {check["id"]: check["status"] for check in cuda.json("doctor", "--selftest", "--device=cpu")["checks"]}
+    assert {name for name, status in checks.items() if status != "passed"} == {
+        *("attention-efficient", "attention-cudnn", "cuda-extension")
+    }

@@ -133,10 +133,11 @@ def test_bench_by_hand_then_compare_and_report(real):
 
 
 STEPS = """
-import time
+import os, time
 
 def nap(device):
     assert device == "cpu"
+    assert (os.environ["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"], os.environ.get("HIPBLASLT_ALLOW_TF32")) == ("1", None)
     time.sleep(0.02)
 
 def broken():
@@ -147,7 +148,7 @@ def broken():
 @pytest.mark.thorough
 def test_the_users_own_step_is_a_workload(real):
     real.write("steps.py", STEPS)
-    asked = ("bench", "--quick", "--output", "step.json", "--step")
+    asked = ("bench", "--quick", "--env=TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1", "--output", "step.json", "--step")
     [row] = [each for each in real.json(*asked, "steps:nap")["measurements"] if each["workload"] == "steps:nap"]
     assert min(row["samples_s"]) >= 0.02
     compared = real.json("compare", "step.json", "step.json")["rows"]
@@ -157,7 +158,7 @@ def test_the_users_own_step_is_a_workload(real):
 @pytest.mark.thorough
 def test_a_step_that_fails_is_named_with_its_line(real):
     real.write("steps.py", STEPS)
-    assert "no data (steps.py:9)" in real("bench", "--quick", "--step", "steps:broken", code=4).stderr
+    assert "no data (steps.py:10)" in real("bench", "--quick", "--step", "steps:broken", code=4).stderr
 
 
 @pytest.mark.thorough

@@ -37,7 +37,7 @@ def test_a_lock_changes_only_with_the_spec_and_then_as_little_as_possible(user):
     assert "changes: +einops" in said
 
     upgraded, _ = user.lock("cpu", "--upgrade")
-    assert (first.record.format, upgraded.record.format) == (1, 1)
+    assert (first.record.format, upgraded.record.format) == (2, 2)
     assert upgraded.record.torch == {"torch": "2.6.0+cpu"}
     assert pip_side(upgraded)["idna"] != "3.6"
     assert conda_side(upgraded)["six"] != "1.16.0"
@@ -203,7 +203,6 @@ def test_an_export_in_conflict_leaves_to_conda_what_has_no_wheel(user, server):
 
 @pytest.mark.thorough
 def test_only_one_opencv_is_installed(user, server):
-    server.missing = 404
     server.publish("/simple", *wheel("picky", "1.0", requires=["opencv-python"]))
     user.write("requirements.txt", f"--extra-index-url {server.url}/simple\npicky\nopencv-python-headless\n")
     lock, said = user.lock("cpu")

@@ -17,7 +17,7 @@ _PLACEHOLDERS = {
     "SECONDS": "warn timeout",
     "PERCENT": "fail-slower margin",
     "SIZE": "mem memory",
-    "FILE": "spec each",
+    "FILE": "spec each report",
     "PATH": "output python",
     "FOLDER": "context",
     "NAME": "job-name extra group upgrade-package",

@@ -43,7 +43,8 @@ kiln_job() {
     kiln_prepare
     [[ ! $kiln_snapshot || -d $kiln_snapshot ]] || kiln_fail 2 "the snapshot $kiln_snapshot is gone" "submit the job again"
     [[ ${kiln_images[*]} ]] || kiln_images=("$kiln_image") kiln_tags=("$kiln_tag")
-    [[ ! ${kiln_doctor[*]} ]] || kiln_step kiln_check_node --kill-on-bad-exit=0
+    # pyxis unpacks the image for each step, so there the doctor runs in the work's step.
+    [[ ! ${kiln_doctor[*]} || $kiln_runtime == kiln_pyxis ]] || kiln_step kiln_check_node --kill-on-bad-exit=0
     [[ ! $kiln_ranks ]] || kiln_find_master
     [[ ! $kiln_snapshot || $kiln_runtime != kiln_pyxis ]] || kiln_mount_snapshot
     "$kiln_work" "$@"
@@ -99,9 +100,16 @@ kiln_check_node() {
 
 kiln_use_image() { kiln_image=${kiln_images[$1]} kiln_tag=${kiln_tags[$1]}; }
 
-# Tells the ranks to meet on the first node. Slurm knows its address even where its name does not resolve.
+# Tells the ranks where to meet. Slurm knows that node's address even where its name does not resolve.
 kiln_find_master() {
-    MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)$kiln_master_suffix
+    MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+    # Task 0 need not be on the first node, so a step with the work's layout says where it is.
+    # torchrun and the benchmark rank by SLURM_NODEID, which does follow the list.
+    if [[ $kiln_work == kiln_command || $kiln_work == kiln_line ]] && ((kiln_nodes > 1)); then
+        MASTER_ADDR=$(srun "${kiln_step_options[@]}" "${kiln_work_options[@]}" --mpi=none \
+            /bin/sh -c '[ "$SLURM_PROCID" != 0 ] || echo "master $SLURMD_NODENAME"' </dev/null | sed -n 's/.*master //p')
+    fi
+    MASTER_ADDR+=$kiln_master_suffix
     [[ $kiln_master_suffix ]] || MASTER_ADDR=$(scontrol show node "$MASTER_ADDR" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
     export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
 }

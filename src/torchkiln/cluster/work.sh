@@ -9,8 +9,10 @@
 
 # Starts the function $1 as the task of each node, with the other arguments in kiln_argv.
 kiln_start_tasks() {
+    local +x check=''
     kiln_argv=("${@:2}")
-    kiln_step "${kiln_monitor:+kiln_monitored }$1" "${kiln_work_options[@]}"
+    [[ $kiln_runtime != kiln_pyxis ]] || check='if ((!SLURM_LOCALID)); then kiln_check_node; fi; '
+    kiln_step "$check${kiln_monitor:+kiln_monitored }$1" "${kiln_work_options[@]}"
 }
 
 # One command.

@@ -17,14 +17,13 @@ from torchkiln.image.formats import linker_cache
 from torchkiln.image.formats.squashfs.codec import Codec
 from torchkiln.image.formats.squashfs.layer import Layer, write_layer
 from torchkiln.image.formats.squashfs.tree import Tree
-from torchkiln.image.manifest import BENCH_ACROSS_NODES, ENVIRONMENT, MANIFEST_FILE, PREFIX, RECORDS, Manifest
+from torchkiln.image.manifest import BENCH_WITH_SELFTEST, ENVIRONMENT, MANIFEST_FILE, PREFIX, RECORDS, Manifest
 from torchkiln.image.packages import contents
 from torchkiln.image.packages.clashes import settle_clashes, without
 from torchkiln.image.packages.layers import LayerMaker, LayerSource
 from torchkiln.image.packages.page_size import page_size_cautions
 from torchkiln.image.packages.shipped import write_files
 from torchkiln.image.packages.staging import Staging
-from torchkiln.image.packages.variables import activation_files
 from torchkiln.image.packages.wheels import install_wheel
 from torchkiln.image.plan import INPUTS_FILE, BuildPlan
 from torchkiln.image.sbom import SBOM_FILE, render_sbom
@@ -153,7 +152,7 @@ def _manifest(plan: BuildPlan, tree: Tree) -> Manifest:
         compiled_here=tuple(name for name, build in plan.builds.items() if build.cuda != "no"),
         gpu_arch=plan.gpu_arch,
         project=plan.project,
-        bench=BENCH_ACROSS_NODES,
+        bench=BENCH_WITH_SELFTEST,
         platform=lock.platform.name,
         programs=tuple(tree.names_in(f"{ENVIRONMENT}/bin")),
         sizes=contents.package_sizes(tree),
@@ -177,7 +176,6 @@ def _records(plan: BuildPlan, tree: Tree, manifest: Manifest) -> dict[str, bytes
         texts[".singularity.d/labels.json"] = json.dumps(labels, indent=2) + "\n"
         texts[".singularity.d/Singularity"] = _DEFINITION
     records = plan.lock_files | {path: text.encode() for path, text in texts.items()}
-    records |= activation_files(plan.lock.record.variables, ENVIRONMENT)
     if plan.builtin_base:
         records[linker_cache.CACHE_FILE] = linker_cache.linker_cache(tree.names_in, plan.lock.platform)
     elif plan.base:

@@ -23,6 +23,7 @@ PROJECT_VARIABLE = "TORCHKILN_PROJECT"
 """This tells an image where the working copy of the project is."""
 BENCH_ACROSS_NODES = 2
 """This version of bench/ is the first that knows --nodes."""
+BENCH_WITH_SELFTEST = 3
 
 
 class TorchBuild(Model):

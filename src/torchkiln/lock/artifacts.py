@@ -2,7 +2,6 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torchkiln.lock.model import PIP_FILE, RECORD_FILE, Lock, LockedFile, PipPackage
 from torchkiln.lock.solve.other_indexes import real_address
@@ -43,8 +42,7 @@ def _locate(project: Project, lock: Lock, package: PipPackage) -> str:
 
 
 def requirement_artifact(project: Project, lock: Lock, tool: LockedFile) -> Artifact:
-    server: dict[str, Any] = tool.model_extra or {"index": "pypi"}
-    package = PipPackage(name=tool.name, version=tool.version, filename=tool.file, **server)
+    package = PipPackage(name=tool.name, version=tool.version, filename=tool.file, index="pypi")
     return Artifact(tool.file, tool.sha256, partial(_locate, project, lock, package), f"{lock.label}/{RECORD_FILE}")
 
 

@@ -25,12 +25,11 @@ class LockRequest:
     spec: str = _flag("The file that lists the packages, such as an environment.yml or a requirements.txt.", "")
     extra: Sequence[str] = _flag("An extra of pyproject.toml; may be repeated.", ())
     group: Sequence[str] = _flag("A dependency group of pyproject.toml; may be repeated.", ())
-    no_default_groups: bool = _flag("Leave out dev, or uv's default-groups. It is kept until you give --group.", False)
     name: str = _flag("Takes the flavor's place in names and paths.", "")
     platform: str = ""
     source: str = _flag("Where torch comes from: auto, pytorch, pypi or conda-forge.", "")
     upgrade: bool = _flag("Solve afresh, with the newest versions and the best source.", False)
-    as_of: str = _flag("The cutoff date: take no release that is newer (YYYY-MM-DD, or today).", "")
+    as_of: str = _flag("Lock the packages as they stood on this day (YYYY-MM-DD, or today).", "")
     site: str = ""
     gpu_type: str = ""
     upgrade_package: Sequence[str] = _flag("Take the newest of this package, and leave the rest; may be repeated.", ())
@@ -96,6 +95,15 @@ class DoctorRequest:
     python: str = _flag("Use this Python instead of an image.", "")
     device: str = _flag("auto, cpu, cuda, cuda:N, rocm or mps. One that is named must be there.", "auto")
     timeout: str = _flag("Seconds until a process that uses torch counts as hung (300).", "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiagnosisRequest(DoctorRequest):
+    compile: bool = _flag("Also compile and run a small function with torch.compile, which can take a minute.", False)
+    selftest: bool = _flag("Also try what real training needs, from convolutions to collectives.", False)
+    report: str = _flag("Run the self-test, and write all results to this file, with nothing about you in it.", "")
+    submit: bool = _flag("Do all this on a compute node, as a job.", False)
+    allocation: AllocationRequest = field(default_factory=AllocationRequest)
 
 
 @dataclass(frozen=True, kw_only=True)

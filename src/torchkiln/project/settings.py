@@ -50,8 +50,6 @@ class Settings:
     site: str = ""
     image: str = ""
     base: str = ""
-    project_version: str = ""
-    allow_pypi: tuple[Entry, ...] = ()
     binds: tuple[Entry, ...] = ()
     conda: tuple[Entry, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
@@ -210,7 +208,7 @@ def parse_variables(table: object) -> dict[str, str]:
 
 
 # Lists and tables have no variable, since their values are not plain text.
-_LISTS = {"binds": '["/data", "/far/away:/far"]', "conda": '["ffmpeg"]', "allow_pypi": '["numpy"]'}
+_LISTS = {"binds": '["/data", "/far/away:/far"]', "conda": '["ffmpeg"]'}
 _STRUCTURED: dict[str, Callable[[object], object]] = {
     "sites": _sites,
     "env": parse_variables,
@@ -218,9 +216,6 @@ _STRUCTURED: dict[str, Callable[[object], object]] = {
 }
 _PARSERS: dict[str, Callable[[str], object]] = {
     "cache": _path,
-    "project_version": _matching(
-        r"\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z\d.]+)?", "write it as in 1.2.0"
-    ),
     "envs_dir": _path,
     "out_dir": _path,
     "results_dir": _path,

@@ -73,6 +73,7 @@ class Network(_Strict):
 
     modules: tuple[Line, ...] = ()
     binds: tuple[Line, ...] = ()
+    libraries: tuple[Line, ...] = ()
     runtime_options: tuple[Line, ...] = ()
     env: dict[Variable, Line] = Field(default_factory=dict)
 
@@ -94,6 +95,7 @@ class Site(_Strict):
     zstd: bool = False
     modules: tuple[Line, ...] = ()
     binds: tuple[Line, ...] = ()
+    libraries: tuple[Line, ...] = ()
     env: dict[Variable, Line] = Field(default_factory=dict)
     network: Network = Network()
     master_suffix: Annotated[str, Field(pattern=r"^[\w.-]*$")] = ""
@@ -147,7 +149,8 @@ class Site(_Strict):
     def for_a_job(self, nodes: int) -> "Site":
         """Return the profile as it holds on the compute nodes."""
         network = self.network if nodes > 1 else Network()
-        longer = {key: getattr(self, key) + getattr(network, key) for key in ("modules", "binds", "runtime_options")}
+        lists = ("modules", "binds", "libraries", "runtime_options")
+        longer = {key: getattr(self, key) + getattr(network, key) for key in lists}
         return self.model_copy(update={**longer, "env": (_OFFLINE if self.offline else {}) | network.env | self.env})
 
     def gpus_in(self, partition: str) -> dict[str, str] | None:

@@ -140,9 +140,17 @@ class Facts(Model):
     torch: TorchBuild | None = None
 
 
+class SelftestCheck(Model):
+    id: str
+    status: str
+    reason: str
+    remedy: str = ""
+
+
 class Diagnosis(Record):
     findings: tuple[Finding, ...]
     facts: Facts = Facts()
+    checks: tuple[SelftestCheck, ...] = ()
 
     @property
     def errors(self) -> list[Finding]:

@@ -38,6 +38,7 @@ def describe_run(
         project=str(project.root) if is_editable else "",
         mounts=mounts,
         modules=site.modules if traits.loads_modules else (),
+        libraries=site.libraries,
         site_env=site.env,
         env=dict(project.settings.env),
         local_dir=filled_in(site.local_dir) or site.local_dir,

@@ -71,6 +71,8 @@ def create_options(spec: RunSpec, volumes: Sequence[str], variables: dict[str, s
         options["devices"] = ["/dev/kfd", "/dev/dri"]
         options["group_add"] = sorted({str(node.stat().st_gid) for node in nodes if node.exists()})
         variables |= {n: os.environ[n] for n in ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") if n in os.environ}
+    fabric = [str(path) for name in ("infiniband", "cxi[0-9]*") for path in sorted(Path("/dev").glob(name))]
+    options["devices"] = [*options.get("devices", ()), *fabric]
     options["environment"] = [f"{name}={value}" for name, value in variables.items()]
     return {name: value for name, value in options.items() if value}
 

@@ -23,7 +23,7 @@ def assignments(spec: RunSpec) -> list[str]:
         assign(machine=image.machine, gpu=spec.gpu, no_gpu_flag=not runtime.gpu_flag),
         assign(runtime=RUNTIMES[runtime.name].function, program=runtime.program, options=runtime.options),
         assign(program_dir=runtime.program_dir, image_dir=runtime.image_dir),
-        assign(modules=spec.modules, login=bool(spec.modules) and traits.on_a_compute_node),
+        assign(modules=spec.modules, login=bool(spec.modules) and traits.on_a_compute_node, libraries=spec.libraries),
         assign(workdir=spec.workdir, project=spec.project),
         assign(mounts=[_written(mount) for mount in spec.mounts if not (mount.on_node or mount.required)]),
         assign(

@@ -95,6 +95,8 @@ class RunSpec(Record):
     """The project's own package is imported from this folder."""
     mounts: tuple[Mount, ...] = ()
     """The folders that the node's variables name are added when the image starts."""
+    libraries: tuple[str, ...] = ()
+    """The site's library folders and files are mounted and searched. The node fills in their $VARIABLES and stars."""
     modules: tuple[str, ...] = ()
     site_env: dict[str, str] = Field(default_factory=dict)
     """The site sets these variables unless the user has."""

@@ -13,6 +13,7 @@
 #   kiln_mounts                 What to mount if it exists. Each is a path, or SOURCE:TARGET:ro or SOURCE:TARGET:rw.
 #   kiln_node_mounts            The same, with $VARIABLES that only the node can fill in.
 #   kiln_binds                  The same, for what the user asked for, which must exist.
+#   kiln_libraries              The site's library folders and files, to mount and search. They may have $VARIABLES and *.
 #   kiln_workdir, kiln_project  Where the command starts, and where the project's own package is imported from.
 #   kiln_site_env               NAME=VALUE for each variable that the site sets unless the user has.
 #   kiln_env_file, KILN_ENV     The values of --env, in a private file or in octal. They never enter a command line.
@@ -41,6 +42,7 @@ kiln_prepare() {
     local +x entry
     for entry in "${kiln_modules[@]}"; do module load "$entry" || exit 3; done
     set -eo pipefail
+    kiln_host_variables=("CC=$CC" "CXX=$CXX" "LD_LIBRARY_PATH=$LD_LIBRARY_PATH" "LD_PRELOAD=$LD_PRELOAD")
     for entry in "${kiln_site_env[@]}"; do [[ -v ${entry%%=*} ]] || export "${entry?}"; done
     [[ ! $kiln_program_dir || :$PATH: == *:"$kiln_program_dir":* ]] || PATH+=:$kiln_program_dir
     if [[ $SLURM_JOB_ID && $kiln_uses && ! $kiln_dry_run ]]; then # `clean` spares a build while this job lasts
@@ -61,15 +63,32 @@ kiln_exec() {
         "ask for other nodes, or build with --platform linux-$HOSTTYPE"
     cd -P -- "${kiln_workdir:-.}" || exit 2 # a runtime starts in $PWD, which may lead through a link
     kiln_set_variables
-    if [[ $KILN_ENV || $kiln_project ]]; then
-        # These are set inside, where no runtime can expand, split or replace a value.
-        local +x inside='exec "$@"'
-        [[ ! $KILN_ENV ]] || inside='eval "$(printf "$(printf \\\\%s $KILN_ENV)")"; unset KILN_ENV
-            [ ! -d /.singularity.d/libs ] || case :$LD_LIBRARY_PATH: in *:/.singularity.d/libs:*) ;; *)
-                export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/.singularity.d/libs" ;; esac; '$inside
-        set -- ${kiln_project:+env "TORCHKILN_PROJECT=$kiln_project"} /bin/sh -c "$inside" sh "$@"
+    kiln_find_libraries
+    if [[ $KILN_ENV || $kiln_project || $kiln_library_path ]]; then
+        # These are set inside, where no runtime can expand, split or replace a value. The driver's folder stays last.
+        local +x inside='[ -z "$KILN_ENV" ] || eval "$(printf "$(printf \\\\%s $KILN_ENV)")"; unset KILN_ENV
+            [ -z "$1" ] || case :$LD_LIBRARY_PATH: in *:"$1":*) ;; *)
+                export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$1" ;; esac; shift; exec "$@"'
+        [[ $kiln_runtime == kiln_plain_environment ]] || kiln_library_path+=:/.singularity.d/libs
+        set -- ${kiln_project:+env "TORCHKILN_PROJECT=$kiln_project"} /bin/sh -c "$inside" sh "${kiln_library_path#:}" "$@"
     fi
     "$kiln_runtime" "$@"
+}
+
+# Adds the site's libraries to the mounts and to kiln_library_path. A single file goes where the driver's libraries do.
+kiln_find_libraries() {
+    local +x entry paths path
+    for entry in "${kiln_libraries[@]}"; do
+        kiln_fill_in "$entry" || continue
+        mapfile -t paths < <(compgen -G "$kiln_filled")
+        for path in "${paths[@]}"; do
+            if [[ -d $path ]]; then
+                [[ $path =~ $kiln_system_folders ]] || kiln_mounts+=("$path::ro") kiln_library_path+=:$path
+            elif [[ $kiln_runtime != kiln_plain_environment ]]; then
+                kiln_mounts+=("$path:/.singularity.d/libs/${path##*/}:ro") kiln_library_path+=:/.singularity.d/libs
+            fi
+        done
+    done
 }
 
 # Exports the variables that a program gets from torchkiln. One that the user has set wins.
@@ -193,6 +212,17 @@ kiln_shield_helpers() {
     return 0
 }
 
+# Drops the variables that lead to the host's programs and libraries, as an image does by itself under Apptainer.
+# One stays if it has changed since kiln_prepare, because the site's profile or the runtime has then set it.
+kiln_drop_host_variables() {
+    local +x entry
+    unset PYTHONPATH PYTHONHOME VIRTUAL_ENV BASH_ENV "${!LC_@}"
+    for entry in "${kiln_host_variables[@]}"; do
+        if [[ $(printenv "${entry%%=*}") == "${entry#*=}" ]]; then unset "${entry%%=*}"; fi
+    done
+    for entry in "${kiln_site_env[@]}"; do [[ -v ${entry%%=*} ]] || export "${entry?}"; done
+}
+
 # The runtimes. Each has a row in runtimes.py, and replaces this process with its arguments, run in the image.
 
 kiln_apptainer() {
@@ -228,13 +258,14 @@ kiln_apptainer() {
 }
 
 kiln_podman() {
-    local +x tag=localhost/$kiln_tag files processes ids
+    local +x tag=localhost/$kiln_tag files processes ids device
     local +x options=(--rm --interactive --pull=never --log-driver=none --env-host --workdir="$PWD")
     options+=(--network=host --ipc=host --security-opt=label=disable)
     kiln_shield_helpers
     # The tasks of a node share podman's store, and the first one fills it.
-    [[ $kiln_dry_run ]] || "$kiln_program" image exists "$tag" || flock "/tmp/torchkiln-$UID.podman" \
-        sh -c '"$0" image exists "$1" || "$0" load --quiet --input "$2" >&2' "$kiln_program" "$tag" "$kiln_image"
+    # It is asked with `images`, since podman-hpc shows its shared store to no other query.
+    [[ $kiln_dry_run || $("$kiln_program" images --quiet "$tag") ]] || flock "/tmp/torchkiln-$UID.podman" \
+        sh -c '[ -n "$("$0" images --quiet "$1")" ] || "$0" load --quiet --input "$2" >&2' "$kiln_program" "$tag" "$kiln_image"
     # crun leaves the program in the job's control group, but cannot start where both versions of them are in use.
     if type crun &>/dev/null && ! grep -qs . /sys/fs/cgroup/unified/cgroup.controllers; then
         options+=(--runtime=crun --cgroups=disabled)
@@ -252,14 +283,15 @@ kiln_podman() {
     nvidia/*) [[ ! -e /dev/nvidiactl ]] || options+=(--device=nvidia.com/gpu=all) ;;
     amd/*) [[ ! -e /dev/kfd ]] || options+=(--device=/dev/kfd --device=/dev/dri --group-add=keep-groups) ;;
     esac
+    for device in /dev/infiniband /dev/cxi[0-9]*; do [[ ! -e $device ]] || options+=(--device="$device"); done
     kiln_find_volumes : /tmp "$HOME" "$PWD"
-    unset PYTHONPATH PYTHONHOME VIRTUAL_ENV BASH_ENV "${!LC_@}"
+    kiln_drop_host_variables
     kiln_launch "$kiln_program" run "${options[@]}" "${kiln_volumes[@]/#/--volume=}" "${kiln_options[@]}" "$tag" "$@"
 }
 
 # srun has started this step in the image already, with the options that kiln_step gave it.
 kiln_pyxis() {
-    unset PYTHONPATH PYTHONHOME VIRTUAL_ENV BASH_ENV
+    kiln_drop_host_variables
     kiln_launch "$@"
 }
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from torchkiln.cluster.compatibility import find_placement, image_problems, torch_problems
 from torchkiln.cluster.resources import parse_resources
 from torchkiln.cluster.script import JobPlan, Work
 from torchkiln.image.manifest import BENCH_ACROSS_NODES
@@ -15,9 +14,9 @@ from torchkiln.project.model import Project
 from torchkiln.project.request import BenchRequest, DoctorRequest, as_flags, checked
 from torchkiln.project.sites import find_site
 from torchkiln.results.measure import benchmark_in_turns, in_image, under_python
-from torchkiln.results.model import Diagnosis, Finding, Result
+from torchkiln.results.model import Result
 from torchkiln.results.store import mark_results_folder, output_folder
-from torchkiln.runtime.describe import describe_run, host_vendor
+from torchkiln.runtime.describe import describe_run
 from torchkiln.system.errors import InputError, UsageError
 from torchkiln.workflows.images import image_to_run
 from torchkiln.workflows.jobs import plan_job
@@ -30,28 +29,8 @@ _FUNCTION = r"[\w./-]+:[\w.]+"
 _GPU_OPTIONS = {"--device": "auto|cpu|(cuda|rocm)(:[0-9]+)?", "--gpu-ids": "[0-9]+(, ?[0-9]+)*"}
 
 
-def diagnose(project: Project, request: DoctorRequest, site: str, *, compiling: bool = False) -> Diagnosis:
-    """Run the doctor. With a `site`, add what stands against this torch on its nodes, which this host cannot show."""
-    request = _with_one_target(project, request)
-    place, image = find_placement(project, site), image_to_run(project, request.image) if request.image else None
-    spec = image and describe_run(project, place.site, image)
-    if spec and spec.gpu == "cpu" and host_vendor() == "nvidia" and spec.runtime.name == "apptainer":
-        spec = spec.changed(gpu="nvidia")  # nvidia-smi then tells the doctor which GPUs the image cannot use
-    options = as_flags(device=request.device, timeout=request.timeout) + (["--compile"] if compiling else [])
-    # An image from an earlier release has a doctor that lacks this check.
-    with in_image(project, spec, our_bench=compiling) if spec else under_python(project, request.python) as target:
-        diagnosis = target.diagnose(options)
-    problems, torch = [], diagnosis.facts.torch
-    if site and image and image.manifest:
-        problems = list(image_problems(place, image))
-    elif site and torch:
-        problems = list(torch_problems(place, torch.variant, torch.release))
-    findings = [Finding(id="site-mismatch", level="error", message=each.message, fix=each.fix) for each in problems]
-    return diagnosis.model_copy(update={"findings": (*findings, *diagnosis.findings)})
-
-
 def find_images(project: Project, request: BenchRequest, *, for_a_job: bool, dry_run: bool) -> list[Image]:
-    request = _with_one_target(project, request)
+    request = with_one_target(project, request)
     names = [request.image] if (project.cwd / request.image).is_file() else request.image.split(",")
     images = [
         image_for_a_job(project, name, request.allocation, dry_run=dry_run)
@@ -119,7 +98,7 @@ def _check_options(options: Sequence[str], gpus: int) -> None:
             raise InputError(f"{flag} names GPU {last}, and the job holds {gpus}", hint)
 
 
-def _with_one_target(project: Project, request: R) -> R:
+def with_one_target(project: Project, request: R) -> R:
     image = request.image.strip(",") or ("" if request.python else default_image(project))
     if bool(image) == bool(request.python):
         name = next(iter(build_names(project)), "cpu")

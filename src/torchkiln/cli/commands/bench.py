@@ -5,25 +5,37 @@ from rich import filesize
 from torchkiln.cli.command import Trait, command
 from torchkiln.cli.terminal import show, show_json, show_result
 from torchkiln.project.model import Project
-from torchkiln.project.request import BenchRequest, DoctorRequest, as_flags
+from torchkiln.project.request import BenchRequest, DiagnosisRequest, as_flags
 from torchkiln.system.errors import DeviceError, UsageError
 
 
-@command(
-    traits=Trait.STARTS_A_CONTAINER,
-    compile="Also compile and run a small function with torch.compile, which can take a minute.",
-)
-def doctor(project: Project, request: DoctorRequest, site: str = "", json: bool = False, compile: bool = False) -> int:
+@command(traits=Trait.STARTS_A_CONTAINER)
+def doctor(
+    project: Project, request: DiagnosisRequest, script_only: bool = False, wait: bool = False, json: bool = False
+) -> int:
     """Say whether torch can use its device, and if not, why.
 
     torchkiln doctor --image cu121
+    torchkiln doctor --selftest --submit --wait
+    torchkiln doctor --report report.json
     """
+    from torchkiln.cli.views.jobs import submit_job
     from torchkiln.cli.views.listings import finding_text
-    from torchkiln.workflows.bench import diagnose
+    from torchkiln.workflows.doctor import diagnose, plan_doctor_job
 
-    diagnosis = diagnose(project, request, site, compiling=compile)
-    show_result(json, diagnosis.model_dump(mode="json"), "\n".join(map(finding_text, diagnosis.findings)))
-    return DeviceError.exit_code if diagnosis.errors else 0
+    if request.submit:
+        plan = plan_doctor_job(project, request)
+        return submit_job(project, plan, script_only=script_only, wait=wait, json=json, dry_run=False)
+    if script_only or wait or any(value for name, value in vars(request.allocation).items() if name != "site"):
+        raise UsageError("those options are for a job", "add --submit")
+    diagnosis = diagnose(project, request)
+    lines = [*map(finding_text, diagnosis.findings)]
+    for check in diagnosis.checks:
+        lines += [f"{check.status}: {check.reason} [{check.id}]", *([f"  fix: {check.remedy}"] if check.remedy else [])]
+    show_result(json, diagnosis.model_dump(mode="json"), "\n".join(lines))
+    if request.report:
+        project.reporter.note(f"wrote {request.report}")
+    return DeviceError.exit_code if diagnosis.errors or any(c.status == "failed" for c in diagnosis.checks) else 0
 
 
 @command(
