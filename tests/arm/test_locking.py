@@ -86,7 +86,7 @@ def test_both_platforms_live_in_one_project(user):
     assert all(package.filename.endswith(("any.whl", "aarch64.whl")) for package in arm.record.pip)
     assert {package.url.split("/")[-2] for package in arm.conda} == {"linux-aarch64", "noarch"}
     records = [json.loads(lock.texts["lock.json"]) for lock in (usual, arm)]
-    assert [(each["format"], each.get("platform")) for each in records] == [(2, "linux-x86_64"), (2, "linux-aarch64")]
+    assert [(each["format"], each.get("platform")) for each in records] == [(1, None), (2, "linux-aarch64")]
 
     user("add", "humanize", TORCHKILN_SITE="alps")
     assert all("humanize" in user.read_lock(name).versions for name in ("cu126", "cu126-aarch64"))

@@ -7,7 +7,7 @@ import pytest
 from tests.support.user import conda_side, pip_side
 from tests.support.wheels import wheel
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 
 SPEC = "torch==2.5.1  # as on the cluster\n"
 
@@ -40,6 +40,7 @@ def test_adding_and_removing_refreshes_every_lock(user):
 
 
 def test_one_package_moves_and_the_rest_stay(user, server):
+    server.missing = 404
     for name in ("first", "second"):
         server.publish("/simple", *wheel(name, "1.0"))
     pip = f"--extra-index-url {server.url}/simple, torch==2.4.1, first, second"
@@ -66,3 +67,13 @@ def test_why_with_a_lock_that_records_no_dependencies(user):
     user.write("envs/cpu/lock.json", json.dumps(record))
     assert "requirements.txt:2: requests 2.31.0 -> idna" in user("why", "idna").stdout
     assert "build it once" in user("why", "idna", code=3, TORCHKILN_CACHE=str(user.folder / "empty")).stderr
+
+
+def test_a_package_joins_and_leaves_the_dev_group(user):
+    spec = user.write("pyproject.toml", '[project]\nname = "mine"\ndependencies = ["torch==2.5.1"]\n')
+    user.lock("cpu")
+    user("add", "--group", "dev", "six")
+    assert spec.read_text().endswith('[dependency-groups]\ndev = ["six"]\n')
+    assert "six" in user.read_lock("cpu").versions
+    user("remove", "--group", "dev", "six")
+    assert "six" not in user.read_lock("cpu").versions

@@ -57,7 +57,8 @@ def split(folder, conda="", pip="", torch="2.4.1", from_conda=False):
     """The first partition of an environment.yml. Of the conda packages, only sympy has a wheel."""
     (folder / "env.yml").write_text(f"dependencies: [{conda + ', ' if conda else ''}pip: [{pip}]]")
     channels = SimpleNamespace(
-        records=lambda names: {n: [_record(n, *each) for each in CHANNEL.get(n, {}).items()] for n in names}
+        records=lambda names: {n: [_record(n, *each) for each in CHANNEL.get(n, {}).items()] for n in names},
+        address_of=lambda name: f"{name}/",
     )
     spec = load_spec(folder, folder / "env.yml")
     return first_partition(spec, choice(torch, from_conda=from_conda), channels, lambda item: item.name == "sympy")

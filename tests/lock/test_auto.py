@@ -81,9 +81,9 @@ def test_every_name_that_does_not_exist_gets_its_remedy(user):
     assert "write pillow for pil; remove pickle, which is part of Python" in said
 
 
-def test_pins_that_cannot_use_this_hosts_gpu_get_a_warning(user):
+def test_pins_that_cannot_use_this_hosts_gpu_are_refused(user):
     user.write("requirements.txt", "torch==2.1.0\n")
-    said = user("lock", "--dry-run", PATH=with_gpu(user, "NVIDIA GeForce RTX 5090, 580.65, 12.0")).stderr
+    said = user("lock", "--dry-run", code=2, PATH=with_gpu(user, "NVIDIA GeForce RTX 5090, 580.65, 12.0")).stderr
     assert "no torch within the pins can use this host's NVIDIA GeForce RTX 5090" in said
 
 

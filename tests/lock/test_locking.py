@@ -37,7 +37,7 @@ def test_a_lock_changes_only_with_the_spec_and_then_as_little_as_possible(user):
     assert "changes: +einops" in said
 
     upgraded, _ = user.lock("cpu", "--upgrade")
-    assert (first.record.format, upgraded.record.format) == (2, 2)
+    assert (first.record.format, upgraded.record.format) == (1, 1)
     assert upgraded.record.torch == {"torch": "2.6.0+cpu"}
     assert pip_side(upgraded)["idna"] != "3.6"
     assert conda_side(upgraded)["six"] != "1.16.0"

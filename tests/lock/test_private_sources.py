@@ -61,13 +61,14 @@ def test_a_dependency_that_alone_is_refused_stops_the_lock(user, server):
 
 
 @pytest.mark.thorough
-def test_an_index_that_hides_absence_is_used_with_a_warning_and_site_tags_follow_the_indexes(user, server):
+def test_an_index_that_hides_absence_needs_leave_to_use_pypi_and_site_tags_follow_the_indexes(user, server):
     server.publish("/simple", *wheel("labtool", "1.0+git5"))
     user.write("requirements.txt", f"--extra-index-url {server.url}/simple\nlabtool==1.0+git5\nsix==1.16.0+lumi\n")
+    assert 'set allow_pypi = ["six"]' in user("lock", "--flavor", "cpu", code=3).stderr
+    user.write("torchkiln.toml", 'allow_pypi = ["six"]')
     lock, said = user.lock("cpu")
     assert (lock.versions["labtool"], lock.versions["six"]) == ("1.0+git5", "1.16.0")
     assert "rewrote six==1.16.0+lumi without +lumi (requirements.txt:3)" in said
-    assert "check that these are meant to come from PyPI: six" in said
 
 
 @pytest.mark.thorough
@@ -104,7 +105,7 @@ def test_private_sources_are_locked_without_their_secrets_and_each_file_is_fetch
 
 @pytest.mark.thorough
 def test_an_index_with_ranges_is_not_asked_for_whole_wheels(user, server):
-    server.ranges = True
+    server.ranges, server.missing = True, 404
     filename, content = fresh_wheel("labtool", requires=["six"])
     server.publish("/simple", filename, content)
     user.write("requirements.txt", f"--extra-index-url {server.url}/simple\nlabtool\n")

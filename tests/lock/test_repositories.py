@@ -204,6 +204,7 @@ def test_uv_lock_stale(case):
 
 def test_uv_lock_with_groups(case):
     kept = ["torch 2.5.1", "requests 2.31.0", "idna 3.6"]
-    locked(case, flavor="cu124", python="3.12", has=kept, lacks=["appnope", "pyflakes"])
+    locked(case, flavor="cu124", python="3.12", has=kept, lacks=["appnope"])
+    locked(case, "--no-default-groups", has=kept, lacks=["pyflakes"])
     lock, _ = locked(case, "--group", "dev", has=kept)
     assert f'"pyflakes"\nversion = "{lock.versions["pyflakes"]}"' in (case.folder / "uv.lock").read_text()

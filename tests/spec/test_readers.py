@@ -36,7 +36,6 @@ def listed(items):
         ('a; sys_platform == "win32"\nb; python_version < "3.9"', ['b ; python_version < "3.9"']),
         ("git+https://h.example/r.git@v1#egg=Pkg[x]", ["pkg[x] @ git+https://h.example/r.git@v1"]),
         ("https://h.example/a_b-1.0-py3-none-any.whl", ["a-b @ https://h.example/a_b-1.0-py3-none-any.whl"]),
-        ("-e /home/someone/gone\na", ["a"]),
         ("a @ https://h.example/a.zip?raw=1&token=${T}", ["a @ https://h.example/a.zip?raw=1&token=${T}"]),
         ("a @ file:///C:/ci/a_123/work", ["a"]),
         ("Package    Version\n---------- -------\nsix        1.16.0\n", ["six==1.16.0"]),
@@ -109,7 +108,7 @@ g = { git = "https://h.example/g", tag = "v1" }
 
 
 def test_extras_and_groups(read):
-    assert listed(read(PYPROJECT).pip) == ["a", "g @ git+https://h.example/g@v1"]
+    assert listed(read(PYPROJECT, alone=True).pip) == ["a", "g @ git+https://h.example/g@v1"]
     assert sorted(item.name for item in read(PYPROJECT, extras=["all"], groups=["dev"]).pip) == list("abcdeg")
     with pytest.raises(InputError, match="has no extra 'plot'"):
         read(PYPROJECT, extras=["plot"])
@@ -161,7 +160,7 @@ def test_a_setup_script_is_followed_or_said_to_be_partly_read(read, script, pip,
 )
 def test_a_pyproject_that_leaves_the_dependencies_to_setup(read, pyproject):
     files = {"pyproject.toml": pyproject, "setup.py": "setup(install_requires=['a'])"}
-    assert listed(read(pyproject, files).pip) == listed(read("-e .", files).pip) == ["a"]
+    assert listed(read(pyproject, files, alone=True).pip) == listed(read("-e .", files).pip) == ["a"]
 
 
 def test_uvs_and_poetrys_additions(read):
@@ -176,7 +175,7 @@ def test_uvs_and_poetrys_additions(read):
     )
     assert listed(spec.pip) == ["lib @ git+https://h.example/lib"]
     assert ([hint.variant for hint in spec.hints], spec.torch[-1].ranges) == (["cu124"], ("==2.4.1",))
-    assert "dropped exclude-newer (spec:10): --as-of DATE does the same" in summarize(spec.notes)
+    assert str(spec.exclude_newer.limit) == "2024-01-01"
 
 
 def test_a_path_in_an_include_may_start_at_the_project(read):
@@ -226,13 +225,6 @@ def test_selectors_hold_in_every_list(read, selector, kept):
     found = [spec.addresses[0].url, *listed(spec.conda), *listed(spec.pip)]
     assert found == (["lab", "a", "b", "c"] if kept else ["conda-forge"])
     assert ("dropped lab, a, b, c (spec:2,4,5,7): for another platform" in summarize(spec.notes)) != kept
-
-
-def test_a_selector_that_is_not_understood_is_reported(read):
-    assert (
-        "read a (spec:2): [py<38] is not a platform selector"
-        in summarize(read("dependencies:\n- a # [py<38]").notes)[0]
-    )
 
 
 def test_notes_are_grouped_by_reason(read):

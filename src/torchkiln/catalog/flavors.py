@@ -164,7 +164,7 @@ def unknown_flavor(name: str, detail: str = "") -> InputError:
     return InputError(f"unknown flavor {name!r}", hint, detail)
 
 
-def release_day(torch: Version) -> date:
+def release_date(torch: Version) -> date:
     """Return the day of a release. One that the table lacks is newer than all in it."""
     day: date = _TABLES["released"].get(torch.base_version, date.max)
     return day

@@ -24,6 +24,7 @@ from torchkiln.image.packages.layers import LayerMaker, LayerSource
 from torchkiln.image.packages.page_size import page_size_cautions
 from torchkiln.image.packages.shipped import write_files
 from torchkiln.image.packages.staging import Staging
+from torchkiln.image.packages.variables import activation_files
 from torchkiln.image.packages.wheels import install_wheel
 from torchkiln.image.plan import INPUTS_FILE, BuildPlan
 from torchkiln.image.sbom import SBOM_FILE, render_sbom
@@ -176,6 +177,7 @@ def _records(plan: BuildPlan, tree: Tree, manifest: Manifest) -> dict[str, bytes
         texts[".singularity.d/labels.json"] = json.dumps(labels, indent=2) + "\n"
         texts[".singularity.d/Singularity"] = _DEFINITION
     records = plan.lock_files | {path: text.encode() for path, text in texts.items()}
+    records |= activation_files(plan.lock.record.variables, ENVIRONMENT)
     if plan.builtin_base:
         records[linker_cache.CACHE_FILE] = linker_cache.linker_cache(tree.names_in, plan.lock.platform)
     elif plan.base:

@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torchkiln.lock.model import PIP_FILE, RECORD_FILE, Lock, LockedFile, PipPackage
 from torchkiln.lock.solve.other_indexes import real_address
@@ -42,7 +43,8 @@ def _locate(project: Project, lock: Lock, package: PipPackage) -> str:
 
 
 def requirement_artifact(project: Project, lock: Lock, tool: LockedFile) -> Artifact:
-    package = PipPackage(name=tool.name, version=tool.version, filename=tool.file, index="pypi")
+    server: dict[str, Any] = tool.model_extra or {"index": "pypi"}
+    package = PipPackage(name=tool.name, version=tool.version, filename=tool.file, **server)
     return Artifact(tool.file, tool.sha256, partial(_locate, project, lock, package), f"{lock.label}/{RECORD_FILE}")
 
 

@@ -9,7 +9,7 @@ from math import inf
 from torchkiln.catalog.platforms import host_platform
 from torchkiln.lock import store
 from torchkiln.lock.model import Lock, changes
-from torchkiln.lock.plan import LockPlan
+from torchkiln.lock.plan import LockPlan, require_unchanged_spec
 from torchkiln.project.model import Project
 from torchkiln.project.request import naming_options
 from torchkiln.spec.discovery import STARTER_SPEC, starter_place
@@ -78,7 +78,9 @@ def _solve(project: Project, plan: LockPlan) -> tuple[LockPlan, Lock]:
     with project.cache.shared_lock(), project.cache.scratch() as work:
         done, lock = new_lock(project, plan, work)
         if lock.sources:
-            builds = solve_builds(project, lock, done.previous, work)
+            builds = solve_builds(
+                project, lock, done.previous, work, done.spec.of_kind("index", "links") if done.spec else ()
+            )
             lock = store.with_fields(lock, builds=builds)
     return replace(done, stale_reason=plan.stale_reason), lock
 
@@ -92,7 +94,8 @@ def amend_lock(project: Project, plan: LockPlan, lock: Lock, **fields: object) -
 
 
 def save_lock(project: Project, plan: LockPlan, lock: Lock) -> None:
-    with project.cache.lock_path(plan.folder):
+    with project.cache.lock_path(project.settings.envs_dir):
+        require_unchanged_spec(project, plan)
         store.write_lock(plan.folder, lock)
 
 
@@ -100,7 +103,7 @@ def copy_starter(project: Project) -> None:
     envs = project.settings.envs_dir
     for folder in sorted(filter(store.has_lock, STARTER.iterdir())):
         if not (envs / folder.name).exists():
-            with project.cache.lock_path(envs / folder.name):
+            with project.cache.lock_path(envs):
                 store.write_lock(envs / folder.name, store.read_lock(folder, folder.name))
     write_atomic(starter_place(project), STARTER_SPEC.read_bytes())
     project.reporter.note(

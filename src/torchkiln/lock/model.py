@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import date
 from difflib import get_close_matches
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -57,7 +57,7 @@ class LockedFile(Model):
     name: str
     version: str
     file: str
-    """This is a conda package's address, or the name of a file on PyPI."""
+    """This is a conda package's address, or a file's name. PyPI serves it, unless `index` or `links` is stored."""
     sha256: str = Field(pattern="^[0-9a-f]{64}$")
 
 
@@ -94,6 +94,7 @@ class LockRecord(Record):
     added_later: ClassVar = {
         *("seals", "wider_inputs", "automatic", "as_of_is_preferred"),
         *("builds", "gpu_arch", "nvcc", "needs", "platform", "base"),
+        *("further_inputs", "variables"),
     }
 
     format: int = 3
@@ -125,6 +126,10 @@ class LockRecord(Record):
     """This counts the locks that `auto` has made here, up to this one. The highest is the project's own."""
     wider_inputs: str | None = None
     """This is `inputs` for what older locks were not made from, such as a uv.lock, and so are not held to."""
+    further_inputs: str = ""
+    """This is the spec's `further_digest`. A lock without one is judged by whether it has what those lines ask for."""
+    variables: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = Field(default_factory=dict)
+    """The image sets these. In a value, `$NAME` is another variable, and `$$` is a dollar sign."""
     builds: dict[str, SourceBuild] = Field(default_factory=dict)
     """Each package that comes as source has one, unless the lock is from before they were recorded."""
     needs: dict[str, tuple[str, ...]] = Field(default_factory=dict)

@@ -5,28 +5,29 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import date
+from datetime import date, timedelta
 from functools import cache, partial
 from pathlib import Path
 
 from torchkiln.catalog.flavors import CONDA_NAMES, CORE, Flavor, find_flavor
 from torchkiln.catalog.platforms import PLATFORMS, Platform, find_platform
-from torchkiln.lock import store
+from torchkiln.lock import fidelity, store
 from torchkiln.lock.model import RECORD_FILE, Lock, LockRecord, SpecChoice
 from torchkiln.lock.validation import check_named_packages
-from torchkiln.net.urls import refuse_secret_query, stored_form
+from torchkiln.net.urls import refuse_secret_query, stored_form, strip_credentials
 from torchkiln.project.model import Project
 from torchkiln.project.request import LockRequest, one_of
-from torchkiln.project.settings import SOURCES
+from torchkiln.project.settings import FILE_NAME, SOURCES, conda_setting
 from torchkiln.spec.discovery import STARTER_SPEC, find_spec, is_starter, starter_place
 from torchkiln.spec.install_lines import with_install_hints
 from torchkiln.spec.loader import load_spec
-from torchkiln.spec.model import Address, PipItem, Spec
+from torchkiln.spec.model import NO_DEFAULT_GROUPS, Address, PipItem, Spec
 from torchkiln.spec.neighbours import MANIFESTS
 from torchkiln.system.assets import STARTER
 from torchkiln.system.errors import InputError, NewerFormat
 from torchkiln.system.files import fingerprint
 from torchkiln.system.records import read_record
+from torchkiln.system.text import read_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +91,7 @@ def resolve_request(project: Project, request: LockRequest, platform: Platform |
     if request.name and not re.fullmatch(r"[A-Za-z0-9][\w.-]*", request.name, re.ASCII):
         raise InputError(f"{request.name!r} cannot be a name", "use letters, digits, dots, dashes and underscores")
     platform = platform or (find_platform(request.platform) if request.platform else platform_of(project, request.name))
+    groups = [*request.group, *[NO_DEFAULT_GROUPS] * request.no_default_groups]
     return ResolvedRequest(
         asked=request,
         platform=platform,
@@ -97,7 +99,7 @@ def resolve_request(project: Project, request: LockRequest, platform: Platform |
         as_of=_parse_as_of(request.as_of or "today"),
         spec_file=named_spec(project, request.spec),
         extras=_names_in(request.extra) if request.extra else None,
-        groups=_names_in(request.group) if request.group else None,
+        groups=_names_in(groups) if groups else None,
         read_spec=cache(partial(_read_spec, project, platform)),
         read_lock=cache(partial(_existing, project, upgrade=request.upgrade)),
     )
@@ -143,6 +145,8 @@ def plan_flavor(project: Project, request: ResolvedRequest, flavor_name: str) ->
     as_of = kept.as_of if kept and not asked.as_of else request.as_of
     is_preferred = bool(kept and kept.as_of_is_preferred and not asked.as_of)
     spec = replace(spec, on_custom_base=bool(existing and existing.record.base))
+    if spec.exclude_newer:
+        as_of, is_preferred = firm_cutoff(request, spec, None if is_preferred else kept), False
     plan = LockPlan(
         name=name,
         folder=folder,
@@ -162,6 +166,20 @@ def plan_flavor(project: Project, request: ResolvedRequest, flavor_name: str) ->
     plan = replace(plan, stale_reason=stale_reason, spec=spec_with_readme_hints(project, spec, plan.previous))
     _check_against_spec(project, plan, spec)
     return plan
+
+
+def firm_cutoff(request: ResolvedRequest, spec: Spec, kept: LockRecord | None = None) -> date | None:
+    """Return the date of the spec's exclude-newer, or else of --as-of. An age counts from the first lock's date."""
+    if not spec.exclude_newer:
+        return request.as_of
+    limit = spec.exclude_newer.limit
+    if isinstance(limit, timedelta):
+        old = kept.as_of if kept and not request.asked.as_of else None
+        return min(old or request.as_of or date.max, date.today() - limit - timedelta(days=1))
+    if request.asked.as_of and request.as_of != limit:
+        message = f"--as-of differs from exclude-newer, which is {limit} ({spec.exclude_newer.origin})"
+        raise InputError(message, "change the date there")
+    return limit
 
 
 def platform_of(project: Project, name: str) -> Platform:
@@ -218,10 +236,18 @@ def _stale_reason(project: Project, plan: LockPlan, spec: Spec) -> str | None:
         return f"{plan.choice.path}{' or the setting conda' * bool(project.settings.conda)} has changed"
     if old.wider_inputs not in (None, spec.wider_digest):
         return f"{spec.locked_in or plan.choice.path} or a file beside it has changed"
-    return None
+    if old.further_inputs not in ("", spec.further_digest):
+        return f"what {plan.choice.path} or the project's own package requires has changed"
+    if not old.further_inputs and (lacking := next(fidelity.omissions(spec, plan.existing), None)):
+        return f"it lacks {lacking}"
+    if old.variables != spec.variables:
+        return f"the variables of {plan.choice.path} have changed"
+    return next((error.message for error in fidelity.violations(spec, plan.existing)), None)
 
 
 def _check_against_spec(project: Project, plan: LockPlan, spec: Spec) -> None:
+    if plan.stale_reason and spec.refusals:
+        raise spec.refusals[0]
     with_address: list[Address | PipItem] = [*spec.addresses, *spec.pip]
     for each in with_address:
         if stored_form(each.url) != each.url:  # the lock lacks these credentials, and a build will need them
@@ -236,7 +262,23 @@ def _read_spec(
     project: Project, platform: Platform, path: Path | None, extras: Sequence[str], groups: Sequence[str]
 ) -> Spec:
     root = project.root if path else STARTER.parent
-    return load_spec(root, path or STARTER_SPEC, extras, groups, platform, project.settings.conda)
+    spec = load_spec(root, path or STARTER_SPEC, extras, groups, platform, project.settings.conda)
+    # Another tool's lock names the mirror that it was made through, which is no source of its own.
+    mirror = strip_credentials(project.mirrors.pip_index).rstrip("/") if spec.hashed_in else None
+    spec.addresses = [each for each in spec.addresses if not (each.only and strip_credentials(each.url) == mirror)]
+    return spec
+
+
+def require_unchanged_spec(project: Project, plan: LockPlan) -> None:
+    """Refuse a plan whose spec has been changed since it was read, as by an `add` in another shell."""
+    if not plan.spec:
+        return
+    settings, choice = project.root / FILE_NAME, plan.choice
+    conda = conda_setting(read_text(settings, FILE_NAME) if settings.exists() else "")
+    root, path = (STARTER.parent, STARTER_SPEC) if plan.needs_starter else (project.root, project.root / choice.path)
+    now, then = load_spec(root, path, choice.extras, choice.groups, plan.flavor.platform, conda), plan.spec
+    if (now.digest, now.wider_digest, now.further_digest) != (then.digest, then.wider_digest, then.further_digest):
+        raise InputError(f"{choice.path} or {FILE_NAME} was changed meanwhile", "run the command again")
 
 
 def _parse_as_of(text: str) -> date | None:

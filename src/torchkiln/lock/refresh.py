@@ -4,8 +4,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from torchkiln.catalog.flavors import CONDA_NAMES, CORE
+from torchkiln.catalog.platforms import DEFAULT_PLATFORM
 from torchkiln.conda.install import limit_threads
-from torchkiln.lock import report, store
+from torchkiln.lock import fidelity, report, store
 from torchkiln.lock.attempt import Attempt, Solution, Step, verdict
 from torchkiln.lock.conflict import Conflict, Kind
 from torchkiln.lock.fallbacks import Ends, failures, fall_back, following_preferences, solved
@@ -29,6 +30,9 @@ def new_lock(project: Project, plan: LockPlan, work: Path) -> tuple[LockPlan, Lo
             raise _cause(project, ends, work)
         step, solution = solved(ends)[-1]
         lock = _lock(project, solver, step, solution)
+        for error in fidelity.violations(solver.spec, lock, solver.others.has_a_file_of):
+            raise error
+        solver.others.refuse_doubtful(fidelity.from_pypi(lock))
         report.decisions(project, solver, ends, lock)
     return step.attempt.plan, lock
 
@@ -48,12 +52,12 @@ def _lock(project: Project, solver: Solver, step: Step[Attempt], solution: Solut
     assert selection
     old, kept = (lock.record if lock else None for lock in (plan.existing, plan.previous))
     conda, conda_inputs = {package.name: package.version for package in solution.conda}, solver.conda.inputs(partition)
-    # A lock's bytes are part of an image's id, so one that is solved again keeps its format. Format 1 has no platform.
-    layout: dict[str, object] = {"format": 2, "platform": project.platform.name}
-    if old and old.format == 1:
-        layout = {"format": 1}
-    if old and old.base:
-        layout |= {"format": 3, "base": old.base}
+    # Only what a lock uses is written, so that every release that knows as much can read it.
+    is_default = project.platform == DEFAULT_PLATFORM
+    layout: dict[str, object] = {"format": 1} if is_default else {"format": 2, "platform": project.platform.name}
+    optional = {"further_inputs": solver.spec.further_digest, "variables": solver.spec.variables, "base": old and old.base}
+    layout |= {name: value for name, value in optional.items() if value}
+    layout |= {"format": 3} if layout.keys() & {"base", "variables"} else {}
     record = LockRecord(
         flavor=plan.flavor.name,
         variant=partition.choice.torch.variant.name,

@@ -17,7 +17,6 @@ from torchkiln.lock.solve.diagnosis import glibc_advice, glibc_needed
 from torchkiln.lock.solve.solver import Solver
 from torchkiln.lock.torch.advice import overridden
 from torchkiln.lock.torch.sources import TITLES
-from torchkiln.net.urls import redact
 from torchkiln.project.model import Project
 from torchkiln.spec.model import Note, Spec, summarize
 from torchkiln.spec.neighbours import behind_the_spec
@@ -130,7 +129,7 @@ def _other_lock(project: Project, spec: Spec, lock: Lock) -> None:
 
 
 def _source_packages(project: Project, solver: Solver, solution: Solution) -> None:
-    """Say what is to be compiled and how that could be avoided, and what may have come from the wrong index."""
+    """Say what is to be compiled and how that could be avoided."""
     reporter, python = project.reporter, solution.problem.target.python
     if built := ", ".join(f"{package.name} {package.version}" for package in solution.pip if package.from_source):
         reporter.note(f"to be built from source, after torch is installed: {built}")
@@ -145,10 +144,3 @@ def _source_packages(project: Project, solver: Solver, solution: Solution) -> No
                 f"{name} {version} has wheels only up to Python {served[0]}, and seldom compiles for {python}; "
                 f"pin python={served[0]}, or allow a later {name}"
             )
-    names = [item.name for item in solver.spec.pip if not item.url]
-    public = [package.name for package in solution.pip if package.index == "pypi" and package.name in names]
-    for index in (index for index, hides_absence in solver.others.general.items() if hides_absence and public):
-        reporter.warn(
-            f"{redact(index.url)} ({index.origin}) answers 403 even for a name that does not exist, so a refusal "
-            f"cannot be told from absence; check that these are meant to come from PyPI: {brief(public, 20)}"
-        )

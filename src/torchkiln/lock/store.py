@@ -1,6 +1,8 @@
 """A lock's files on disk. The three are replaced together or not at all."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from torchkiln.catalog.platforms import PLATFORMS
@@ -74,11 +76,22 @@ def refuse_foreign_files(folder: Path, label: str) -> None:
 
 
 def write_lock(folder: Path, lock: Lock) -> None:
+    with writing_lock(folder, lock):
+        pass
+
+
+@contextmanager
+def writing_lock(folder: Path, lock: Lock) -> Iterator[None]:
+    """Put a lock on the disk before the block, and in the old one's place once the block has succeeded."""
     _move_in(folder)
     remove_tree(folder / _DRAFT)
-    for name, text in lock.texts.items():
-        write_atomic(folder / _DRAFT / name, text)
-    (folder / _DRAFT).rename(folder / _READY)
+    try:
+        for name, text in lock.texts.items():
+            write_atomic(folder / _DRAFT / name, text)
+        yield
+        (folder / _DRAFT).rename(folder / _READY)
+    finally:
+        remove_tree(folder / _DRAFT)
     _move_in(folder)
 
 

@@ -25,11 +25,12 @@ class LockRequest:
     spec: str = _flag("The file that lists the packages, such as an environment.yml or a requirements.txt.", "")
     extra: Sequence[str] = _flag("An extra of pyproject.toml; may be repeated.", ())
     group: Sequence[str] = _flag("A dependency group of pyproject.toml; may be repeated.", ())
+    no_default_groups: bool = _flag("Leave out dev, or uv's default-groups. It is kept until you give --group.", False)
     name: str = _flag("Takes the flavor's place in names and paths.", "")
     platform: str = ""
     source: str = _flag("Where torch comes from: auto, pytorch, pypi or conda-forge.", "")
     upgrade: bool = _flag("Solve afresh, with the newest versions and the best source.", False)
-    as_of: str = _flag("Lock the packages as they stood on this day (YYYY-MM-DD, or today).", "")
+    as_of: str = _flag("The cutoff date: take no release that is newer (YYYY-MM-DD, or today).", "")
     site: str = ""
     gpu_type: str = ""
     upgrade_package: Sequence[str] = _flag("Take the newest of this package, and leave the rest; may be repeated.", ())

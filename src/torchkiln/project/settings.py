@@ -50,6 +50,8 @@ class Settings:
     site: str = ""
     image: str = ""
     base: str = ""
+    project_version: str = ""
+    allow_pypi: tuple[Entry, ...] = ()
     binds: tuple[Entry, ...] = ()
     conda: tuple[Entry, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
@@ -208,7 +210,7 @@ def parse_variables(table: object) -> dict[str, str]:
 
 
 # Lists and tables have no variable, since their values are not plain text.
-_LISTS = {"binds": '["/data", "/far/away:/far"]', "conda": '["ffmpeg"]'}
+_LISTS = {"binds": '["/data", "/far/away:/far"]', "conda": '["ffmpeg"]', "allow_pypi": '["numpy"]'}
 _STRUCTURED: dict[str, Callable[[object], object]] = {
     "sites": _sites,
     "env": parse_variables,
@@ -216,6 +218,9 @@ _STRUCTURED: dict[str, Callable[[object], object]] = {
 }
 _PARSERS: dict[str, Callable[[str], object]] = {
     "cache": _path,
+    "project_version": _matching(
+        r"\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z\d.]+)?", "write it as in 1.2.0"
+    ),
     "envs_dir": _path,
     "out_dir": _path,
     "results_dir": _path,

@@ -30,6 +30,9 @@ def parse_conda(text: str, origin: Origin) -> CondaItem:
         for_pip = re.search(r"^-|[;@\[/]", rest)
         hint = "that is pip's syntax: put it under `- pip:`" if for_pip else "write it as in numpy=1.26"
         raise InputError(f"{text.strip()[:100]!r} is not a conda package ({origin})", hint)
+    if re.search(r"\b(md5|sha256|url) *=", rest):
+        message = f"{name[0]} names one exact file, which the conda solver cannot be held to ({origin})"
+        raise InputError(message, "pin its channel and version instead; the lock then records the file's sha256")
     version = "" if match.version in (None, "*") else str(match.version)
     return CondaItem(name[0], version, origin, match.build or "", re.sub(r"/linux-\w+$", "", channel.strip()))
 

@@ -8,15 +8,14 @@ from torchkiln.project.model import Project
 from torchkiln.spec.loader import load_spec
 from torchkiln.spec.neighbours import MANIFESTS
 from torchkiln.spec.readers.context import Source
-from torchkiln.spec.readers.pyproject_toml import declares_dependencies
-from torchkiln.spec.search import dependency_files, lists_packages
+from torchkiln.spec.readers.pyproject_toml import declares_dependencies, default_groups
+from torchkiln.spec.search import dependency_files
 from torchkiln.system.assets import STARTER
 from torchkiln.system.errors import InputError
 from torchkiln.system.text import brief, read_text
 
 STARTER_SPEC = STARTER / "environment.yml"
 
-PACKAGE_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _USUAL = ("environment.yml", "environment.yaml", "requirements.txt")
 
 
@@ -42,7 +41,6 @@ def find_spec(project: Project, recorded: Path | None) -> Path | None:
     elif is_starter(found[0]):  # it gives way to a file of a usual name, unless it has been edited
         found = sorted(found + empty, key=is_starter)
     if found and found[0].name in _USUAL:
-        found += [path for name in PACKAGE_FILES if (path := root / name).is_file() and lists_packages(project, path)]
         found += empty
     if not found:
         return None
@@ -51,10 +49,6 @@ def find_spec(project: Project, recorded: Path | None) -> Path | None:
     project.reporter.note(f"spec: {project.label(found[0])}" + (f" (passed over: {others})" if others else ""))
     if is_starter(found[0]):
         _warn_of_a_better_spec(project)
-    elif not recorded and found[1:] and found[0].name in _USUAL and not _asks_for_torch(project, found[0]):
-        for path in [path for path in found if path.name in PACKAGE_FILES and _asks_for_torch(project, path)][:1]:
-            message = f"{project.label(found[0])} does not ask for torch, and {path.name} does"
-            project.reporter.warn(f"{message}; if that has the project's packages, give --spec {path.name}")
     return found[0]
 
 
@@ -68,7 +62,7 @@ def _warn_of_a_better_spec(project: Project) -> None:
 
 def _asks_for_torch(project: Project, path: Path) -> bool:
     with suppress(InputError):
-        return any(pin.requested and pin.origin.file for pin in load_spec(project.root, path).torch)
+        return any(pin.requested and pin.origin.file for pin in load_spec(project.root, path, alone=True).torch)
     return False
 
 
@@ -84,7 +78,8 @@ def _search(project: Project) -> list[Path]:
         if candidates:
             side = brief([project.label(each.path) for each in candidates])
             project.reporter.note(f"passed over {side}: for development, tests or docs; --spec takes one all the same")
-        return []
+        top = project.root / "pyproject.toml"
+        return [top] if top.is_file() and default_groups(Source(top, top.name, read_text(top, top.name))) else []
     best = candidates[0]
     # Files in different parts of a repository are equals, whatever their kinds.
     equals = [

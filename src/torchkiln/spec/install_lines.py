@@ -9,7 +9,7 @@ from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from torchkiln.catalog.flavors import CORE, SERIES, release_day
+from torchkiln.catalog.flavors import CORE, SERIES, release_date
 from torchkiln.project.model import Project
 from torchkiln.spec.model import Hint, Pin, Spec, python_pin
 from torchkiln.spec.rewrite import variant_in
@@ -94,7 +94,7 @@ def _as_install_line(image: str) -> str:
     if name.endswith("nvidia/pytorch") and (month := re.match(r"(\d\d)\.(0[1-9]|1[0-2])", tag)):
         # NVIDIA's monthly image has the torch that was about to be released.
         published = date(2000 + int(month[1]), int(month[2]), 1)
-        series = next((each.last for each in SERIES if release_day(each.releases[0]) >= published), None)
+        series = next((each.last for each in SERIES if release_date(each.releases[0]) >= published), None)
         return f"torch=={series.major}.{series.minor}" if series else ""
     patterns = {
         "pytorch/pytorch": (r"(\d+\.\d+(?:\.\d+)?)-cuda(\d+\.\d).*", r"torch==\1 cudatoolkit=\2"),

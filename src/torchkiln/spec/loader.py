@@ -10,7 +10,8 @@ from torchkiln.catalog.platforms import DEFAULT_PLATFORM, Platform
 from torchkiln.net.urls import strip_credentials
 from torchkiln.project.settings import Entry
 from torchkiln.spec.conda_syntax import parse_conda
-from torchkiln.spec.model import Document, PipItem, Spec
+from torchkiln.spec.further import PACKAGE_FILES, read_further
+from torchkiln.spec.model import NO_DEFAULT_GROUPS, Document, PipItem, Spec
 from torchkiln.spec.neighbours import follow_locked_torch, read_neighbours
 from torchkiln.spec.readers import (
     conda_list,
@@ -58,28 +59,47 @@ def load_spec(
     groups: Sequence[str] = (),
     platform: Platform = DEFAULT_PLATFORM,
     conda: Sequence[Entry] = (),
+    *,
+    alone: bool = False,
 ) -> Spec:
-    """Read a spec file. `conda` has the packages of the setting of that name, which count as the spec's own."""
-    context = ReadContext(root, Document(platform), extras, groups)
+    """Read a spec file. `conda` has the packages of the setting of that name, which count as the spec's own.
+
+    With `alone`, the default groups and the requirements of the project's own package are left out.
+    """
+    context = ReadContext(root, Document(platform), extras, [name for name in groups if name != NO_DEFAULT_GROUPS])
     document = context.document
     with context.open(path) as source:
-        _read(context, source)
+        read = _read(context, source)
+        _refuse_unread_lists(context)
         document.conda += [parse_conda(entry.text, entry.origin) for entry in conda]
         digest = _digest(root, document)
         read_neighbours(context, source)
+        commits = [(each, each.url if each.url.startswith("git+") else "") for each in document.locked]
+        locked = [[each.name, each.version, commit] for each, commit in commits if each.version or commit]
+        wider_digest = fingerprint([_lines(document), (locked, [pin.ranges for pin in document.preferred])])
+        context.groups = groups
+        further = Document() if alone else read_further(context, source, is_pyproject=read is _read_pyproject)
     spec = rewrite(document)
     follow_locked_torch(spec)
-    spec.label, spec.digest, spec.files = source.label, digest, tuple(context.opened)
-    spec.lines = (*document.conda, *document.pip)
-    beside = (
-        [[each.name, each.version, each.url] for each in document.locked],
-        [pin.ranges for pin in document.preferred],
-    )
-    spec.wider_digest = fingerprint([_lines(document), beside])
+    spec.label, spec.files, spec.lines = source.label, tuple(context.opened), (*document.conda, *document.pip)
+    spec.digest, spec.wider_digest, spec.further_digest = digest, wider_digest, _further_digest(root, document, further)
+    origins = {(item.origin, item.specifier) for item in further.pip}
+    spec.further_pip += [item for item in spec.pip if (item.origin, item.specifier) in origins]
+    spec.further_conda = [item for item in spec.conda if item.origin in [each.origin for each in further.conda]]
     return spec
 
 
-def _read(context: ReadContext, source: Source) -> None:
+def _refuse_unread_lists(context: ReadContext) -> None:
+    """Refuse a setup.py that computes its requirements, unless another file lists packages in its place."""
+    document = context.document
+    listed = [*(item.origin for item in document.conda), *(item.origin for item in document.pip)]
+    has_a_list = context.opened[0].name not in PACKAGE_FILES and any(each.file not in PACKAGE_FILES for each in listed)
+    for origin in () if has_a_list else context.unread:
+        message = f"these requirements are computed, and torchkiln does not run a project's code ({origin})"
+        document.refuse(message, "write them out as a list there, or list them in a requirements.txt")
+
+
+def _read(context: ReadContext, source: Source) -> Reader:
     if not source.text.strip():  # as a failed export leaves it
         raise InputError(f"{source.label} is empty", "list your packages in it, or name another file with --spec")
     read = next(reader for recognizes, reader in READERS if recognizes(source))
@@ -87,6 +107,13 @@ def _read(context: ReadContext, source: Source) -> None:
         message = f"--extra and --group need a pyproject.toml, and {source.label} is not one"
         raise InputError(message, "add --spec pyproject.toml")
     read(context, source)
+    return read
+
+
+def _further_digest(root: Path, document: Document, further: Document) -> str:
+    options = [sorted(each) for each in (document.no_binary, document.only_binary, document.selectors.values())]
+    is_empty = further == Document() and not any(options)
+    return "" if is_empty else fingerprint([_digest(root, further), options])
 
 
 def _digest(root: Path, document: Document) -> str:

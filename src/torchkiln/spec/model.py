@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import date, timedelta
 from itertools import groupby
 from pathlib import Path
 from typing import Literal
@@ -12,9 +13,13 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from torchkiln.catalog.platforms import DEFAULT_PLATFORM, Platform
+from torchkiln.system.errors import InputError
 from torchkiln.system.text import Origin, brief
 
 Action = Literal["read", "dropped", "rewrote", "moved", "added", "chose", "left out"]
+
+NO_DEFAULT_GROUPS = ":none:"
+"""Among the chosen groups, this stands for --no-default-groups."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class CondaItem:
     channel: str = ""
     for_python: bool = False
     """This says whether its build string showed it to be a Python package."""
+    marker: str = ""
+    """This comes from a selector such as `# [py<38]`."""
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}".strip()
@@ -42,6 +49,8 @@ class PipItem:
     url: str = ""
     """This is an address, or a path from the project's folder that starts with a dot or a slash."""
     editable: bool = False
+    hashes: tuple[str, ...] = ()
+    """If there are any, the locked file must have one of them. Each is written as in `sha256:HEX`."""
 
     def __str__(self) -> str:
         extras = f"[{','.join(self.extras)}]" if self.extras else ""
@@ -60,6 +69,7 @@ class Address:
     origin: Origin
     only: tuple[str, ...] = ()
     """If any are named, the index serves just these packages."""
+    replaces_pypi: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,7 @@ class Pin:
     requested: bool = True
     """This is false for a constraint, which limits a package without asking for it."""
     by_conda: bool = False
+    hashes: tuple[str, ...] = ()
 
     def allows(self, version: Version) -> bool:
         return any(SpecifierSet(each).contains(version, prereleases=True) for each in self.ranges)
@@ -92,6 +103,8 @@ class Hint:
     """A binding hint comes from a package that works with no other variant. It may be a major version: cu12."""
     weak: bool = False
     """A weak hint comes from a README or a Dockerfile."""
+    exact: bool = False
+    """An exact hint names one build of a release, as torch==2.3.1+cu121 does."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +119,17 @@ class LockedVersion:
     wheels: tuple[str, ...] = ()
     conda_build: str = ""
     """Only a conda package has one."""
+    index: str = ""
+    """This is the index or the conda channel that served it, if the lock says so."""
+    hashes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ExcludeNewer:
+    """The spec's own cutoff date, or the age that a release must have reached."""
+
+    limit: date | timedelta
+    origin: Origin
 
 
 @dataclass(frozen=True)
@@ -132,12 +156,31 @@ class Document:
     locked: list[LockedVersion] = field(default_factory=list)
     locked_in: str = ""
     """This file, another tool's lock, gave the `locked` versions."""
+    hashed: list[LockedVersion] = field(default_factory=list)
+    hashed_in: str = ""
+    """This file, another tool's lock, has hashes for the `hashed` versions."""
     editable: list[Path] = field(default_factory=list)
     """The packages in these folders are imported from where they are. Only their dependencies are locked."""
     only_in_wider_digest: list[PipItem] = field(default_factory=list)
     """The first release did not read these items of `pip`, so its locks are not held to them."""
     exported: bool = False
     """This says whether a tool listed a whole environment, rather than a person what they need."""
+    routes: list[Address] = field(default_factory=list)
+    """These are further addresses, most of which tie packages to one index. No digest covers them."""
+    without_pypi: Origin | None = None
+    """This line turns PyPI off. In a `Document`, it is pip's --no-index or its like."""
+    no_binary: dict[str, Origin] = field(default_factory=dict)
+    only_binary: dict[str, Origin] = field(default_factory=dict)
+    selectors: dict[Origin, str] = field(default_factory=dict)
+    """The packages on these lines have these markers."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """The image sets these. In a value, `$NAME` is another variable, and `$$` is a dollar sign."""
+    exclude_newer: ExcludeNewer | None = None
+    refusals: list[InputError] = field(default_factory=list)
+    """The first of these is raised before a new lock is made. A lock that is up to date stays in use."""
+
+    def refuse(self, message: str, hint: str) -> None:
+        self.refusals.append(InputError(message, hint))
 
 
 @dataclass
@@ -149,6 +192,11 @@ class Spec(Document):
     """This changes when the files' meaning does, but not with their comments or line ends."""
     wider_digest: str = ""
     """This also covers what the first release did not read, such as a uv.lock beside the spec."""
+    further_digest: str = ""
+    """This covers the rest, such as the default groups. It is empty for a spec that has none of that."""
+    further_pip: list[PipItem] = field(default_factory=list)
+    further_conda: list[CondaItem] = field(default_factory=list)
+    """These requirements are not known to be in a lock just because the first two digests match."""
     files: tuple[Path, ...] = ()
     lines: tuple[CondaItem | PipItem, ...] = ()
     """These are the packages as the user wrote them, before any rule."""

@@ -51,6 +51,7 @@ def read_neighbours(context: ReadContext, source: Source) -> None:
     if locks and source.path not in locks:
         with context.open(min(locks, key=lambda path: source.path.name not in MANIFESTS[path.name])) as lock:
             document.locked, document.locked_in = _versions_in(context, lock), lock.label
+            foreign_locks.follow(context, lock, document.locked)
 
 
 def _is_range(text: str) -> bool:

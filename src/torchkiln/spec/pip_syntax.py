@@ -6,10 +6,12 @@ from urllib.parse import parse_qsl
 
 from packaging.markers import InvalidMarker, Marker
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from torchkiln.net.urls import file_name
-from torchkiln.spec.model import PipItem
+from torchkiln.spec.model import Pin, PipItem, python_pin
+from torchkiln.spec.readers import poetry
 from torchkiln.system.errors import InputError
 from torchkiln.system.text import Origin
 
@@ -42,6 +44,15 @@ def parse_requirement(text: str, origin: Origin, *, editable: bool = False) -> P
         marker=str(requirement.marker or ""),
         url=requirement.url or "",
     )
+
+
+def parse_python_range(text: str, origin: Origin) -> Pin:
+    """Return the pin for a range of Pythons, which may be in quotes or in Poetry's syntax."""
+    try:
+        ranges = poetry.ranges(_OPEN_WILDCARD.sub(r"\1", text.strip().strip("\"'")))
+        return python_pin([str(SpecifierSet(each)) for each in ranges], origin)
+    except InvalidSpecifier as error:
+        raise InputError(f"{text!r} is not a range of versions ({origin})", "write >=3.10") from error
 
 
 def wheel_identity(url: str) -> tuple[str, str] | None:
@@ -78,6 +89,7 @@ def _address(text: str, origin: Origin, editable: bool) -> PipItem:
         marker=marker,
         url=f"{address}#{kept}" if kept else address,
         editable=editable,
+        hashes=tuple(f"{key}:{value.lower()}" for key, value in options.items() if re.fullmatch(r"md5|sha\d+", key)),
     )
 
 

@@ -29,7 +29,7 @@ from torchkiln.spec.model import (
 )
 from torchkiln.spec.pairings import torch_pins
 from torchkiln.spec.pip_syntax import wheel_identity
-from torchkiln.spec.rules import RENAMED, matches
+from torchkiln.spec.rules import RENAMED, is_public, is_the_flavors, matches
 from torchkiln.system.errors import InputError
 from torchkiln.system.text import Origin
 
@@ -58,14 +58,30 @@ def rewrite(document: Document) -> Spec:
         locked_in=document.locked_in,
         exported=document.exported or with_build >= 3 or internals >= 5,
     )
-    for address in document.addresses:
-        (_channel if address.kind == "channel" else _index)(spec, address)
+    for name in ("hashed", "hashed_in", "no_binary", "only_binary", "variables", "exclude_newer", "refusals"):
+        setattr(spec, name, getattr(document, name))
+    for address in (*document.addresses, *document.routes):
+        if address.kind == "channel":
+            _channel(spec, address)
+        elif not (document.without_pypi and address.kind == "index"):
+            _index(spec, address)
+    spec.without_pypi = document.without_pypi or _replacement_of_pypi(document, spec)
     for conda_item in document.conda:
-        _conda(spec, conda_item)
+        _conda(spec, replace(conda_item, marker=document.selectors.get(conda_item.origin, "")))
+    pinned = {item.name for item in document.pip if item.specifier.startswith("==")}
+    is_a_freeze = (
+        spec.exported or sum(matches("pip.cuda", name) or matches("pip.indirect", name) for name in pinned) > 2
+    )
     for item in document.pip:
-        spec.pip += _pip(spec, item, requested=True)
+        if selector := document.selectors.get(item.origin):
+            item = replace(item, marker=f"({item.marker}) and ({selector})" if item.marker else selector)
+        spec.pip += _pip(spec, item, requested=True, is_a_freeze=is_a_freeze)
     for item in document.constraints:
-        spec.constraints += _pip(spec, item, requested=False)
+        spec.constraints += _pip(spec, item, requested=False, is_a_freeze=True)
+    for name, origin in spec.no_binary.items():
+        if name == ":all:" or is_the_flavors(name):
+            message = f"torch and its GPU libraries come only as wheels, so {name} cannot be compiled ({origin})"
+            spec.refuse(message, "name just the packages to compile there")
     spec.torch += (pin for item in spec.pip for pin in torch_pins(item))
     _add_channel(spec, COMMUNITY, Origin(""))
     if not any(pin.name == "torch" and pin.requested for pin in spec.torch):
@@ -73,6 +89,20 @@ def rewrite(document: Document) -> Spec:
             Note("added", "torch", "no line of the spec asks for it, and every image has the flavor's torch")
         )
     return spec
+
+
+def _replacement_of_pypi(document: Document, spec: Spec) -> Origin | None:
+    """Return the line of a private index that takes PyPI's place, unless the file names PyPI too."""
+    written = (each for each in (*document.addresses, *document.routes) if each.kind == "index" and not each.only)
+    if any(_is_pypi(each.url) for each in written):
+        return None
+    kept = spec.of_kind("index", "links")
+    return next((each.origin for each in kept if each.replaces_pypi and not (each.only or is_public(each.url))), None)
+
+
+def _is_pypi(url: str) -> bool:
+    host, own = urlsplit(url).hostname or "", urlsplit(default_pip_index()).hostname or ""
+    return host in (own, own.replace(".", ".python.")) or matches("indexes.mirrors", host)
 
 
 def _channel(spec: Spec, address: Address) -> str:
@@ -116,10 +146,10 @@ def _index(spec: Spec, address: Address) -> None:
     if host.endswith("pytorch.org") or only_torch or re.search(r"torch_(stable|lts)|pytorch-wheels", parts.path):
         _hint(spec, parts.path, shown, address.origin)
         spec.notes.append(Note("dropped", shown, _OWNS_TORCH, address.origin))
-    elif host == urlsplit(default_pip_index()).hostname or matches("indexes.mirrors", host):
+    elif _is_pypi(address.url):
         why = "PyPI is used anyway, through the mirror in your own pip settings"
-        spec.notes.append(Note("dropped", shown, why, address.origin))
-    elif all(known.url != address.url.rstrip("/") for known in spec.addresses):
+        spec.notes += [] if address.only else [Note("dropped", shown, why, address.origin)]
+    elif all((known.url, known.only) != (address.url.rstrip("/"), address.only) for known in spec.addresses):
         if address.kind == "links" and _TORCH_SERIES.search(parts.path):
             _bind(spec, unquote(parts.path), shown, address.origin)
         # A page of links needs its closing slash: its links are relative to it.
@@ -134,7 +164,7 @@ def _conda(spec: Spec, item: CondaItem) -> None:
     if core:
         _hint(spec, f"{item.name} {item.version} {item.build}", f"{item} {item.build}".strip(), item.origin)
         ranges = tuple(_without_tag(each) for each in pip_ranges(item))
-        spec.torch.append(Pin(core, ranges, item.origin, by_conda=True))
+        spec.torch.append(Pin(core, ranges, item.origin, item.marker, by_conda=True))
         if item.name != core or ranges != pip_ranges(item):
             what = f"{item.name} as {core}{' or '.join(ranges)}"
             spec.notes.append(Note("rewrote", what, _OWNS_TORCH, item.origin))
@@ -162,7 +192,7 @@ def _conda(spec: Spec, item: CondaItem) -> None:
         spec.conda.append(replace(item, build=chosen, channel=channel, for_python=item.build.startswith("py")))
 
 
-def _pip(spec: Spec, item: PipItem, *, requested: bool) -> list[PipItem]:
+def _pip(spec: Spec, item: PipItem, *, requested: bool, is_a_freeze: bool) -> list[PipItem]:
     """Return what is left of the item for the pip side."""
 
     def note(action: Action, what: str, why: str) -> None:
@@ -184,6 +214,11 @@ def _pip(spec: Spec, item: PipItem, *, requested: bool) -> list[PipItem]:
         return []
     if item.name.startswith("nvidia-cuda-runtime"):
         _hint(spec, "cuda" + item.specifier.lstrip("="), item.name + item.specifier, item.origin)
+    if _asks_for_a_gpu_library(item) and not is_a_freeze:
+        if major := re.search(r"-(cu\d\d)$", item.name):
+            spec.hints.append(Hint(major[1], item.name, item.origin, binding=True))
+        spec.further_pip.append(item)
+        return [item]
     for rule, why in (
         ("pip.cuda", _OWNS_CUDA),
         ("pip.foreign", _FOREIGN),
@@ -205,14 +240,30 @@ def _pip(spec: Spec, item: PipItem, *, requested: bool) -> list[PipItem]:
     return [replace(item, editable=False)]
 
 
+def _asks_for_a_gpu_library(item: PipItem) -> bool:
+    """Return whether a person's line means more than the copy that torch brings anyway."""
+    is_limited = bool(item.specifier or item.url) and item.name.startswith(("nvidia-", "cuda-"))
+    return item.name == "triton" or (is_limited and matches("pip.cuda", item.name))
+
+
 def drop_site_tags(spec: Spec, is_listed: Callable[[str, str], bool]) -> Spec:
-    """Take tags such as +computecanada off the pins, unless an index that the spec names lists that very version."""
+    """Take tags such as +computecanada off the pins, unless an index that the spec names lists that very version.
+
+    A site's tag is one that rules.toml lists, or one that torch has too. Any other marks a changed package.
+    """
     notes = list(spec.notes)
+    torch = [line.specifier for line in spec.lines if isinstance(line, PipItem) and line.name == "torch"]
+    of_torch = {each.partition("+")[2].partition(".")[0] for each in torch}
 
     def plain(item: PipItem) -> PipItem:
         found = re.search(r"([^=,]+)\+([^,]+)", item.specifier)
         if not found or variant_in(found[2]) or (spec.of_kind("index", "links") and is_listed(item.name, found[0])):
             return item
+        if (site := found[2].partition(".")[0]) not in of_torch and not matches("pip.site_tags", site):
+            if item not in spec.pip:
+                return item
+            hint = f"add the index or the --find-links that has it; if the public release is meant, remove +{found[2]}"
+            raise InputError(f"no index that the spec names has {item} ({item.origin})", hint)
         why = "that tag names one site's build, which no index here has"
         notes.append(Note("rewrote", f"{item} without +{found[2]}", why, item.origin))
         return replace(item, specifier=_without_tag(item.specifier))
@@ -226,12 +277,16 @@ def _torch(spec: Spec, item: PipItem, requested: bool) -> None:
         message = f"{item.name} cannot be built from {redact(item.url)}: the flavor supplies it ({item.origin})"
         raise InputError(message, f"pin a release instead, as in {item.name}==X.Y.Z")
     written = f"=={wheel[1]}" if wheel else item.specifier
+    if item.url.startswith(".") and not variant_in(written):
+        message = f"{item.name} cannot be taken from {item.url}: the flavor supplies it ({item.origin})"
+        spec.refuse(message, f"if PyTorch's own build will do, write {item.name}{_without_tag(written)}")
     plain = _without_tag(written)
     if requested and not item.marker and re.fullmatch(r"==\d+(\.\d+)*", plain):
         _outrank_conda(spec, item.name, Version(plain[2:]))
-    spec.torch.append(Pin(item.name, (plain,), item.origin, item.marker, requested))
+    spec.torch.append(Pin(item.name, (plain,), item.origin, item.marker, requested, hashes=item.hashes))
     if wheel or plain != written:
-        _hint(spec, f"{written.partition('+')[2]} {item.url}", item.name + written, item.origin)
+        exact = requested and bool(re.fullmatch(r"==[\d.]+\+cu\d+", written))
+        _hint(spec, f"{written.partition('+')[2]} {item.url}", item.name + written, item.origin, exact=exact)
         what = f"the {item.name} wheel" if wheel else item.name + written
         spec.notes.append(Note("rewrote", f"{what} as {item.name}{plain}", _OWNS_TORCH, item.origin))
 
@@ -259,9 +314,9 @@ def variant_in(text: str) -> str | None:
     return found[4] or found[5] or f"cu{found[1] or found[2] + found[3]}"
 
 
-def _hint(spec: Spec, text: str, what: str, origin: Origin) -> None:
+def _hint(spec: Spec, text: str, what: str, origin: Origin, *, exact: bool = False) -> None:
     if variant := variant_in(text):
-        spec.hints.append(Hint(variant, what, origin))
+        spec.hints.append(Hint(variant, what, origin, exact=exact))
 
 
 def _bind(spec: Spec, text: str, what: str, origin: Origin) -> None:

@@ -5,9 +5,12 @@ import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import tomli
 from packaging.utils import canonicalize_name
+
+from torchkiln.catalog.flavors import CORE
 
 _TABLES = tomli.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 
@@ -61,6 +64,20 @@ def matches(rule: str, name: str) -> bool:
     """Return whether the name is in a list such as `conda.cuda`, and not in its `not_` list."""
     table, key = rule.split(".")
     return bool(_pattern(table, key).match(name)) and not _pattern(table, f"not_{key}").match(name)
+
+
+def is_the_flavors(name: str) -> bool:
+    """Return whether the flavor chooses this pip package's build."""
+    return name in CORE or matches("pip.cuda", name)
+
+
+def is_public(url: str) -> bool:
+    """Return whether an index, a page of links or a channel is known to hold only public packages."""
+    parts = urlsplit(url)
+    host = parts.hostname or ""
+    return any(matches(f"indexes.{key}", host) for key in ("mirrors", "public")) or matches(
+        "indexes.public_paths", parts.path
+    )
 
 
 @cache

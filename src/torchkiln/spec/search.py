@@ -96,12 +96,14 @@ def lists_packages(project: Project, path: Path) -> bool:
         ):
             return False
     try:
-        spec = load_spec(project.root, path, platform=project.platform)
+        spec = load_spec(project.root, path, platform=project.platform, alone=True)
     except InputError as error:  # which matters only if it is the one that is chosen
         if "declares dependencies" in error.message:
             return False
+        if path.name in ("setup.py", "setup.cfg"):
+            return True
         return bool(re.search(r"(?i)requirement|Pipfile|pixi|^pyproject|lock", str(path.relative_to(project.root))))
-    return bool(spec.pip or spec.conda or any(pin.requested for pin in spec.torch))
+    return bool(spec.pip or spec.conda or spec.refusals or any(pin.requested for pin in spec.torch))
 
 
 def _files(project: Project) -> Iterator[Path]:

@@ -49,13 +49,22 @@ def write_atomic(target: Path, content: str | bytes) -> None:
         with waiting_for(f"a program to read {target}"), target.open("ab") as file:
             file.write(data)
         return
+    with writing(target, data):
+        pass
+
+
+@contextmanager
+def writing(target: Path, data: bytes) -> Iterator[None]:
+    """Put the bytes on the disk before the block, and in the file's place once the block has succeeded."""
     target = Path(os.path.realpath(target))
-    with replacing(target) as draft, draft.open("wb") as file:
-        if target.exists():
-            shutil.copymode(target, draft)
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+    with replacing(target) as draft:
+        with draft.open("wb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        yield
 
 
 def write_private(target: Path, content: bytes) -> None:

@@ -33,7 +33,7 @@ from torchkiln.results.store import mark_results_folder
 from torchkiln.runtime.binds import asked_mounts, without_missing_binds
 from torchkiln.spec.imports import Import, third_party_imports
 from torchkiln.spec.model import Spec
-from torchkiln.spec.own_package import UNKNOWN_VERSION
+from torchkiln.spec.readers.package_metadata import require_known_versions
 from torchkiln.system.assets import STARTER
 from torchkiln.system.errors import UsageError
 from torchkiln.system.files import BUILD_FILES, ignore_in_git
@@ -117,6 +117,7 @@ def check_plans(builds: Builds) -> None:
         if plan.existing and not plan.stale_reason:
             _check_torch(builds, plan.existing)
         store.refuse_foreign_file(project, store.current_path(project, plan.name, builds.output.kind))
+        require_known_versions(project, plan.spec)
         if builds.frozen:
             require_fresh(project, plan)
 
@@ -219,8 +220,6 @@ def _with_project(builds: Builds, plan: BuildPlan, spec: Spec | None) -> BuildPl
         record, code = ProjectRecord(packages=packages), {}
     else:
         return plan
-    for package in (package for package in packages if package.version == UNKNOWN_VERSION):
-        builds.project.reporter.note(f"{package.file} computes its version and is not run, so {package.name} gets 0")
     return replace(plan, project=record, shipped=plan.shipped | installed_files(record, plan.lock) | code)
 
 

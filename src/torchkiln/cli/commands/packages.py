@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torchkiln.workflows.packages import PackageEdit
 
 _SPEC = "The file to edit, where the project has several."
+_GROUP = "Edit this dependency group, such as dev, and not the main list."
 
 
 @command(
@@ -20,6 +21,7 @@ _SPEC = "The file to edit, where the project has several."
     requirement="A package, as pip writes it or, with --conda, as conda does.",
     conda="Add it from conda-forge: to an environment.yml, or else to the setting conda.",
     spec=_SPEC,
+    group=_GROUP,
 )
 def add(
     project: Project,
@@ -28,20 +30,22 @@ def add(
     spec: str = "",
     json: bool = False,
     dry_run: bool = False,
+    group: str = "",
 ) -> None:
     """Add packages to the spec and refresh its locks. If they cannot be solved, nothing changes.
 
     torchkiln add einops 'transformers>=4.44'
     torchkiln add --conda ffmpeg
+    torchkiln add --group dev pytest
     """
     from torchkiln.workflows.packages import add_packages
 
     if not requirement:
         raise UsageError("which packages?", "name them, as in: torchkiln add einops")
-    _show_edit(project, add_packages(project, requirement, spec, conda=conda, dry_run=dry_run), json, dry_run)
+    _show_edit(project, add_packages(project, requirement, spec, group, conda=conda, dry_run=dry_run), json, dry_run)
 
 
-@command("package", package="A package's name.", conda="Remove it only from the conda side.", spec=_SPEC)
+@command("package", package="A package's name.", conda="Remove it only from the conda side.", spec=_SPEC, group=_GROUP)
 def remove(
     project: Project,
     package: Sequence[str] = (),
@@ -49,6 +53,7 @@ def remove(
     spec: str = "",
     json: bool = False,
     dry_run: bool = False,
+    group: str = "",
 ) -> None:
     """Remove packages from the spec and refresh its locks.
 
@@ -58,7 +63,7 @@ def remove(
 
     if not package:
         raise UsageError("which packages?", "name them, as in: torchkiln remove einops")
-    _show_edit(project, remove_packages(project, package, spec, conda=conda, dry_run=dry_run), json, dry_run)
+    _show_edit(project, remove_packages(project, package, spec, group, conda=conda, dry_run=dry_run), json, dry_run)
 
 
 @command(

@@ -14,6 +14,7 @@ from torchkiln.dockerfile.context import Context
 from torchkiln.dockerfile.convert import convert_text, unresolved
 from torchkiln.image.manifest import MANIFEST_FILE, Manifest, TorchBuild
 from torchkiln.image.packages.shipped import read_folder, write_files
+from torchkiln.image.packages.variables import activation_files
 from torchkiln.image.project.working_copy import own_files
 from torchkiln.lock.model import Lock
 from torchkiln.lock.torch.sources import TITLES
@@ -57,6 +58,7 @@ def _write(project: Project, name: str, lock: Lock, folder: Path, base: str, bui
         overwrite(folder / "lock" / file, text)
     write_files(read_folder(BENCH, "bench", "*.py") | read_folder(CONTAINERS / "prefix", "prefix"), folder)
     write_files(read_folder(CONTAINERS / "root/.singularity.d/env", "apptainer", "96-*"), folder)
+    write_files(activation_files(lock.record.variables, "prefix"), folder)
     _write_pip_lists(project, lock, folder / "pip")
     overwrite(folder / MANIFEST_FILE, _manifest(name, lock, base, project.settings.compiler).to_json())
     micromamba = next(p for p in read_conda_lock(micromamba_lock(project, lock.platform)) if p.name == "micromamba")

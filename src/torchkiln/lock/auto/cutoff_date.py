@@ -11,7 +11,7 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from torchkiln.catalog.flavors import SERIES, release_day
+from torchkiln.catalog.flavors import SERIES, release_date
 from torchkiln.project.model import Project
 from torchkiln.spec.model import Spec
 from torchkiln.spec.rules import pypi_name
@@ -65,7 +65,7 @@ def _dates_of_pins(project: Project, spec: Spec) -> Iterator[CutoffDate]:
     for pin in (pin for pin in spec.torch if pin.name == "torch" and len(pin.ranges) == 1):
         allowed = [release for series in SERIES for release in series.releases if pin.allows(release)]
         if allowed and pin.ranges[0].startswith("=="):
-            yield CutoffDate(release_day(allowed[-1]), f"the release of {pin}")
+            yield CutoffDate(release_date(allowed[-1]), f"the release of {pin}")
     pins = [(item.name, item.specifier, item.origin) for item in spec.pip]
     pins += [(pypi_name(item.name), item.version, item.origin) for item in spec.conda]
     exact_pins = [

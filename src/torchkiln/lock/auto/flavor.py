@@ -6,7 +6,7 @@ from datetime import date
 
 from packaging.version import Version
 
-from torchkiln.catalog.flavors import Flavor, Series, Variant, flavors_for, release_day, series_for, series_of
+from torchkiln.catalog.flavors import Flavor, Series, Variant, flavors_for, release_date, series_for, series_of
 from torchkiln.lock.torch.advice import conflict_error, fitting_flavors
 from torchkiln.lock.torch.candidates import candidate_sets, known_candidates
 from torchkiln.lock.torch.preferences import ordered_for_date, with_pin, with_preferences
@@ -114,7 +114,7 @@ def _by_age(spec: Spec, as_of: date | None) -> Iterator[tuple[Sequence[str], str
     for each in (later for later in series_for(spec.platform) if later.last >= series.last):
         if any(choice.torch.release in each.releases for choice in possible):
             torch = str(cap) if is_capped else f"torch {each.last.major}.{each.last.minor}"
-            is_of_its_time = as_of and not is_capped and each is series and release_day(each.releases[0]) <= as_of
+            is_of_its_time = as_of and not is_capped and each is series and release_date(each.releases[0]) <= as_of
             yield _usual_variants(each), f"{torch}, as of {as_of}" if is_of_its_time else f"{torch} and the GPUs in use"
     yield from from_pypi
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from torchkiln.catalog.flavors import SERIES, Flavor, release_day
+from torchkiln.catalog.flavors import SERIES, Flavor, flavors_for, release_date
 from torchkiln.catalog.platforms import Platform
 from torchkiln.lock.auto.cutoff_date import CutoffDate, find_cutoff_date
 from torchkiln.lock.auto.flavor import Choice, Gpus, is_on_pypi, rank_flavors, suits
@@ -14,15 +14,17 @@ from torchkiln.lock.plan import (
     LockPlan,
     ResolvedRequest,
     extras_and_groups,
+    firm_cutoff,
     plan_flavor,
     spec_with_readme_hints,
 )
+from torchkiln.lock.torch.advice import fits, fitting_flavors
 from torchkiln.lock.torch.preferences import with_pin
 from torchkiln.project.model import Project
 from torchkiln.project.request import LockRequest
 from torchkiln.spec.discovery import find_spec, is_starter
 from torchkiln.spec.model import Pin, Spec
-from torchkiln.system.errors import InputError
+from torchkiln.system.errors import InputError, Unsatisfiable
 from torchkiln.system.records import read_record
 from torchkiln.system.reporter import Reporter
 from torchkiln.system.text import Origin
@@ -40,6 +42,11 @@ def plan_automatic_lock(project: Project, request: ResolvedRequest, gpus: Gpus, 
     extras, groups = extras_and_groups(request, own[0] if own and own[0].automatic else None)
     spec = spec_with_readme_hints(project, request.read_spec(path, extras, groups))
     starter = not path or is_starter(path)
+    if len(records) == len(own) == 1 and _keeps_its_flavor(request, spec, own[0]):
+        project.reporter.note(f"flavor: {own[0].flavor}, going by the only lock; --flavor chooses another")
+        return plan_flavor(project, replace(request, spec_file=path), own[0].flavor)
+    if not own:
+        _refuse_absent_builds(spec)
     cutoff = None if starter or frozen else _preferred_cutoff(project, request.asked, spec, own)
     choices = _ranked_flavors(request, spec, gpus, cutoff)
     if not (request.asked.upgrade or request.asked.as_of):
@@ -59,12 +66,31 @@ def plan_automatic_lock(project: Project, request: ResolvedRequest, gpus: Gpus, 
     plan = plan_for(choices[0].flavor)
     project.reporter.note(f"flavor: {plan.flavor.name}, going by {choices[0].evidence}; --flavor chooses another")
     if gpus.title and plan.flavor.vendor != "cpu" and not suits(spec, plan.flavor, gpus):
-        remedy = f"loosen the pins on torch, and {gpus.best[0]} would" if gpus.best else "no flavor is known to"
-        project.reporter.warn(f"no torch within the pins can use {gpus.title}; {remedy}")
+        problem = f"no torch within the pins can use {gpus.title}"
+        if not plan.existing:
+            remedy = f"loosen the pins on torch, and {gpus.best[0]} would" if gpus.best else "no flavor is known to"
+            raise Unsatisfiable(problem, f"{remedy}; for other GPUs, give --flavor {plan.flavor.name}")
+        project.reporter.note(problem)
     if cutoff and plan.as_of_is_preferred and not plan.keep_versions:
         effect = "loose requirements get the releases of that date; --as-of today gives the newest"
         project.reporter.note(f"as of {cutoff.date}, {cutoff.evidence}: {effect}")
     return plan
+
+
+def _keeps_its_flavor(request: ResolvedRequest, spec: Spec, only: LockRecord) -> bool:
+    """Return whether the flavor that the user chose for the project's only lock still holds."""
+    asked, flavor = request.asked, flavors_for(request.platform).get(only.flavor)
+    return bool(flavor and fits(spec, flavor)) and not (only.automatic or asked.flavor or asked.site or asked.gpu_type)
+
+
+def _refuse_absent_builds(spec: Spec) -> None:
+    """Refuse a pin such as torch==2.3.1+cu124, whose build PyTorch has never made."""
+    exact = [hint for hint in spec.hints if hint.exact]
+    fitting = fitting_flavors(spec) if exact else []
+    if fitting and not any(hint.variant in fitting for hint in exact):
+        gpu = min(fitting, key=lambda name: (name == "cpu", name != exact[0].variant[:-1] + name[-1]))
+        message = f"PyTorch has no {exact[0].variant} build that meets {exact[0].what} ({exact[0].origin})"
+        raise Unsatisfiable(message, f"these pins fit {', '.join(fitting)}: correct the tag, or give --flavor {gpu}")
 
 
 def _records(project: Project, name: str, platform: Platform) -> Iterator[LockRecord]:
@@ -78,7 +104,7 @@ def _records(project: Project, name: str, platform: Platform) -> Iterator[LockRe
 
 def _preferred_cutoff(project: Project, request: LockRequest, spec: Spec, own: list[LockRecord]) -> CutoffDate | None:
     """Return the cutoff date for a first lock. A lock that replaces one keeps its date."""
-    if request.as_of or request.upgrade or spec.locked:
+    if request.as_of or request.upgrade or spec.locked or spec.exclude_newer:
         return None
     if own and own[0].automatic:
         return CutoffDate(own[0].as_of, "as in the last lock") if own[0].as_of and own[0].as_of_is_preferred else None
@@ -86,8 +112,8 @@ def _preferred_cutoff(project: Project, request: LockRequest, spec: Spec, own: l
 
 
 def _ranked_flavors(request: ResolvedRequest, spec: Spec, gpus: Gpus, cutoff: CutoffDate | None) -> list[Choice]:
-    limit = request.as_of
-    if limit and (released := [v for series in SERIES for v in series.releases if release_day(v) <= limit]):
+    limit = firm_cutoff(request, spec)
+    if limit and (released := [v for series in SERIES for v in series.releases if release_date(v) <= limit]):
         spec = with_pin(spec, Pin("torch", (f"<={max(released)}",), Origin("--as-of"), requested=False))
     choices = rank_flavors(spec, gpus, limit or (cutoff.date if cutoff else None))
     if request.source == "pypi" and not choices[0].is_named_by_spec:

@@ -1,6 +1,6 @@
 """Solving a source package's build requirements, which are installed beside the environment and never in it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date, timedelta
@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from torchkiln.catalog.flavors import CORE, release_day
+from torchkiln.catalog.flavors import CORE, release_date
 from torchkiln.catalog.target import Target
 from torchkiln.lock.attempt import PipAttempt, PipProblem, Step
 from torchkiln.lock.builds.survey import Survey
@@ -24,9 +24,10 @@ from torchkiln.lock.solve.local_index import Stub
 from torchkiln.lock.solve.other_indexes import OtherIndexes
 from torchkiln.lock.solve.pip_solver import PipSolver
 from torchkiln.lock.torch.preferences import python_release_date
+from torchkiln.lock.torch.sources import TITLES
 from torchkiln.project.model import Project
 from torchkiln.project.uv import BUILD_CONSTRAINT
-from torchkiln.spec.model import PipItem, applies
+from torchkiln.spec.model import Address, PipItem, applies
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.rules import LIMITS, MODULES
 from torchkiln.system.errors import InputError, Unsatisfiable
@@ -48,7 +49,7 @@ def packages_used(lock: Lock, package: PipPackage, found: Survey) -> tuple[str, 
 
 
 def solve_requirements(
-    project: Project, lock: Lock, package: PipPackage, found: Survey, work: Path
+    project: Project, lock: Lock, package: PipPackage, found: Survey, work: Path, indexes: Sequence[Address]
 ) -> tuple[LockedFile, ...]:
     used = packages_used(lock, package, found)
     added = sorted(_imported(found) & _USUAL_IMPORTS) + ["setuptools", "wheel"] * found.uses_setuptools
@@ -58,7 +59,8 @@ def solve_requirements(
     items = [item for item in items if item.name not in (*used, "ninja" if found.compiles else "")]
     versions = lock.versions | lock.record.torch
     stubs = [Stub(name, Version(versions[name]).public) for name in used if name in (*CORE, "numpy")]
-    target, others = Target(lock.platform, lock.python_series, lock.record.glibc), OtherIndexes(project, [])
+    target = Target(lock.platform, lock.python_series, lock.record.glibc)
+    others = OtherIndexes(project, indexes, [each.name for each in lock.record.pip if each.index not in TITLES])
     cutoff = Cutoff(_cutoff_date(lock, package, others, with_torch="torch" in used), is_preferred=True)
     problem = PipProblem(target, lock.record.python, cutoff, items, list(_limits(lock, items, used)), stubs=stubs)
     with relaying(project, others.for_relay) as relay:
@@ -76,7 +78,14 @@ def solve_requirements(
     if by_address := [each.name for each in solved if each.url]:
         message = f"{package.name} is built with {by_address[0]}, which it asks for by address"
         raise InputError(message, f"list {by_address[0]} in the spec too, at that address")
-    return tuple(LockedFile(name=p.name, version=p.version, file=p.filename, sha256=p.sha256) for p in solved)
+    return tuple(map(_as_locked_file, solved))
+
+
+def _as_locked_file(package: PipPackage) -> LockedFile:
+    server = {} if package.index == "pypi" else package.model_dump(include={"index", "links"})
+    return LockedFile(
+        name=package.name, version=package.version, file=package.filename, sha256=package.sha256, **server
+    )
 
 
 def _declared(lock: Lock, found: Survey) -> Iterator[PipItem]:
@@ -114,5 +123,5 @@ def _cutoff_date(lock: Lock, package: PipPackage, others: OtherIndexes, *, with_
     if not uploaded:
         return None
     python = python_release_date(Version(lock.python_series).minor)
-    as_of = max(uploaded, python, release_day(lock.torch_release) if with_torch else uploaded) + _SETTLING
+    as_of = max(uploaded, python, release_date(lock.torch_release) if with_torch else uploaded) + _SETTLING
     return as_of if as_of < date.today() else None

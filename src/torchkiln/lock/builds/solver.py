@@ -1,5 +1,6 @@
 """Giving each source package of a lock all that it is built with."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
@@ -21,14 +22,16 @@ from torchkiln.system.records import Record, read_record
 from torchkiln.system.text import Origin
 
 
-def solve_builds(project: Project, lock: Lock, previous: Lock | None, work: Path) -> dict[str, SourceBuild]:
+def solve_builds(
+    project: Project, lock: Lock, previous: Lock | None, work: Path, indexes: Sequence[Address] = ()
+) -> dict[str, SourceBuild]:
     """Return an entry for each source package. The previous lock's is kept if it fits, so that nothing recompiles."""
     channels = Channels(project, [Address("channel", COMMUNITY, Origin(""))])
     kept = previous.record.builds if previous and _built_for(previous) == _built_for(lock) else {}
     builds = {}
     for package in lock.sources:
         with project.reporter.stage(f"Choosing the tools that build {package.name}"):
-            builds[package.name] = _solve(project, lock, package, channels, kept.get(package.name), work)
+            builds[package.name] = _solve(project, lock, package, channels, kept.get(package.name), work, indexes)
     return builds
 
 
@@ -55,7 +58,13 @@ def _built_for(lock: Lock) -> tuple[object, ...]:
 
 
 def _solve(
-    project: Project, lock: Lock, package: PipPackage, channels: Channels, old: SourceBuild | None, work: Path
+    project: Project,
+    lock: Lock,
+    package: PipPackage,
+    channels: Channels,
+    old: SourceBuild | None,
+    work: Path,
+    indexes: Sequence[Address],
 ) -> SourceBuild:
     folder = Path(mkdtemp(dir=work))
     found = survey(source_tree(project, lock, package, folder / "tree", offline=False), package.name)
@@ -75,7 +84,7 @@ def _solve(
         cuda=cuda,
         cuda_files=found.cuda_files,
         uses=uses,
-        requires=solve_requirements(project, lock, package, found, work),
+        requires=solve_requirements(project, lock, package, found, work, indexes),
         compilers=solve_compilers(channels, lock, found, package.name),
     )
     compilers = {package.name: package.version for package in build.compilers}

@@ -19,13 +19,13 @@ from torchkiln.lock.solve.cuda_tools import cuda_tools_for
 from torchkiln.lock.solve.local_index import Stub
 from torchkiln.lock.solve.provided import Provided
 from torchkiln.lock.torch.candidates import CandidateSet, wanted
-from torchkiln.net.urls import strip_credentials
+from torchkiln.net.urls import redact, strip_credentials
 from torchkiln.project.settings import FILE_NAME
 from torchkiln.spec.conda_syntax import conda_range, is_within, pip_ranges
 from torchkiln.spec.model import CondaItem, Note, PipItem, Spec, applies
 from torchkiln.spec.pip_syntax import parse_requirement
-from torchkiln.spec.rewrite import PIP_RUNS_LAST
-from torchkiln.spec.rules import LIBRARIES, LIMITS, OPENCV, matches, pypi_name
+from torchkiln.spec.rewrite import COMMUNITY, PIP_RUNS_LAST
+from torchkiln.spec.rules import LIBRARIES, LIMITS, OPENCV, is_public, matches, pypi_name
 from torchkiln.system.errors import InputError, Unsatisfiable
 from torchkiln.system.text import Origin
 
@@ -69,6 +69,10 @@ class Partition:
     @property
     def conda_owns_torch(self) -> bool:
         return bool(self.choice.torch.build)
+
+    @property
+    def _tied_to_pip(self) -> set[str]:
+        return {*self.spec.no_binary, *(name for address in self.spec.addresses for name in address.only)}
 
     @property
     def requested(self) -> list[str]:
@@ -133,8 +137,8 @@ class Partition:
         versions, caps = {package.name: package.version for package in locked}, []
         for item in (*self.pip, *self.constraints):
             found = provided.get(item.name)
-            if found and item.url:
-                message = f"{item.name} is asked for by address, but a conda package needs it too ({item.origin})"
+            if found and (item.url or item.hashes or item.name in self._tied_to_pip):
+                message = f"{item.name} is to be one of pip's files, but a conda package needs it too ({item.origin})"
                 return Conflict(Kind.BOTH_SIDES, Unsatisfiable(message, "move the packages that need it under `pip:`"))
             name, version = (found.by.name, found.stub.version) if found else (item.name, versions.get(item.name))
             if version and (found or item.origin == OURS) and not is_within(version, conda_range(item.specifier)):
@@ -251,6 +255,7 @@ class Partition:
         A conda side that is still as a person wrote it stays as it is, unless `always` is set.
         """
         candidates = self.conda if always or self.is_rearranged else ()
+        candidates = tuple(item for item in candidates if not self._private_channel(item))
         if movable := [item for item in candidates if self._is_python(item) and self.pip_has(_as_pip(item))]:
             return replace(self._moving(movable, _CONFLICT), caps=())
         pinned = [item for item in self.conda if item.version and self.spec.exported]
@@ -277,6 +282,11 @@ class Partition:
         """Return the partition with one of the spec's conda items on the side where it can be had."""
         available, others = bool(self._usable(item)), tuple(each for each in self.conda if each is not item)
         pins = (each for each in self.spec.pip if (each.specifier or each.url) and each.name == pypi_name(item.name))
+        if item.channel not in ("", COMMUNITY) and not self.spec.exported:
+            listed, prefix = self._usable(item) or self._records(item), self.channels.address_of(item.channel)
+            if not any(strip_credentials(record.url).startswith(prefix) for record in listed):
+                message = f"{item} is to come from {redact(item.channel)}, which does not have it ({item.origin})"
+                raise Unsatisfiable(message, "correct the channel or the version, or leave the channel out")
         if matches("conda.need_torch", item.name) and not (self.conda_owns_torch and available):
             return self._moving([item], _NOT_ON_CONDA if self.conda_owns_torch else _SECOND_TORCH)
         if any(pin in self.pip for pin in pins) and self._is_python(item):
@@ -298,6 +308,15 @@ class Partition:
                 message = f"{item} ({item.origin}) cannot go with torch {self.choice.torch.release}: {why}"
                 raise Unsatisfiable(message, f"pin {limit}, or take a newer torch")
 
+    def _private_channel(self, item: CondaItem) -> str:
+        """Return the channel that has this package, if the spec gives one by an address that is not a public one."""
+        private = (each.url for each in self.spec.of_kind("channel") if re.search(r"://|^\$", each.url))
+        for url in (url for url in private if not is_public(url)):
+            prefix = self.channels.address_of(url)
+            if any(strip_credentials(record.url).startswith(prefix) for record in self._records(item)):
+                return url
+        return ""
+
     def _is_python(self, item: CondaItem) -> bool:
         return item.for_python or any(map(is_python_package, self._records(item)))
 
@@ -305,6 +324,12 @@ class Partition:
         return self.channels.records([item.name])[item.name]
 
     def _moving(self, items: Sequence[CondaItem], why: str) -> "Partition":
+        for item in items:
+            if channel := self._private_channel(item):
+                message = f"{item} ({item.origin}) is in {redact(channel)}, and would have to move {why}"
+                raise Unsatisfiable(
+                    message, "pin a version that fits; if PyPI's package is meant, list it under `pip:`"
+                )
         moved = [(item, _as_pip(item)) for item in items]
         notes = (
             Note("moved", a.name if a.name == b.name else f"{a.name} as {b.name}", why, a.origin) for a, b in moved
@@ -322,6 +347,7 @@ def first_partition(
     """Return where the spec's packages go before anything is solved."""
     records = channels.records(["python", *(item.name for item in spec.conda)])
     python, python_spec, notes = _choose_python(spec, choice.python, records["python"])
+    conda = tuple(item for item in spec.conda if applies(item.marker, choice.python, spec.platform))
     partition = Partition(
         spec,
         choice,
@@ -330,13 +356,13 @@ def first_partition(
         python,
         python_spec,
         family=frozenset(wanted(spec, choice.python)),
-        conda=tuple(spec.conda),
+        conda=conda,
         pip=tuple(item for item in spec.pip if applies(item.marker, choice.python, spec.platform)),
         constraints=tuple(i for i in spec.constraints if applies(i.marker, choice.python, spec.platform) and not i.url),
         is_rearranged=spec.exported,
         notes=notes,
     )
-    for item in spec.conda:
+    for item in conda:
         partition = partition._placing(item)
     tools, said = cuda_tools_for(spec, choice.torch, channels)
     caps = (("cuda-version", f"{choice.torch.variant.cuda}.*"),) if tools else ()

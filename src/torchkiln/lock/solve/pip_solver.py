@@ -27,8 +27,8 @@ from torchkiln.net.index import Link
 from torchkiln.net.urls import file_name, refuse_secret_query, stored_form
 from torchkiln.project.model import Project
 from torchkiln.project.uv import BUILD_CONSTRAINT, run_uv
-from torchkiln.spec.model import LockedVersion, PipItem, applies
-from torchkiln.spec.rules import pypi_name
+from torchkiln.spec.model import LockedVersion, PipItem, Spec, applies
+from torchkiln.spec.rules import is_the_flavors, pypi_name
 from torchkiln.system.errors import Unavailable, Unsatisfiable
 from torchkiln.system.process import ProcessResult
 from torchkiln.system.text import read_text
@@ -43,6 +43,8 @@ class PipSolver:
     locked: Sequence[LockedVersion] = ()
     """These are the versions of another tool's lock."""
     upgraded: frozenset[str] = frozenset()
+    spec: Spec = field(default_factory=Spec)
+    """Its hashes, and its choices between wheels and sources, decide among a release's files."""
     files: dict[str, Link] = field(default_factory=dict)
     """These are the files that have been chosen, by their names."""
     _direct: dict[PipItem, DirectRequirement] = field(default_factory=dict)
@@ -64,7 +66,7 @@ class PipSolver:
 
     def _solve(self, problem: PipProblem) -> Outcome:
         for item in (item for item in problem.items if item.url and item not in self._direct):
-            urls = [each.url for each in self.locked if each.url and each.name == item.name]
+            urls = [each.url for each in self.locked if trees.is_git(each.url) and each.name == item.name]
             commits = [PipPackage(name=item.name, version="", url=url, asked=item.url) for url in urls]
             self._direct[item] = obtain(self.project, item, self.work, (*commits, *problem.kept))
         folder = Path(mkdtemp(dir=self.work))
@@ -76,7 +78,8 @@ class PipSolver:
         entries = tomli.loads((folder / "pylock.toml").read_text(encoding="utf-8")).get("packages", [])
         on_conda = {stub.name for stub in problem.stubs}
         solved = tuple(self._package(problem, entry) for entry in entries if entry["name"] not in on_conda)
-        files = {p.name: list(self.others.files_of(p.name)) for p in solved if p.from_source and not p.url}
+        for_want_of_a_wheel = (p for p in solved if p.from_source and not (p.url or p.name in self.spec.no_binary))
+        files = {p.name: list(self.others.files_of(p.name)) for p in for_want_of_a_wheel}
         return Solution(problem, solved, files)
 
     def _conflict(self, conflict: Conflict) -> Conflict:
@@ -117,7 +120,9 @@ class PipSolver:
 
     def _compile(self, problem: PipProblem, folder: Path, output: str = "pylock.toml", *options: str) -> ProcessResult:
         direct = [self._direct[item] for item in problem.items if item.url]
-        pages = {**self.others.routed_pages, **problem.pages}
+        loose = self.others.own_loose_pages(problem.target, problem.items)
+        pages = {name: links for name, links in loose.items() if not is_the_flavors(name)}
+        pages |= {**self.others.routed_pages, **problem.pages}
         for stub in (*problem.stubs, *(each.stub for each in direct if each.stub)):
             pages[stub.name] = [write_stub(folder / "stubs", stub)]
         for name, links in pages.items():
@@ -141,11 +146,13 @@ class PipSolver:
             *("--python", sys.executable, "--python-version", problem.python),
             *("--python-platform", problem.target.uv_platform),
             *problem.cutoff.uv_options(),
+            *(f"--only-binary={name}" for name in self.spec.only_binary),
+            *(f"--no-binary={name}" for name in self.spec.no_binary if self.spec.only_binary),
         ]
         metadata: list[dict[str, object]] = [
             {"name": stub.name, "version": stub.version, "requires-dist": stub.requires} for stub in self._unbuildable
         ]
-        relayed = [f"{self.relay.address}/simple"] if self.others.general or self.others.relays_pypi else []
+        relayed = [f"{self.relay.address}/simple"] if self.others.is_relayed else []
         indexes = [(folder / "index").as_uri(), *relayed]
         return run_uv(self.project, arguments, folder, indexes=indexes, metadata=metadata)
 
@@ -179,8 +186,7 @@ class PipSolver:
         if vcs := entry.get("vcs"):  # asked for by another package
             address = trees.GitAddress(vcs["url"], vcs["commit-id"], vcs.get("subdirectory", ""))
             return PipPackage(name=name, version=version, url=_stored(str(address), name))
-        wheels = {_file_name(wheel): wheel for wheel in entry.get("wheels", ())}
-        file = place or wheels.get(problem.target.best_wheel(wheels) or "") or entry.get("sdist")
+        file = place or self._best_file(problem, entry)
         if not file or "sha256" not in file.get("hashes", {}):
             raise Unsatisfiable(f"{name} {version} has no file with a sha256 for this target", "pin another version")
         filename = _file_name(file)
@@ -194,6 +200,17 @@ class PipSolver:
         else:
             served = self.others.server_of(name, filename)
         return PipPackage(name=name, version=version, filename=filename, sha256=file["hashes"]["sha256"], **served)
+
+    def _best_file(self, problem: PipProblem, entry: dict[str, Any]) -> dict[str, Any] | None:
+        """Return the best wheel or else the source. The files that the spec allows come before all others."""
+        lines = [item for item in (*problem.items, *self.spec.constraints) if item.name == entry["name"]]
+        hashes = {each for item in lines for each in item.hashes}
+        files = [*entry.get("wheels", ()), *([entry["sdist"]] if "sdist" in entry else [])]
+        allowed = files[-1:] if entry["name"] in self.spec.no_binary else files
+        allowed = [each for each in allowed if f"sha256:{each.get('hashes', {}).get('sha256')}" in hashes] or allowed
+        by_name = {_file_name(each): each for each in allowed}
+        best = problem.target.best_wheel([name for name in by_name if name.endswith(".whl")])
+        return by_name[best] if best else entry.get("sdist")
 
     def _locate(self, place: dict[str, Any]) -> Path:
         # uv writes a path from the folder that it ran in, which is one below ours.

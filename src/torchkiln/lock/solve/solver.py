@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from torchkiln.catalog.flavors import COMPANIONS, CORE, companion_range, release_day
+from torchkiln.catalog.flavors import COMPANIONS, CORE, companion_range, release_date
 from torchkiln.catalog.target import Target
 from torchkiln.conda.channels import Channels
 from torchkiln.conda.lockfile import CondaPackage
@@ -61,7 +61,8 @@ class Solver:
     def __init__(self, project: Project, first: Attempt, work: Path, relays: ExitStack) -> None:
         plan, spec = first.plan, first.spec
         names = [item.name for item in spec.pip if item.name and not item.url]
-        self.project, self.others = project, OtherIndexes(project, spec.of_kind("index", "links"), [*names, *CORE])
+        indexes = spec.of_kind("index", "links")
+        self.project, self.others = project, OtherIndexes(project, indexes, [*names, *CORE], spec.without_pypi)
         spec = drop_site_tags(spec, self.others.lists_version)
         nvcc = [CondaItem("cuda-nvcc", "", cuda_tools.SETTING)] if project.settings.nvcc else []
         locked = [each for each in spec.locked if each.name not in plan.upgraded]
@@ -71,7 +72,7 @@ class Solver:
         self.channels = Channels(project, spec.of_kind("channel"), work)
         self.conda = CondaSolver(project, self.spec, self.channels, plan.previous, first.cutoff, plan.upgraded)
         relay = relays.enter_context(relaying(project, self.others.for_relay))
-        self.pip = PipSolver(project, work.resolve(), self.others, relay, locked, plan.upgraded)
+        self.pip = PipSolver(project, work.resolve(), self.others, relay, locked, plan.upgraded, self.spec)
         self._working_copies = working_copy_stubs(project, self.spec)
         self._kept = [p for p in plan.previous.record.pip if p.name not in plan.upgraded] if plan.previous else []
         self._family_links = cache(partial(family_links, project))
@@ -94,7 +95,7 @@ class Solver:
             return Step(attempt, self.pip.solve(self._problem(attempt, partition, {})))
         if not attempt.partition:
             self._hash_missing(partition)
-            cutoff = attempt.cutoff.following_torch(release_day(choice.torch.release))
+            cutoff = attempt.cutoff.following_torch(release_date(choice.torch.release))
             attempt = replace(attempt, partition=partition, cutoff=cutoff, proven_cutoff=cutoff)
         step = self._solve_both_sides(attempt, partition)
         if isinstance(step.outcome, Conflict) and (attempt.goal is Goal.PIP_ALONE or step.outcome.kind is Kind.CONDA):

@@ -74,6 +74,15 @@ def _allowed(candidate: Candidate, pins: Sequence[Pin]) -> bool:
     return not withdrawn and all(pin.allows(candidate.release) for pin in pins)
 
 
+def with_allowed_hashes(candidates: Iterable[Candidate], spec: Spec) -> list[Candidate]:
+    """Return the builds that the spec's hashes do not rule out. A wheel whose index gives none is checked later."""
+
+    def is_allowed(each: Candidate, pin: Pin) -> bool:
+        return bool(each.link and (not each.link.sha256 or f"sha256:{each.link.sha256}" in pin.hashes))
+
+    return [c for c in candidates if all(is_allowed(c, pin) for pin in pins_on(spec, c.name, c.python) if pin.hashes)]
+
+
 def pins_on(spec: Spec, name: str, python: str) -> list[Pin]:
     return [pin for pin in spec.torch if pin.name == name and applies(pin.marker, python, spec.platform)]
 

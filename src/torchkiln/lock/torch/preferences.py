@@ -6,7 +6,7 @@ from datetime import date, timedelta
 
 from packaging.version import Version
 
-from torchkiln.catalog.flavors import Flavor, release_day
+from torchkiln.catalog.flavors import Flavor, release_date
 from torchkiln.lock.torch.advice import fits
 from torchkiln.lock.torch.candidates import CandidateSet
 from torchkiln.spec.model import Pin, Spec
@@ -37,7 +37,7 @@ def ordered_for_date(choices: Iterable[CandidateSet], as_of: date) -> list[Candi
 
     def distance(choice: CandidateSet) -> tuple[object, ...]:
         torch, minor = choice.torch.release, Version(choice.python).minor
-        late = release_day(torch) > as_of
+        late = release_date(torch) > as_of
         too_new = python_release_date(minor) + _PYTHON_SETTLES > as_of
         # A series' later releases only mend it, so going forward ends at the last of the first series.
         of_torch = (torch.major, torch.minor, -torch.micro) if late else (-torch.major, -torch.minor, -torch.micro)

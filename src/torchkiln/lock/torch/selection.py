@@ -7,7 +7,7 @@ from torchkiln.catalog.flavors import Flavor, unknown_flavor
 from torchkiln.conda.channels import Channels
 from torchkiln.lock.plan import LockPlan
 from torchkiln.lock.torch import advice
-from torchkiln.lock.torch.candidates import CandidateSet, candidate_sets
+from torchkiln.lock.torch.candidates import CandidateSet, candidate_sets, with_allowed_hashes
 from torchkiln.lock.torch.preferences import ordered_for_date
 from torchkiln.lock.torch.sources import TITLES, list_candidates
 from torchkiln.net.mirrors import MIRROR_HINT
@@ -15,6 +15,7 @@ from torchkiln.net.urls import redact
 from torchkiln.project.model import Project
 from torchkiln.spec.model import Spec
 from torchkiln.system.errors import KilnError, Unavailable, Unsatisfiable
+from torchkiln.system.text import brief
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def select_source(project: Project, spec: Spec, plan: LockPlan, channels: Channe
     bound = {hint.variant for hint in spec.hints if hint.binding}
     outcomes: list[str] = []
     silent: list[str] = []
-    listed_any = False
+    listed_any, mismatch = False, None
     for name in TITLES if source == "auto" else [source]:
         try:
             with project.reporter.stage(f"Asking {TITLES[name]} for {flavor.name} builds"):
@@ -48,15 +49,17 @@ def select_source(project: Project, spec: Spec, plan: LockPlan, channels: Channe
             silent.append(f"{TITLES[name]}: {redact(project.settings.torch_index)} lists no {flavor.name} torch")
             outcomes.append(silent[-1])
             continue
-        if found := candidate_sets(
-            [candidate for candidate in candidates if all(map(candidate.variant.runs, bound))], spec
-        ):
+        usable = [candidate for candidate in candidates if all(map(candidate.variant.runs, bound))]
+        if found := candidate_sets(with_allowed_hashes(usable, spec), spec):
             return Selection(name, _best_first(found, plan), silent)
+        if unhashed := candidate_sets(usable, spec):
+            mismatch = mismatch or _hash_mismatch(spec, flavor, unhashed[0])
+            continue
         nothing = [f"{TITLES[name]} has no {flavor.name} build" + (f" as of {as_of}" if as_of else "")]
         outcomes += advice.shortfalls(spec, candidates, f"{flavor.name} on {TITLES[name]}") if candidates else nothing
     if not flavor.listed and not listed_any:
         raise unknown_flavor(flavor.name, "\n".join(outcomes))
-    raise _failure(spec, flavor, source, outcomes, silent)
+    raise mismatch or _failure(spec, flavor, source, outcomes, silent)
 
 
 def _best_first(choices: list[CandidateSet], plan: LockPlan) -> list[CandidateSet]:
@@ -72,6 +75,14 @@ def _best_first(choices: list[CandidateSet], plan: LockPlan) -> list[CandidateSe
     return sorted(
         choices, key=lambda c: (c.torch.variant.name != old[0], str(c.torch.release) != old[1], c.python != old[2])
     )
+
+
+def _hash_mismatch(spec: Spec, flavor: Flavor, best: CandidateSet) -> KilnError:
+    build = next(each for each in best.candidates if not with_allowed_hashes([each], spec))
+    pin = next(pin for pin in spec.torch if pin.name == build.name and pin.hashes)
+    found = f"{build.link.filename} has sha256:{build.link.sha256}" if build.link else "conda's build is another file"
+    message = f"no {flavor.name} build of {pin} has {brief(list(pin.hashes), 3)}; {found}"
+    return Unsatisfiable(message, "take the flavor that the hashes are for, or remove them from that line")
 
 
 def _failure(spec: Spec, flavor: Flavor, source: str, outcomes: list[str], silent: list[str]) -> KilnError:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from packaging.markers import Marker
@@ -55,13 +56,20 @@ class EditedFile:
     lists: Lists
 
     def __post_init__(self) -> None:
-        self.original = self.path.read_bytes() if self.path.exists() else b""
+        self.original = self._on_disk()
         self._encoding = json.detect_encoding(self.original)
         decoded = self.original.decode(self._encoding, "surrogateescape")
         self._line_end = next(iter(re.findall(r"\r*\n|\r", decoded)), "\n")
         text = re.sub(r"\r+\n?", "\n", decoded)
         # Parsers refuse the odd spaces of pasted text. Comments, which may be in any encoding, keep theirs.
         self.text = self._first_text = re.sub(r"(?m)^[^#\n]+", lambda code: code[0].translate(PLAIN_SPACES), text)
+
+    def _on_disk(self) -> bytes:
+        return self.path.read_bytes() if self.path.exists() else b""
+
+    @property
+    def was_changed_on_disk(self) -> bool:
+        return self._on_disk() != self.original
 
     @property
     def is_changed(self) -> bool:
@@ -97,6 +105,8 @@ class SpecEditor:
     project: Project
     paths: Sequence[Path]
     """These are the spec and the files whose packages it takes in, in that order."""
+    group: str = ""
+    """If one is named, only that group's lists are edited."""
     changes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -151,7 +161,8 @@ class SpecEditor:
         self.changes.append(f"{self.project.label(file.path)}: {change}")
 
     def _listings(self) -> Iterator[tuple[EditedFile, Listing]]:
-        return ((file, listing) for file in (*self.files, self.settings) for listing in file.lists(file.text))
+        files = self.files if self.group else (*self.files, self.settings)
+        return ((file, listing) for file in files for listing in file.lists(file.text))
 
     def _places(self, name: str) -> list[_Place]:
         places = (_Place(file, each, n) for file, each in self._listings() for n in range(len(each.entries)))
@@ -161,12 +172,19 @@ class SpecEditor:
         for file, listing in self._listings():
             if listing.is_main and listing.is_conda == conda:
                 return file, listing
+        if self.group:
+            raise InputError("only pixi has groups of conda packages", "leave out --group")
         message = f"{self.project.label(self.paths[0])} is generated, or computes its packages, so it cannot be edited"
         raise InputError(message, "change what it is made from, or list the packages in a requirements.txt")
 
     def _format_of(self, path: Path) -> Lists:
         source = Source(path, self.project.label(path), read_text(path, self.project.label(path)))
-        return next(lists for recognizes, lists in _FORMATS if recognizes(source))
+        lists = next(lists for recognizes, lists in _FORMATS if recognizes(source))
+        if self.group and lists not in toml_lists.IN_GROUP:
+            raise InputError(
+                f"--group needs a pyproject.toml, and {source.label} is not one", "add --spec pyproject.toml"
+            )
+        return partial(toml_lists.IN_GROUP[lists], self.group) if self.group else lists
 
 
 def _parse(entry: str, *, conda: bool) -> tuple[str, bool]:

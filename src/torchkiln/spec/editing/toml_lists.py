@@ -1,10 +1,11 @@
 """The lists of pyproject.toml, Pipfile, pixi.toml and torchkiln.toml, edited with tomlkit."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tomlkit
+from packaging.utils import canonicalize_name
 
 from torchkiln.spec.conda_syntax import parse_conda
 from torchkiln.spec.editing.listing import Listing
@@ -22,6 +23,8 @@ class _TomlList(Listing):
     def _container(self, empty: object) -> Any:
         table: Any = self.document
         for key in self.path[:-1]:
+            if key not in table:
+                table[key] = tomlkit.table(is_super_table=isinstance(empty, dict))
             table = table[key]
         if self.path[-1] not in table:
             table[self.path[-1]] = empty
@@ -110,6 +113,37 @@ def in_pixi(text: str) -> Iterator[Listing]:
     for above in [(), *(("feature", name) for name in _at(document, "feature"))]:
         yield _table(document, *above, "dependencies", is_conda=True, is_main=not above)
         yield _table(document, *above, "pypi-dependencies", is_main=not above)
+
+
+def _in_dependency_group(group: str, text: str) -> Iterator[Listing]:
+    """Yield the lists that have a group of this name, or else a new standard one."""
+    document = tomlkit.parse(text)
+    names = (name for name in _at(document, "dependency-groups") if canonicalize_name(name) == canonicalize_name(group))
+    standard = next(names, None)
+    if in_poetry := group in _at(document, "tool", "poetry", "group"):
+        yield _table(document, "tool", "poetry", "group", group, "dependencies")
+    if standard or not in_poetry:
+        yield _array(document, "dependency-groups", standard or group)
+    if group == "dev" and _at(document, "tool", "uv", "dev-dependencies"):
+        yield _array(document, "tool", "uv", "dev-dependencies")
+
+
+def _in_category(group: str, text: str) -> Iterator[Listing]:
+    yield _table(tomlkit.parse(text), "dev-packages" if group == "dev" else group)
+
+
+def _in_feature(group: str, text: str) -> Iterator[Listing]:
+    document = tomlkit.parse(text)
+    yield _table(document, "feature", group, "dependencies", is_conda=True)
+    yield _table(document, "feature", group, "pypi-dependencies")
+
+
+IN_GROUP: dict[object, Callable[[str, str], Iterator[Listing]]] = {
+    in_pyproject: _in_dependency_group,
+    in_pipfile: _in_category,
+    in_pixi: _in_feature,
+}
+"""For each format that has groups, this gives the lists of one group."""
 
 
 def in_settings(text: str) -> Iterator[Listing]:

@@ -6,6 +6,7 @@ from torchkiln.spec.conda_syntax import parse_conda
 from torchkiln.spec.model import Note
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.readers.context import ReadContext, Source
+from torchkiln.spec.readers.local_project import add_absent_working_copy
 
 _SIGNS = re.compile(
     r"^@EXPLICIT|^# Name +Version +Build|^ *[\w.-]+=[\w.+!*]+=[\w.*]+ *(#|$)",
@@ -36,6 +37,6 @@ def read(context: ReadContext, source: Source) -> None:
         if from_pip := re.fullmatch(r"(?:pypi::)?([\w.-]+)=([^=]+)=(?:pypi_0|<pip>)", line, re.IGNORECASE):
             document.pip.append(parse_requirement(f"{from_pip[1]}=={from_pip[2]}", origin))
         elif line.endswith("=dev_0"):
-            document.notes.append(Note("dropped", line.split("=")[0], "a working copy on another machine", origin))
+            add_absent_working_copy(context, line.split("=")[0].rpartition("::")[2], origin)
         else:
             document.conda.append(parse_conda(line, origin))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote
 
 from torchkiln.spec.model import Document
 from torchkiln.system.errors import InputError
@@ -14,6 +15,12 @@ from torchkiln.system.text import Origin, line_of, read_text
 MAX_DEPTH = 20
 MAX_FILES = 200
 MAX_ITEMS = 20_000
+
+
+def path_of(address: str, folder: Path) -> Path:
+    if address.startswith("file:"):
+        address = unquote(re.sub(r"^file:(//(localhost)?(?=/))?", "", address))
+    return Path(os.path.normpath(folder / os.path.expanduser(address.replace("\\", "/"))))  # noqa: PTH111
 
 
 @dataclass(frozen=True)
@@ -49,10 +56,20 @@ class ReadContext:
     groups: Sequence[str] = ()
     _open: list[Source] = field(default_factory=list)
     opened: list[Path] = field(default_factory=list)
+    unread: list[Origin] = field(default_factory=list)
+    """A setup.py computes its requirements at each of these places."""
 
     def label(self, path: Path) -> str:
         """Return the path from the project's folder, which holds on any machine that has the project."""
         return os.path.relpath(path, self.root)
+
+    def stored_path(self, path: Path) -> str:
+        label = self.label(path)
+        return label if label.startswith("../") else f"./{label}"
+
+    def index_address(self, address: str, folder: Path) -> str:
+        """Return the address of an index or a page of links. One on this disk becomes a path from the project."""
+        return address if re.match(r"https?://|\$", address) else self.stored_path(path_of(address, folder))
 
     def is_open(self, path: Path) -> bool:
         return any(source.path.resolve() == path.resolve() for source in self._open)

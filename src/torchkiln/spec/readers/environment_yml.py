@@ -11,7 +11,8 @@ from torchkiln.spec.conda_syntax import parse_conda
 from torchkiln.spec.model import Address, Note
 from torchkiln.spec.readers import requirements_txt
 from torchkiln.spec.readers.context import ReadContext, Source
-from torchkiln.spec.readers.selectors import selector_in, selects
+from torchkiln.spec.readers.selectors import marker_for, selector_in
+from torchkiln.spec.readers.tool_options import add_variable
 from torchkiln.spec.readers.yaml_nodes import compose, entries, is_empty, origin_of, pairs, text_of
 from torchkiln.system.errors import InputError
 from torchkiln.system.text import Origin, line_of
@@ -45,14 +46,29 @@ def read(context: ReadContext, source: Source) -> None:
             ):
                 if not is_empty(entry):
                     document.addresses.append(Address("channel", text_of(source, entry), origin_of(source, entry)))
+        elif key == "variables":
+            _read_variables(context, source, node)
         elif key == "prefix":
             document.notes.append(Note("dropped", "prefix", "of the exporting machine alone", origin))
-        elif meant := get_close_matches(key, ["dependencies", "channels"], n=1, cutoff=0.75):
+        elif meant := get_close_matches(key, ["dependencies", "channels", "variables"], n=1, cutoff=0.75):
             raise InputError(f"unknown key {key!r} ({origin})", f"did you mean {meant[0]}?")
         elif key not in _WITHOUT_EFFECT:
             document.notes.append(Note("dropped", f"`{key}:`", "torchkiln does not use this key", origin))
+    packages = {item.origin for item in document.conda} | {item.origin for item in document.pip}
+    for origin in document.selectors.keys() - packages:
+        document.refuse(f"only a package's own line can be selected by Python ({origin})", "remove the selector")
     if not {"dependencies", "pip"} & set(keys):
         raise InputError(f"{source.label} has no `dependencies:`", "list the packages under that key")
+
+
+def _read_variables(context: ReadContext, source: Source, node: yaml.Node) -> None:
+    if not (is_empty(node) or isinstance(node, yaml.MappingNode)):
+        raise InputError(f"expected `NAME: value` here ({origin_of(source, node)})", "write one variable on each line")
+    values = dict(() if is_empty(node) else node.value)
+    for key in _selected(context, source, list(values)):
+        text_of(source, values[key])  # which refuses a list
+        literal = values[key].value.replace("$", "$$")  # conda expands nothing
+        add_variable(context.document, text_of(source, key), literal, origin_of(source, key))
 
 
 def _read_dependencies(context: ReadContext, source: Source, node: yaml.Node) -> None:
@@ -75,7 +91,7 @@ def _read_dependencies(context: ReadContext, source: Source, node: yaml.Node) ->
 
 
 def _selected(context: ReadContext, source: Source, nodes: Sequence[yaml.Node]) -> Iterator[yaml.Node]:
-    """Yield the entries of a list, short of those whose line has a selector for another platform."""
+    """Yield the entries of a list, except those whose line has a selector for another platform."""
     lines = source.text.split("\n")
     for node in nodes:
         origin = origin_of(source, node)
@@ -86,13 +102,17 @@ def _selected(context: ReadContext, source: Source, nodes: Sequence[yaml.Node]) 
 
 
 def _is_wanted(context: ReadContext, selector: str, name: str, origin: Origin) -> bool:
-    holds = selects(selector, context.document.platform)
-    if holds is None:
-        why = f"[{selector}] is not a platform selector that torchkiln knows, so the line is kept"
-        context.document.notes.append(Note("read", name, why, origin))
-    elif not holds:
-        context.document.notes.append(Note("dropped", name, "for another platform", origin))
-    return holds is not False
+    document = context.document
+    try:
+        marker = marker_for(selector, document.platform, origin)
+    except InputError as error:
+        document.refusals.append(error)
+        return True
+    if marker is None:
+        document.notes.append(Note("dropped", name, "for another platform", origin))
+    elif marker:
+        document.selectors[origin] = marker
+    return marker is not None
 
 
 def _read_pip(context: ReadContext, source: Source, node: yaml.Node) -> None:

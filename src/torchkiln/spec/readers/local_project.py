@@ -5,14 +5,14 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from urllib.parse import unquote
 
 from packaging.utils import canonicalize_name
 
+from torchkiln.catalog.flavors import CORE
 from torchkiln.spec.model import Note, PipItem
 from torchkiln.spec.pip_syntax import parse_requirement, wheel_identity
 from torchkiln.spec.readers import pyproject_toml
-from torchkiln.spec.readers.context import ReadContext, Source
+from torchkiln.spec.readers.context import ReadContext, Source, path_of
 from torchkiln.spec.readers.setup_files import compiles, declared_by_setup
 from torchkiln.system.errors import InputError
 from torchkiln.system.text import Origin, line_of, read_text
@@ -20,17 +20,16 @@ from torchkiln.system.text import Origin, line_of, read_text
 ReadRequirements = Callable[[ReadContext, Source], None]
 
 _COMPILED = "build them in its folder, with the image: torchkiln run -- python setup.py build_ext --inplace"
+_CONDA_BUILD = re.compile(r"/(conda-bld|croot|feedstock_root|rattler-build\w*|AppleInternal)/|_\d+/work\b|_\d{13}/")
 
 
-def path_of(address: str, folder: Path) -> Path:
-    if address.startswith("file:"):
-        address = unquote(re.sub(r"^file:(//(localhost)?(?=/))?", "", address))
-    return Path(os.path.normpath(folder / os.path.expanduser(address.replace("\\", "/"))))  # noqa: PTH111
-
-
-def stored_path(context: ReadContext, path: Path) -> str:
-    label = context.label(path)
-    return label if label.startswith("../") else f"./{label}"
+def add_absent_working_copy(context: ReadContext, name: str, origin: Origin) -> None:
+    """Refuse a freeze's working copy on another machine, unless it has the name of the project's own folder."""
+    if canonicalize_name(Path(name).name) == canonicalize_name(context.root.name):
+        context.document.notes.append(Note("dropped", name, "it is this project on another machine", origin))
+    else:
+        hint = "give its folder or its git address there, or remove the line"
+        context.document.refuse(f"{name} is a working copy on another machine ({origin})", hint)
 
 
 def add(context: ReadContext, item: PipItem, folder: Path, read_requirements: ReadRequirements) -> None:
@@ -45,16 +44,16 @@ def add(context: ReadContext, item: PipItem, folder: Path, read_requirements: Re
     exists = os.path.exists(path)  # noqa: PTH110 (Path.exists raises on a name that is too long)
     holds_the_spec = context.root.is_relative_to(path) or path == folder
     if not exists and item.editable and item.url.startswith(("/", "file:")):
-        document.notes.append(Note("dropped", item.url, "a working copy on another machine", item.origin))
+        add_absent_working_copy(context, item.url, item.origin)
     elif not exists:
         document.pip.append(_from_a_freeze(context, item))
     elif holds_the_spec or (path.is_dir() and item.editable and not compiles(path)):
-        _add_dependencies(context, item, path, read_requirements)
+        add_dependencies(context, item, path, read_requirements)
         document.editable.append(path)
         if compiles(path):
             document.notes.append(Note("left out", f"the compiled parts of {item.url}", _COMPILED, item.origin))
     else:
-        document.pip.append(replace(item, url=stored_path(context, path)))
+        document.pip.append(replace(item, url=context.stored_path(path)))
 
 
 def _is_package(path: Path) -> bool:
@@ -67,15 +66,19 @@ def _from_a_freeze(context: ReadContext, item: PipItem) -> PipItem:
     if not (item.name and item.url.startswith(("file:", "/"))):
         hint = "correct the path; for a git submodule, run `git submodule update --init`"
         raise InputError(f"{item.url} does not exist ({item.origin})", hint)
+    if not (_CONDA_BUILD.search(item.url) or item.name in CORE):
+        hint = f"correct the path; if the public package is meant, write only {item.name}"
+        raise InputError(f"{item.name} is to come from {item.url}, which does not exist ({item.origin})", hint)
     wheel = wheel_identity(item.url)
-    plain = replace(item, url="", editable=False, specifier=f"=={wheel[1]}" if wheel else "")
-    why = "it is from another machine; a version is kept where it named a wheel"
+    plain = replace(item, url="", editable=False, hashes=(), specifier=f"=={wheel[1]}" if wheel else "")
+    why = "it was built on another machine; a version is kept where it named a wheel"
     context.document.notes.append(Note("dropped", f"the path of {plain}", why, item.origin))
     context.document.exported = True
     return plain
 
 
-def _add_dependencies(context: ReadContext, item: PipItem, path: Path, read_requirements: ReadRequirements) -> None:
+def add_dependencies(context: ReadContext, item: PipItem, path: Path, read_requirements: ReadRequirements) -> None:
+    """Add what the package in a folder requires, with the item's extras."""
     pyproject = path / "pyproject.toml"
     if not pyproject.is_file():
         _add_from_setup(context, item, path)
@@ -118,6 +121,8 @@ def _add_from_setup(context: ReadContext, item: PipItem, folder: Path) -> None:
         places = (Origin(context.label(path), line_of(text, re.escape(line))) for path, text in texts.items())
         context.document.pip.append(parse_requirement(line, next((each for each in places if each.line), origin)))
         context.document.only_in_wider_digest += context.document.pip[-1:] if line in declared.indirect else []
+    if declared.is_computed or not set(item.extras) <= declared.extras_require.keys():
+        context.unread.append(Origin(origin.file, line_of(texts[declared.file], "install_requires|extras_require")))
     if not (declared.complete and set(item.extras) <= declared.extras_require.keys()):
         why = "it computes its dependencies and is not run; list any that are missing yourself"
         context.document.notes.append(Note("read", f"only part of {origin}", why, item.origin))

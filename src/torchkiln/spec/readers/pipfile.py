@@ -4,6 +4,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from torchkiln.spec.model import Address, python_pin
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.readers import local_project, poetry, requirements_txt
@@ -27,8 +29,18 @@ def read(context: ReadContext, source: Source) -> None:
         entries = {name: entry for table in tables for name, entry in data.get(table, {}).items()}
         for name, entry in entries.items():
             add_requirement(context, source, name, entry)
+        indexes = {}
         for index in data.get("source", ()):
-            document.addresses.append(Address("index", index["url"], source.at_key("url", index["url"])))
+            origin = source.at_key("url", index["url"])
+            indexes[index.get("name")] = Address("index", index["url"], origin, replaces_pypi=True)
+            document.addresses.append(indexes[index.get("name")])
+        for name, entry in entries.items():
+            route = entry.get("index") if isinstance(entry, dict) else None
+            if route and route in indexes:
+                document.routes.append(replace(indexes[route], only=(canonicalize_name(name),)))
+            elif route not in (None, "pypi"):
+                message = f"{name} is to come from {route}, which has no address here ({source.at_key(name)})"
+                document.refuse(message, "add a [[source]] with that name")
         requires = data.get("requires", {})
         if python := requires.get("python_full_version") or requires.get("python_version"):
             document.python.append(

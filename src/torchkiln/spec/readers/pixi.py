@@ -4,10 +4,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from torchkiln.spec.conda_syntax import parse_conda
 from torchkiln.spec.model import Address, Note
 from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.spec.readers.pipfile import add_requirement
+from torchkiln.spec.readers.tool_options import add_variable, read_install_options
 from torchkiln.spec.rules import matches
 from torchkiln.system.errors import InputError, suggest
 from torchkiln.system.text import parse_toml
@@ -44,14 +47,29 @@ def read_tables(context: ReadContext, source: Source, manifest: Table) -> None:
                 version = re.sub(r"^\d+(\.\d+)?$", r"\g<0>.*", given.get("version", "*").replace(" ", ""))
                 text = f"{channel}{name} {version} {given.get('build', '')}"
                 document.conda.append(parse_conda(text, source.at_key(name)))
-            options = table.get("pypi-options", {})
-            indexes = [options.get("index-url"), *options.get("extra-index-urls", ())]
-            document.addresses += [Address("index", url, source.at()) for url in indexes if url]
-            document.addresses += [Address("links", each["url"], source.at()) for each in options.get("find-links", ())]
+            _read_options(context, source, table)
             for name, entry in table.get("pypi-dependencies", {}).items():
                 add_requirement(context, source, name, entry)
                 if isinstance(entry, dict) and "index" in entry:
-                    document.addresses.append(Address("index", entry["index"], source.at_key(name), (name,)))
+                    only = (canonicalize_name(name),)
+                    document.addresses.append(Address("index", entry["index"], source.at_key(name), only))
+
+
+def _read_options(context: ReadContext, source: Source, table: Table) -> None:
+    document, options, activation = context.document, table.get("pypi-options", {}), table.get("activation", {})
+    if url := options.get("index-url"):
+        document.addresses.append(Address("index", url, source.at_key("index-url"), replaces_pypi=True))
+    for url in options.get("extra-index-urls", ()):
+        document.addresses.append(Address("index", url, source.at_key("extra-index-urls")))
+    for page in options.get("find-links", ()):
+        url = context.index_address(page.get("url") or page["path"], source.path.parent)
+        document.addresses.append(Address("links", url, source.at_key("find-links")))
+    read_install_options(document, source, table | options)
+    for name, value in activation.get("env", {}).items():
+        add_variable(document, name, str(value), source.at_key(name))
+    if activation.get("scripts"):
+        message = f"an image cannot run pixi's activation scripts ({source.at_key('scripts')})"
+        document.refuse(message, "set their variables under [activation.env] instead")
 
 
 def _tables(context: ReadContext, manifest: Table) -> Iterator[Table]:

@@ -33,6 +33,23 @@ def routes(poetry: Table) -> dict[str, str]:
     return {canonicalize_name(n): e["source"] for n, e in entries if isinstance(e, dict) and "source" in e}
 
 
+def routed_requirements(poetry: Table) -> dict[str, str]:
+    """Return the index's name for every requirement that has one, also in groups and among alternatives."""
+    tables = [group.get("dependencies", {}) for group in poetry.get("group", {}).values()]
+    return {
+        _requirement(name, entry): entry["source"]
+        for table in (*tables, poetry.get("dev-dependencies", {}), poetry.get("dependencies", {}))
+        for name, given in table.items()
+        for entry in (given if isinstance(given, list) else [given])
+        if isinstance(entry, dict) and "source" in entry
+    }
+
+
+def is_primary(source: Table) -> bool:
+    """Return whether a source takes PyPI's place, as it does unless it has a lower priority."""
+    return source.get("priority", "primary") in ("primary", "default") and not source.get("secondary")
+
+
 def address(entry: Table) -> str:
     """Return the pip address of a git, url or path table. uv's sources have the same keys."""
     if "git" in entry:

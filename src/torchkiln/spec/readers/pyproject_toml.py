@@ -1,20 +1,22 @@
 """pyproject.toml: standard dependencies, extras and groups, with uv's and Poetry's own tables."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from torchkiln.catalog.platforms import Platform
-from torchkiln.spec.model import Address, Note, Pin, PipItem, applies, python_pin
-from torchkiln.spec.pip_syntax import parse_requirement
+from torchkiln.net.mirrors import default_pip_index
+from torchkiln.spec.model import NO_DEFAULT_GROUPS, Address, Note, Pin, PipItem, applies
+from torchkiln.spec.pip_syntax import parse_python_range, parse_requirement
 from torchkiln.spec.readers import poetry
 from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.spec.readers.setup_files import declared_by_setup
+from torchkiln.spec.readers.tool_options import read_install_options
+from torchkiln.spec.rules import is_the_flavors
 from torchkiln.system.errors import InputError, suggest
 from torchkiln.system.text import Origin, line_of, parse_toml
 
@@ -37,6 +39,16 @@ def declares_dependencies(source: Source) -> bool:
     return "project" in data or ("dependency-groups" in data and not declared_by_setup(source.path.parent))
 
 
+def default_groups(source: Source) -> list[str]:
+    """Return the groups that uv installs unasked: those of `default-groups`, or else `dev`."""
+    data = parse_toml(source.text, source.label)
+    uv = _table(data, "tool", "uv")
+    known = [*_normalized(_table(data, "dependency-groups")), *(["dev"] if "dev-dependencies" in uv else [])]
+    given = uv.get("default-groups", ["dev"] if "dev" in known else [])
+    with source.expecting('write default-groups = ["dev"], or "all"'):
+        return known if given == "all" else list(map(canonicalize_name, _as_list(given)))
+
+
 def read(
     context: ReadContext,
     source: Source,
@@ -52,7 +64,8 @@ def read(
             context.document.constraints += map(file.item, file.uv.get(key, ()))
         context.document.notes += file.notes()
         items = [file.with_its_source(item) for item in file.requirements()]
-        context.document.addresses += file.indexes(items)
+        file.add_indexes(context, items)
+        read_install_options(context.document, source, file.uv)
         listings = list(file.listings())
     for item in items:
         context.check_size(item.origin)
@@ -66,6 +79,7 @@ class _File:
     def __init__(self, source: Source, platform: Platform, extras: Sequence[str], groups: Sequence[str]) -> None:
         data = parse_toml(source.text, source.label)
         self.source, self.platform = source, platform
+        groups = [name for name in groups if name != NO_DEFAULT_GROUPS]
         self.chosen = {"extra": list(map(canonicalize_name, extras)), "group": list(map(canonicalize_name, groups))}
         self.tools = _table(data, "tool")
         self.project = _table(data, "project")
@@ -93,10 +107,7 @@ class _File:
         origin = self.source.at(line_of(self.source.text, r"^[ \t]*(requires-)?python *="))
         if not isinstance(wanted, str):
             raise InputError(f"the Python version must be in quotes ({origin})", 'write it as in ">=3.10"')
-        try:
-            return [python_pin((str(SpecifierSet(each)) for each in poetry.ranges(wanted)), origin)]
-        except InvalidSpecifier as error:
-            raise InputError(f"{wanted!r} is not a range of versions ({origin})", "write >=3.10") from error
+        return [parse_python_range(wanted, origin)]
 
     def requirements(self) -> Iterator[PipItem]:
         own_name = canonicalize_name(self.project.get("name", ""))
@@ -104,7 +115,7 @@ class _File:
         optional |= _normalized(poetry.extras(self.poetry) | _table(self.project, "optional-dependencies"))
         tables = {"extra": optional, "group": _normalized(poetry.groups(self.poetry) | self.standard_groups)}
         if "dev-dependencies" in self.uv:
-            tables["group"].setdefault("dev", self.uv["dev-dependencies"])
+            tables["group"]["dev"] = [*tables["group"].get("dev", ()), *self.uv["dev-dependencies"]]
         waiting = [(kind, name) for kind, names in self.chosen.items() for name in map(str, names)]
         seen = set()
         main = self.project.get("dependencies") or poetry.main(self.poetry)
@@ -159,26 +170,43 @@ class _File:
         if "override-dependencies" in self.uv:
             why = "they limit versions here, and do not lift other packages' own limits"
             yield Note("read", "uv's overrides as constraints", why, self.origin("override-dependencies"))
-        if "exclude-newer" in self.uv:
-            yield Note("dropped", "exclude-newer", "--as-of DATE does the same", self.origin("exclude-newer"))
-        if _table(self.tools, "conda-lock", "dependencies"):
-            why = "conda packages are read from an environment.yml"
-            yield Note("dropped", "[tool.conda-lock.dependencies]", why, self.source.at())
 
-    def indexes(self, items: Iterable[PipItem]) -> Iterator[Address]:
-        routes = {item.name: self._uv_source(item.name).get("index") for item in items}
-        routes |= poetry.routes(self.poetry)
-        for index in (*self.uv.get("index", ()), *self.poetry.get("source", ())):
-            only = tuple(name for name, route in routes.items() if route and route == index.get("name"))
-            explicit = index.get("explicit") or index.get("priority") == "explicit"
-            if "url" in index and (only or not explicit):
-                flat = index.get("format") == "flat"
-                url = index["url"]
-                yield Address("links" if flat else "index", url, self.origin(url), only if explicit else ())
-        for url in (*filter(None, [self.uv.get("index-url")]), *self.uv.get("extra-index-url", ())):
-            yield Address("index", url, self.origin(url))
-        for url in self.uv.get("find-links", ()):
-            yield Address("links", url, self.origin(url))
+    def _tied(self, items: Sequence[PipItem], routes: dict[str, Any]) -> dict[str, str]:
+        """Return the name of the index that each item must come from, if it has one and the flavor does not own it."""
+        in_poetry = ((self.item(text), index) for text, index in poetry.routed_requirements(self.poetry).items())
+        routes = routes | {each.name: index for each, index in in_poetry if applies(each.marker, "3.12", self.platform)}
+        return {i.name: routes[i.name].lower() for i in items if routes.get(i.name) and not is_the_flavors(i.name)}
+
+    def add_indexes(self, context: ReadContext, items: Sequence[PipItem]) -> None:
+        document = context.document
+
+        def address(kind: Literal["index", "links"], url: str, *, is_default: bool = False) -> Address:
+            return Address(kind, context.index_address(url, self.source.path.parent), self.origin(url), (), is_default)
+
+        routes = {item.name: self._uv_source(item.name).get("index") for item in items} | poetry.routes(self.poetry)
+        indexes = [(each, bool(each.get("default"))) for each in self.uv.get("index", ())]
+        indexes += [(each, poetry.is_primary(each)) for each in self.poetry.get("source", ())]
+        pdm = _table(self.tools, "pdm").get("source", ())
+        indexes += [(each, each.get("name") == "pypi") for each in pdm]
+        tied = self._tied(items, routes)
+        known = {"pypi", *(each.get("name", "").lower() for each, _ in indexes)}
+        for item in (item for item in items if tied.get(item.name, "pypi") not in known):
+            message = f"{item.name} is to come from {tied[item.name]}, which has no address here ({item.origin})"
+            document.refuse(message, "list that index in this file, with its name and its url")
+        for index, is_default in indexes:
+            kind: Literal["index", "links"] = "links" if index.get("format") == "flat" else "index"
+            found = address(kind, index.get("url") or default_pip_index(), is_default=is_default)
+            if not (index.get("explicit") or index.get("priority") == "explicit"):
+                (document.addresses if "url" in index and index not in pdm else document.routes).append(found)
+            elif "url" in index and (
+                only := [n for n, route in routes.items() if route and route == index.get("name")]
+            ):
+                document.addresses.append(replace(found, only=tuple(only)))
+            if only := [name for name, route in tied.items() if route == index.get("name", "").lower()]:
+                document.routes.append(replace(found, only=tuple(only)))
+        document.addresses += [address("index", url, is_default=True) for url in [self.uv.get("index-url")] if url]
+        document.addresses += [address("index", url) for url in self.uv.get("extra-index-url", ())]
+        document.addresses += [address("links", url) for url in self.uv.get("find-links", ())]
 
 
 def _table(data: dict[str, Any], *keys: str) -> dict[str, Any]:

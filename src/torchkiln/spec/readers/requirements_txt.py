@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+
+from packaging.utils import canonicalize_name
 
 from torchkiln.spec.model import Address, Note
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.readers import local_project
-from torchkiln.spec.readers.context import ReadContext, Source
+from torchkiln.spec.readers.context import ReadContext, Source, path_of
 from torchkiln.system.errors import InputError, suggest
 from torchkiln.system.text import Origin
 
@@ -28,6 +31,8 @@ _SWITCHES = (
     *("--pre", "--no-index", "--prefer-binary", "--require-hashes", "--no-deps", "--no-build-isolation"),
     *("--no-cache-dir", "--upgrade", "--force-reinstall", "--ignore-installed"),
 )
+_FOR_A_BUILD = ("--config-settings", "--global-option", "--install-option")
+_HASH = re.compile(r"""(?<!\S)--hash[=\s]\s*["']?([^\s"']+)["']?""", re.IGNORECASE)
 _COMMENT = re.compile(r"(^|\s)#.*")
 _OPTION_START = re.compile(r"(?<!\S)(?=--[a-z]|-[a-zA-Z])")
 _OPTION = re.compile(r"(--[\w-]+|-[a-zA-Z])\s*=?\s*(.*)", re.DOTALL)
@@ -47,9 +52,14 @@ def read(context: ReadContext, source: Source, *, constraints: bool = False) -> 
 def read_line(context: ReadContext, line: str, folder: Path, origin: Origin, *, constraints: bool = False) -> None:
     """Read a requirement, options, or both. Relative paths start at `folder`."""
     context.check_size(origin)
-    requirement, *options = _OPTION_START.split(_COMMENT.sub("", line).strip())
+    line = _COMMENT.sub("", line)
+    hashes = tuple(each.lower() for each in _HASH.findall(line))
+    requirement, *options = _OPTION_START.split(_HASH.sub("", line).strip())
+    if hashes and not requirement.strip():
+        raise InputError(f"this --hash belongs to no requirement ({origin})", "end the line before it with a backslash")
     if requirement.strip():
         item = parse_requirement(requirement, origin)
+        item = replace(item, hashes=hashes or item.hashes)
         if constraints:
             context.document.constraints.append(item)
         else:
@@ -73,16 +83,24 @@ def _apply(context: ReadContext, name: str, value: str, folder: Path, origin: Or
         if re.match(r"https?://", value):
             message = f"an include must be a file, since an address can change under the lock ({origin})"
             raise InputError(message, "download it and include the copy")
-        with context.open(local_project.path_of(value, folder), origin) as included:
+        with context.open(path_of(value, folder), origin) as included:
             read(context, included, constraints=constraints or name == "--constraint")
     elif name == "--editable":
         local_project.add(context, parse_requirement(value, origin, editable=True), folder, read)
     elif name in ("--index-url", "--extra-index-url", "--find-links"):
-        if not re.match(r"https?://|\$\{", value):
-            value = local_project.stored_path(context, local_project.path_of(value, folder))
-        document.addresses.append(Address("links" if name == "--find-links" else "index", value, origin))
-    elif name == "--hash":
-        document.notes.append(Note("dropped", name, "the lock has its own hashes", Origin(origin.file)))
+        url, is_default = context.index_address(value, folder), name == "--index-url"
+        document.addresses.append(Address("links" if name == "--find-links" else "index", url, origin, (), is_default))
+    elif name == "--no-index":
+        document.without_pypi = origin
+    elif name in ("--no-binary", "--only-binary"):
+        chosen = document.no_binary if name == "--no-binary" else document.only_binary
+        for package in value.replace(",", " ").split():
+            chosen[canonicalize_name(package)] = origin
+            if package == ":none:":
+                chosen.clear()
+    elif name in _FOR_A_BUILD:
+        hint = "remove it; most builds also take their options as variables, which [build_env] in torchkiln.toml sets"
+        document.refuse(f"{name} cannot be passed on to a package's build ({origin})", hint)
     else:
         document.notes.append(Note("dropped", name, "torchkiln decides how packages are installed", origin))
 

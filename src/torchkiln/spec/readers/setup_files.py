@@ -5,7 +5,6 @@ import configparser
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -13,7 +12,8 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from torchkiln.spec.readers.setup_script import listed_lines, parse_script
-from torchkiln.system.text import read_text
+from torchkiln.system.errors import InputError
+from torchkiln.system.text import Origin, line_of, read_text
 
 
 @dataclass
@@ -31,6 +31,8 @@ class SetupMetadata:
     """These are among the requirements, but were appended to the list or came through setup(**options)."""
     complete: bool = True
     """This is false if the dependencies are computed in a way that cannot be followed."""
+    is_computed: bool = False
+    """This says whether the unread part is more than lines that are added under a condition."""
 
     def requires(self, extras: Iterable[str]) -> list[str]:
         return self.install_requires + [line for extra in extras for line in self.extras_require.get(extra, [])]
@@ -42,7 +44,7 @@ def declared_by_setup(folder: Path) -> SetupMetadata | None:
         return None
     declared = SetupMetadata(script if script.is_file() else config)
     if config.is_file():
-        _read_config(declared, read_text(config, str(config)))
+        _read_config(declared, parse_config(config))
     if script.is_file():
         _read_script(declared, read_text(script, str(script)))
     return declared
@@ -53,10 +55,27 @@ def compiles(folder: Path) -> bool:
     return script.is_file() and "ext_modules" in read_text(script, str(script))
 
 
-def _read_config(declared: SetupMetadata, text: str) -> None:
-    parser = configparser.RawConfigParser(strict=False)
-    with suppress(configparser.Error):
+def parse_config(path: Path) -> configparser.RawConfigParser:
+    """Return a setup.cfg, which is empty if there is no such file. A requirement that is not indented is refused."""
+    parser, label = configparser.RawConfigParser(strict=False), os.path.relpath(path)
+    parser.optionxform = str  # type: ignore[assignment,method-assign]
+    text, hint = read_text(path, label) if path.is_file() else "", "indent each line of a list"
+    try:
         parser.read_string(text)
+    except configparser.Error as error:
+        line = getattr(error, "lineno", 0) or getattr(error, "errors", [(0, "")])[0][0]
+        raise InputError(f"this line is neither a setting nor a section ({Origin(label, line)})", hint) from error
+    for section in filter(parser.has_section, ("options", "options.extras_require")):
+        for key, value in parser.items(section):
+            # `einops>=0.7` and `einops==0.7` would pass for settings.
+            if re.search(r"[<>!~]", key) or re.match(r"=\s*\d", value):
+                origin = Origin(label, line_of(text, rf"^{re.escape(key)}"))
+                raise InputError(f"this requirement is outside its list ({origin})", hint)
+            parser.set(section, key.replace("-", "_") if section == "options" else key, value)
+    return parser
+
+
+def _read_config(declared: SetupMetadata, parser: configparser.RawConfigParser) -> None:
     declared.name = parser.get("metadata", "name", fallback="")
     declared.version = parser.get("metadata", "version", fallback="")
     requires = parser.get("options", "install_requires", fallback="")
@@ -64,6 +83,7 @@ def _read_config(declared: SetupMetadata, text: str) -> None:
     declared.setup_requires = listed_lines(parser.get("options", "setup_requires", fallback="").replace(";", "\n"))
     if requires.strip().startswith("file:"):
         _follow(declared, requires.partition(":")[2].replace(",", " ").split())
+        declared.is_computed = not declared.complete
     elif requires:
         declared.file, declared.install_requires = declared.file.with_name("setup.cfg"), listed_lines(requires)
     if parser.has_section("options.extras_require"):
@@ -74,7 +94,7 @@ def _read_config(declared: SetupMetadata, text: str) -> None:
 
 def _read_script(declared: SetupMetadata, text: str) -> None:
     if not (script := parse_script(text)):
-        declared.complete = False
+        declared.complete, declared.is_computed = False, "install_requires" in text
         return
     given = script.arguments
     declared.name = str(script.value(given.get("name")) or declared.name)
@@ -97,6 +117,8 @@ def _read_script(declared: SetupMetadata, text: str) -> None:
         named += [f"{a}/{b}" for a, b in pairwise(texts) if _is_listing(declared.file.parent, f"{a}/{b}")]
         _follow(declared, named[:1] or re.findall(r"requirements\.txt", text)[:1])
         declared.install_requires += [] if literal is not None else listed_lines(script.added_literals(requires))
+        is_written_out = requires and literal is not None and not script.adds_computed(requires)
+        declared.is_computed = not (declared.complete or is_written_out) and "install_requires" in text
 
 
 def _is_listing(folder: Path, name: str) -> bool:

@@ -6,6 +6,8 @@ import warnings
 from collections import Counter
 from typing import Any
 
+_ADDING = ("append", "extend")
+
 
 def parse_script(text: str) -> "SetupScript | None":
     """Return None for a script that is not Python 3."""
@@ -36,6 +38,8 @@ class SetupScript:
         for block in (n for n in nodes if isinstance(n, ast.With)):
             self._sources |= {ast.unparse(n.targets[0]): block for n in ast.walk(block) if isinstance(n, ast.Assign)}
         self._sources = self._variables | self._sources
+        self._additions = [(ast.unparse(n.target), n.value) for n in nodes if isinstance(n, ast.AugAssign)] + assigned
+        self._additions += [(_callee(n)[0], n.args[0]) for n in calls if _callee(n)[-1] in _ADDING and n.args]
         self._changed = {name for name, count in Counter(name for name, _ in assigned).items() if count > 1}
         self._changed |= {ast.unparse(n.target) for n in nodes if isinstance(n, ast.AugAssign)}
         self._changed |= {_callee(n)[0] for n in calls if _callee(n)[-1] in ("append", "extend", "insert", "remove")}
@@ -94,6 +98,10 @@ class SetupScript:
         return [
             each for term in (node.left, node.right) if isinstance(found := self.value(term), list) for each in found
         ]
+
+    def adds_computed(self, node: ast.expr) -> bool:
+        """Return whether the script puts anything that is not written out into a variable."""
+        return any(name == ast.unparse(node) and self.value(added) is None for name, added in self._additions)
 
     def changes(self, node: ast.expr) -> bool:
         """Return whether the script goes on to change a variable that this is made of."""
