@@ -87,8 +87,8 @@ def test_the_opencv_that_the_user_named_stays(split, named, kept):
     assert f"only one build can own cv2, and {kept} does" in " ".join(summarize(partition.notes))
 
 
-def test_a_package_of_a_named_channel_comes_from_nowhere_else(tmp_path):
+def test_a_package_of_a_named_channel_comes_from_nowhere_else(split):
     with pytest.raises(Unsatisfiable, match=r"six is to come from lab, which does not have it \(env.yml:1\)"):
-        split(tmp_path, "lab::six")
+        split("lab::six")
     with pytest.raises(Unsatisfiable, match="is in file:///c, and would have to move to the pip side"):
-        split(tmp_path, "'file:///c::timm'")
+        split("'file:///c::timm'")

@@ -110,4 +110,4 @@ def test_a_project_keeps_its_starter_and_hears_of_a_file_that_asks_for_torch(use
 
 def test_a_clone_of_this_repository_builds_the_starter():
     said = User(REPOSITORY)("lock", "--flavor", "cpu,cu118,cu121", "--check").stderr
-    assert set(said.splitlines()) == {"spec: envs/environment.yml (passed over: pyproject.toml)"}
+    assert set(said.splitlines()) == {"spec: envs/environment.yml"}
