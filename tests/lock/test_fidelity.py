@@ -195,4 +195,7 @@ def test_variables_and_selectors_reach_every_kind_of_image(user, toolchain):
         user("build", "--format", kind, "--no-check")
         assert user.python(f"cpu:{kind}", "import os; print(os.environ['Mode'])") == "a $b"
     path = f"{toolchain}{os.pathsep}{os.environ['PATH']}"
-    assert user.shell("apptainer", "exec", "out/cpu.sif", "sh", "-c", 'echo "$Mode"', PATH=path).stdout == "a $b\n"
+    assert (
+        user.shell("apptainer", "exec", "--userns", "out/cpu.sif", "sh", "-c", 'echo "$Mode"', PATH=path).stdout
+        == "a $b\n"
+    )

@@ -147,6 +147,20 @@ def test_the_own_packages_requirements_join_the_specs(read, own):
     assert (both.digest, both.wider_digest) == (alone.digest, alone.wider_digest)
 
 
+@pytest.mark.parametrize("first", ["r.txt", "setup.py"])
+def test_a_list_that_setup_py_reads_keeps_its_options(read, first):
+    files = {
+        "setup.py": SETUP + "setup(install_requires=parse('r.txt'))",
+        "r.txt": f"-i {LAB}\na \\\n --hash=sha256:00",
+    }
+    spec = read({first: ""} | files)
+    assert ([item.hashes for item in spec.pip], str(spec.without_pypi)) == ([("sha256:00",)], "r.txt:1")
+
+
+def test_a_uv_toml_beside_the_spec(read):
+    assert str(read({"pyproject.toml": PROJECT, "uv.toml": f'index-url = "{LAB}"'}).without_pypi) == "uv.toml:1"
+
+
 def test_what_the_spec_takes_from_conda_stays_there(read):
     spec = read({"env.yml": "dependencies: [labtool]", "pyproject.toml": PROJECT.replace("labtool", "labtool>=2")})
     assert (names(spec), list(map(str, spec.constraints))) == ([], ["labtool>=2"])

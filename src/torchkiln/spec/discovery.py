@@ -1,6 +1,7 @@
 """Which file is the spec when the user does not say."""
 
 import shlex
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,17 +48,16 @@ def find_spec(project: Project, recorded: Path | None) -> Path | None:
     used = {found[0], *map(found[0].with_name, MANIFESTS)}  # a lock beside the spec is followed
     others = brief([project.label(path) for path in dict.fromkeys(found) if path not in used])
     project.reporter.note(f"spec: {project.label(found[0])}" + (f" (passed over: {others})" if others else ""))
-    if is_starter(found[0]):
-        _warn_of_a_better_spec(project)
     return found[0]
 
 
-def _warn_of_a_better_spec(project: Project) -> None:
-    """Warn of a file that asks for torch. A project keeps its starter, since its locks would otherwise change."""
+def refuse_starter_beside_a_spec(project: Project, read: Collection[Path]) -> None:
+    """Refuse the starter if a file that is not among the `read` ones asks for torch."""
     paths = (each.path for each in dependency_files(project) if not (each.is_side_file or is_starter(each.path)))
-    if better := next((project.label(path) for path in paths if _asks_for_torch(project, path)), None):
-        remedy = f"if that has the project's packages, give --spec {shlex.quote(better)}"
-        project.reporter.warn(f"the spec is the starter, although {better} asks for torch; {remedy}")
+    if better := next((project.label(p) for p in paths if p not in read and _asks_for_torch(project, p)), None):
+        starter = project.label(starter_place(project))
+        hint = f"give --spec {shlex.quote(better)}; to keep the starter, make any edit to {starter}"
+        raise InputError(f"the spec is the starter, although {better} asks for torch", hint)
 
 
 def _asks_for_torch(project: Project, path: Path) -> bool:

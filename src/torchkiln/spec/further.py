@@ -13,6 +13,7 @@ from torchkiln.spec.readers.pipfile import add_requirement
 from torchkiln.spec.readers.setup_files import declared_by_setup
 from torchkiln.spec.rules import pypi_name
 from torchkiln.system.assets import STARTER
+from torchkiln.system.errors import InputError
 from torchkiln.system.text import Origin, line_of, parse_toml, read_text
 
 PACKAGE_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
@@ -20,28 +21,47 @@ PACKAGE_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 
 def read_further(context: ReadContext, source: Source, *, is_pyproject: bool) -> Document:
     """Add all of that to the context's document, and return what was not there yet."""
-    document, apart = context.document, ReadContext(context.root, Document(context.document.platform))
-    if is_pyproject:
-        _read_conda_lock_table(apart, source)
-        if NO_DEFAULT_GROUPS not in context.groups and (groups := pyproject_toml.default_groups(source)):
-            extras = context.extras if pyproject_toml.declares_dependencies(source) else ()
-            with apart.open(source.path):
-                pyproject_toml.read(
-                    apart, source, extras, [*context.groups, *groups], requirements_txt.read, local_project.add
-                )
-            why = "it is a default group, which --no-default-groups leaves out"
-            document.notes += [Note("added", f"the group {name}", why) for name in groups if name not in context.groups]
-    is_read = any(path.parent == context.root and path.name in PACKAGE_FILES for path in context.opened)
-    if not is_read and _is_installed(context.root):
-        _read_own_package(apart, document)
-    for folder in dict.fromkeys(path.parent for path in (*context.opened, *apart.opened) if path.name in PACKAGE_FILES):
-        if (declared := declared_by_setup(folder)) and declared.python_requires:
-            line = line_of(read_text(declared.file, context.label(declared.file)), "python.requires")
-            origin = Origin(context.label(declared.file), line)
-            apart.document.python.append(parse_python_range(declared.python_requires, origin))
+    document = context.document
+    apart = ReadContext(context.root, Document(document.platform), settled=context.opened)
+    try:
+        if is_pyproject:
+            _read_conda_lock_table(apart, source)
+            _read_default_groups(apart, context, source)
+        is_read = any(path.parent == context.root and path.name in PACKAGE_FILES for path in context.opened)
+        if not is_read and _is_installed(context.root):
+            _read_own_package(apart, document)
+        _read_python_requires(
+            apart, [path.parent for path in context.opened + apart.opened if path.name in PACKAGE_FILES]
+        )
+    except InputError as error:
+        document.refusals.append(error)
+    if (options := source.path.with_name("uv.toml")).is_file():
+        with apart.open(options) as file:
+            pyproject_toml.read(apart, file, (), (), requirements_txt.read, local_project.add)
     new = _merge(apart.document, document)
-    context.opened += [path for path in apart.opened if path not in context.opened and (new.pip or new.constraints)]
+    # A file that adds nothing must not move the cutoff date.
+    context.opened += [path for path in apart.opened if new != Document() or path == options]
     return new
+
+
+def _read_default_groups(apart: ReadContext, context: ReadContext, source: Source) -> None:
+    if NO_DEFAULT_GROUPS not in context.groups and (groups := pyproject_toml.default_groups(source)):
+        extras = context.extras if pyproject_toml.declares_dependencies(source) else ()
+        with apart.open(source.path):
+            chosen = [*context.groups, *groups]
+            pyproject_toml.read(apart, source, extras, chosen, requirements_txt.read, local_project.add)
+        why = "it is a default group, which --no-default-groups leaves out"
+        apart.document.notes += [
+            Note("added", f"the group {name}", why) for name in groups if name not in context.groups
+        ]
+
+
+def _read_python_requires(apart: ReadContext, folders: list[Path]) -> None:
+    for declared in filter(None, map(declared_by_setup, dict.fromkeys(folders))):
+        if declared.python_requires:
+            label = apart.label(declared.file)
+            origin = Origin(label, line_of(read_text(declared.file, label), "python.requires"))
+            apart.document.python.append(parse_python_range(declared.python_requires, origin))
 
 
 def _is_installed(root: Path) -> bool:
@@ -92,4 +112,6 @@ def _merge(more: Document, document: Document) -> Document:
         getattr(document, name).extend(getattr(new, name))
     for name in ("addresses", "routes", "editable", "notes", "refusals"):
         getattr(document, name).extend([each for each in getattr(more, name) if each not in getattr(document, name)])
+    for name in ("without_pypi", "exclude_newer", "no_binary", "only_binary"):
+        setattr(document, name, getattr(document, name) or getattr(more, name))
     return new

@@ -37,18 +37,23 @@ def _read_pyproject(context: ReadContext, source: Source) -> None:
     local_project.read_project(context, source, item, context.groups, requirements_txt.read)
 
 
+def _read_setup_file(context: ReadContext, source: Source) -> None:
+    item = PipItem("", "", source.at(), tuple(map(canonicalize_name, context.extras)))
+    local_project.add_from_setup(context, item, source.path.parent, requirements_txt.read)
+
+
 READERS: list[tuple[Callable[[Source], bool], Reader]] = [
     (foreign_locks.recognizes, foreign_locks.read),
     (pipfile.recognizes, pipfile.read),
     (pixi.recognizes, pixi.read),
-    (local_project.is_setup_file, local_project.read_setup_file),
+    (local_project.is_setup_file, _read_setup_file),
     (pyproject_toml.recognizes, _read_pyproject),
     (environment_yml.recognizes, environment_yml.read),
     (conda_list.recognizes, conda_list.read),
     (lambda source: True, requirements_txt.read),
 ]
 """The first format that recognizes a file reads it."""
-_WITH_EXTRAS = (_read_pyproject, local_project.read_setup_file)
+_WITH_EXTRAS = (_read_pyproject, _read_setup_file)
 _WITH_GROUPS = (_read_pyproject, pipfile.read, pixi.read)
 
 
@@ -81,7 +86,11 @@ def load_spec(
         further = Document() if alone else read_further(context, source, is_pyproject=read is _read_pyproject)
     spec = rewrite(document)
     follow_locked_torch(spec)
-    spec.label, spec.files, spec.lines = source.label, tuple(context.opened), (*document.conda, *document.pip)
+    spec.label, spec.files, spec.lines = (
+        source.label,
+        tuple(dict.fromkeys(context.opened)),
+        (*document.conda, *document.pip),
+    )
     spec.digest, spec.wider_digest, spec.further_digest = digest, wider_digest, _further_digest(root, document, further)
     origins = {(item.origin, item.specifier) for item in further.pip}
     spec.further_pip += [item for item in spec.pip if (item.origin, item.specifier) in origins]

@@ -9,6 +9,7 @@ from torchkiln.lock.plan import LockPlan, ResolvedRequest, plan_flavor, plan_loc
 from torchkiln.lock.torch.advice import conflict_error
 from torchkiln.project.model import Project
 from torchkiln.project.request import LockRequest
+from torchkiln.spec.discovery import is_starter, refuse_starter_beside_a_spec
 from torchkiln.spec.imports import third_party_imports
 from torchkiln.spec.install_lines import read_install_hints
 from torchkiln.system.assets import STARTER
@@ -41,6 +42,8 @@ def plan_locks(
     for plan in plans:
         if plan.spec and plan.flavor.is_absent:
             raise conflict_error(plan.spec, plan.flavor)
+        if plan.spec and not (frozen or request.spec or plan.needs_starter) and is_starter(plan.spec.files[0]):
+            refuse_starter_beside_a_spec(project, plan.spec.files)
     if any(plan.needs_starter for plan in plans):
         _name_what_the_starter_lacks(project)
     return plans

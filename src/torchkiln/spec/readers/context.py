@@ -56,6 +56,8 @@ class ReadContext:
     groups: Sequence[str] = ()
     _open: list[Source] = field(default_factory=list)
     opened: list[Path] = field(default_factory=list)
+    settled: Sequence[Path] = ()
+    """Another context has read these files already."""
     unread: list[Origin] = field(default_factory=list)
     """A setup.py computes its requirements at each of these places."""
 

@@ -81,7 +81,7 @@ def add_dependencies(context: ReadContext, item: PipItem, path: Path, read_requi
     """Add what the package in a folder requires, with the item's extras."""
     pyproject = path / "pyproject.toml"
     if not pyproject.is_file():
-        _add_from_setup(context, item, path)
+        add_from_setup(context, item, path, read_requirements)
     elif not context.is_open(pyproject):
         with context.open(pyproject, item.origin) as source:
             read_project(context, source, item, (), read_requirements)
@@ -94,7 +94,7 @@ def read_project(
     declares = pyproject_toml.declares_dependencies(source)
     pyproject_toml.read(context, source, item.extras if declares else (), groups, read_requirements, add)
     if not declares:
-        _add_from_setup(context, item, source.path.parent)
+        add_from_setup(context, item, source.path.parent, read_requirements)
 
 
 def is_setup_file(source: Source) -> bool:
@@ -103,13 +103,7 @@ def is_setup_file(source: Source) -> bool:
     )
 
 
-def read_setup_file(context: ReadContext, source: Source) -> None:
-    _add_from_setup(
-        context, PipItem("", "", source.at(), tuple(map(canonicalize_name, context.extras))), source.path.parent
-    )
-
-
-def _add_from_setup(context: ReadContext, item: PipItem, folder: Path) -> None:
+def add_from_setup(context: ReadContext, item: PipItem, folder: Path, read_requirements: ReadRequirements) -> None:
     declared = declared_by_setup(folder)
     if declared is None:
         message = f"no pyproject.toml, setup.py or setup.cfg declares dependencies there ({item.origin})"
@@ -117,7 +111,15 @@ def _add_from_setup(context: ReadContext, item: PipItem, folder: Path) -> None:
     origin = Origin(context.label(declared.file))
     texts = {path: read_text(path, context.label(path)) for path in (declared.file, *declared.read_files)}
     context.opened += texts
-    for line in declared.requires(item.extras):
+    lines = declared.requires(item.extras)
+    # A requirements file's own reader knows its indexes and hashes too.
+    for path in (path for path in declared.listings if not context.is_open(path)):
+        for line in (line for line in declared.listings[path] if line in lines):
+            lines.remove(line)
+        if path not in context.settled:
+            with context.open(path) as listing:
+                read_requirements(context, listing)
+    for line in lines:
         places = (Origin(context.label(path), line_of(text, re.escape(line))) for path, text in texts.items())
         context.document.pip.append(parse_requirement(line, next((each for each in places if each.line), origin)))
         context.document.only_in_wider_digest += context.document.pip[-1:] if line in declared.indirect else []

@@ -78,6 +78,7 @@ def read(
 class _File:
     def __init__(self, source: Source, platform: Platform, extras: Sequence[str], groups: Sequence[str]) -> None:
         data = parse_toml(source.text, source.label)
+        data = {"tool": {"uv": data}} if source.path.name == "uv.toml" else data
         self.source, self.platform = source, platform
         groups = [name for name in groups if name != NO_DEFAULT_GROUPS]
         self.chosen = {"extra": list(map(canonicalize_name, extras)), "group": list(map(canonicalize_name, groups))}

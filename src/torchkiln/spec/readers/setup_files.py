@@ -27,6 +27,8 @@ class SetupMetadata:
     setup_requires: list[str] = field(default_factory=list)
     read_files: list[Path] = field(default_factory=list)
     """The dependencies were read from these files too."""
+    listings: dict[Path, list[str]] = field(default_factory=dict)
+    """These of them are named directly. Each has the requirements that it gave."""
     indirect: list[str] = field(default_factory=list)
     """These are among the requirements, but were appended to the list or came through setup(**options)."""
     complete: bool = True
@@ -129,7 +131,8 @@ def _follow(declared: SetupMetadata, names: list[str]) -> None:
     paths = [path for name in names if (path := declared.file.parent / name).is_file()]
     declared.complete = bool(paths)
     seen: set[Path] = set()
-    declared.install_requires += [line for path in paths for line in _listed(path, seen)]
+    declared.listings = {path: _listed(path, seen) for path in paths}
+    declared.install_requires += [line for lines in declared.listings.values() for line in lines]
     declared.read_files += sorted(seen)
 
 

@@ -40,6 +40,16 @@ def read_install_options(document: Document, source: Source, table: dict[str, An
     if given := table.get("exclude-newer"):
         origin = source.at_key("exclude-newer")
         document.exclude_newer = ExcludeNewer(_limit(str(given), origin), origin)
+    origin, general = source.at_key("exclude-newer-package"), document.exclude_newer
+    for name, given in table.get("exclude-newer-package", {}).items():
+        if given and not (general and _as_date(_limit(str(given), origin)) >= _as_date(general.limit)):
+            document.refuse(
+                f"{name} cannot have an earlier cutoff date of its own ({origin})", "pin its version instead"
+            )
+
+
+def _as_date(limit: date | timedelta) -> date:
+    return date.today() - limit if isinstance(limit, timedelta) else limit
 
 
 def _limit(text: str, origin: Origin) -> date | timedelta:
