@@ -75,6 +75,14 @@ def test_the_only_lock_decides_the_flavor(locked):
     ]
 
 
+def test_the_starter_is_refused_beside_a_file_that_asks_for_torch(project):
+    (project.root / "envs").mkdir()
+    shutil.copy(STARTER / "environment.yml", project.root / "envs")
+    (project.root / "gpu.yml").write_text("dependencies: [pytorch]")
+    with pytest.raises(InputError, match=r"although gpu\.yml asks for torch"):
+        plan_locks(project, LockRequest(flavor="cpu"))
+
+
 def test_a_build_of_torch_that_does_not_exist_is_refused(project):
     (project.root / "requirements.txt").write_text("torch==2.3.1+cu124\n")
     with pytest.raises(InputError, match=r"no cu124 build .* \(requirements.txt:1\)") as caught:

@@ -203,6 +203,7 @@ def test_an_export_in_conflict_leaves_to_conda_what_has_no_wheel(user, server):
 
 @pytest.mark.thorough
 def test_only_one_opencv_is_installed(user, server):
+    server.missing = 404
     server.publish("/simple", *wheel("picky", "1.0", requires=["opencv-python"]))
     user.write("requirements.txt", f"--extra-index-url {server.url}/simple\npicky\nopencv-python-headless\n")
     lock, said = user.lock("cpu")

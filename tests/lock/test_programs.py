@@ -46,6 +46,7 @@ def test_a_wheel_for_a_newer_glibc_names_the_setting(user, server):
 @pytest.mark.slow
 @pytest.mark.thorough
 def test_a_package_that_brings_in_mpi4py_or_pydub_gets_their_programs(user, server):
+    server.missing = 404
     server.publish("/simple", *wheel("lab", "1.0", requires=["mpi4py", "pydub"]))
     user.write("requirements.txt", f"--extra-index-url {server.url}/simple\nlab\n")
     lock, said = user.lock("cpu")

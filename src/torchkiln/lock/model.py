@@ -98,7 +98,7 @@ class LockRecord(Record):
     }
 
     format: int = 3
-    """Format 2 adds `platform`, so a lock of format 1 is for x86_64. Only a lock with a `base` needs format 3."""
+    """Format 2 adds `platform`, so a lock of format 1 is for x86_64. Format 3 adds `base` and `variables`."""
     platform: str = DEFAULT_PLATFORM.name
     flavor: str
     variant: str

@@ -55,7 +55,11 @@ def _lock(project: Project, solver: Solver, step: Step[Attempt], solution: Solut
     # Only what a lock uses is written, so that every release that knows as much can read it.
     is_default = project.platform == DEFAULT_PLATFORM
     layout: dict[str, object] = {"format": 1} if is_default else {"format": 2, "platform": project.platform.name}
-    optional = {"further_inputs": solver.spec.further_digest, "variables": solver.spec.variables, "base": old and old.base}
+    optional = {
+        "further_inputs": solver.spec.further_digest,
+        "variables": solver.spec.variables,
+        "base": old and old.base,
+    }
     layout |= {name: value for name, value in optional.items() if value}
     layout |= {"format": 3} if layout.keys() & {"base", "variables"} else {}
     record = LockRecord(

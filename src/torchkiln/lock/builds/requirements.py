@@ -60,7 +60,9 @@ def solve_requirements(
     versions = lock.versions | lock.record.torch
     stubs = [Stub(name, Version(versions[name]).public) for name in used if name in (*CORE, "numpy")]
     target = Target(lock.platform, lock.python_series, lock.record.glibc)
-    others = OtherIndexes(project, indexes, [each.name for each in lock.record.pip if each.index not in TITLES])
+    others = OtherIndexes(
+        project, indexes, [*(each.name for each in lock.record.pip if each.index not in TITLES), *CORE]
+    )
     cutoff = Cutoff(_cutoff_date(lock, package, others, with_torch="torch" in used), is_preferred=True)
     problem = PipProblem(target, lock.record.python, cutoff, items, list(_limits(lock, items, used)), stubs=stubs)
     with relaying(project, others.for_relay) as relay:

@@ -134,6 +134,10 @@ class OtherIndexes:
         usable = (wheel_identity(link.url) for link in self.files_of(item.name) if target.best_wheel([link.filename]))
         return any(wheel[1] in SpecifierSet(item.specifier) for wheel in usable if wheel)
 
+    def lists(self, name: str) -> bool:
+        """Return whether one of the spec's own indexes has a package."""
+        return bool(self._routed(name) or self._first_listing(name))
+
     def lists_version(self, name: str, version: str) -> bool:
         return any(f"-{version}" in link.filename.lower() for link in self.files_of(name))
 

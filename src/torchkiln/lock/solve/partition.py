@@ -49,6 +49,7 @@ class Partition:
     channels: Channels = field(compare=False)
     pip_has: Callable[[PipItem], bool] = field(compare=False)
     """This says whether an index has a wheel for an item."""
+    own_index_has: Callable[[str], bool] = field(compare=False)
     python: str = field(compare=False)
     """This is the release that conda has taken, or will probably take."""
     python_spec: str
@@ -309,12 +310,12 @@ class Partition:
                 raise Unsatisfiable(message, f"pin {limit}, or take a newer torch")
 
     def _private_channel(self, item: CondaItem) -> str:
-        """Return the channel that has this package, if the spec gives one by an address that is not a public one."""
+        """Return the private channel that has this package, if pip would take a public namesake in its place."""
         private = (each.url for each in self.spec.of_kind("channel") if re.search(r"://|^\$", each.url))
         for url in (url for url in private if not is_public(url)):
             prefix = self.channels.address_of(url)
             if any(strip_credentials(record.url).startswith(prefix) for record in self._records(item)):
-                return url
+                return "" if self.own_index_has(pypi_name(item.name)) else url
         return ""
 
     def _is_python(self, item: CondaItem) -> bool:
@@ -342,7 +343,11 @@ class Partition:
 
 
 def first_partition(
-    spec: Spec, choice: CandidateSet, channels: Channels, pip_has: Callable[[PipItem], bool]
+    spec: Spec,
+    choice: CandidateSet,
+    channels: Channels,
+    pip_has: Callable[[PipItem], bool],
+    own_index_has: Callable[[str], bool] = lambda name: False,
 ) -> Partition:
     """Return where the spec's packages go before anything is solved."""
     records = channels.records(["python", *(item.name for item in spec.conda)])
@@ -353,6 +358,7 @@ def first_partition(
         choice,
         channels,
         pip_has,
+        own_index_has,
         python,
         python_spec,
         family=frozenset(wanted(spec, choice.python)),

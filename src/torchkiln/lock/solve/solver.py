@@ -88,7 +88,9 @@ class Solver:
         choice = attempt.choices[0]
         try:
             pip_has = partial(self.others.has_wheel, self._target(choice))
-            partition = attempt.partition or first_partition(self.spec, choice, self.channels, pip_has)
+            partition = attempt.partition or first_partition(
+                self.spec, choice, self.channels, pip_has, self.others.lists
+            )
         except Unsatisfiable as error:
             return Step(attempt, Conflict(Kind.REFUSED, error))
         if attempt.goal is Goal.ANY_TORCH:
