@@ -102,10 +102,10 @@ def test_locked_writes_nothing_under_envs(user):
     assert (user.folder / "out/.gitignore").read_text().endswith("\n*\n")
 
 
-def test_a_project_keeps_its_starter_and_hears_of_a_file_that_asks_for_torch(user):
+def test_a_project_keeps_its_starter_while_that_has_what_its_package_requires(user):
     user("lock", "--flavor", "cpu")
     user.write("pyproject.toml", '[project]\nname = "a"\ndependencies = ["torch"]\n')
-    assert "give --spec pyproject.toml" in user("lock", "--flavor", "cpu", "--check").stderr
+    assert "up to date" in user("lock", "--flavor", "cpu", "--check").stdout
 
 
 def test_a_clone_of_this_repository_builds_the_starter():

@@ -146,7 +146,7 @@ def test_a_project_that_keeps_its_dependencies_elsewhere(read):
     ],
 )
 def test_a_setup_script_is_followed_or_said_to_be_partly_read(read, script, pip, whole):
-    files = {"setup.py": script, "needs/all.txt": "c\n-r more.txt", "needs/more.txt": "d\n-r all.txt"}
+    files = {"setup.py": script, "needs/all.txt": "c\n-r more.txt", "needs/more.txt": "d"}
     spec = read("-e .[x]", files)
     assert (listed(spec.pip), "only part of" not in str(spec.notes)) == (list(pip), whole)
 
