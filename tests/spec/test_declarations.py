@@ -205,8 +205,13 @@ def test_exclude_newer(read, written, limit):
     assert read({"pyproject.toml": f"{PROJECT}[tool.uv]\nexclude-newer = {written}"}).exclude_newer.limit == limit
 
 
+def test_a_requirement_under_a_marker_in_the_extras(read):
+    script = SETUP + """setup(install_requires=['a'], extras_require={':python_version<"3.11"': ['tomli']})"""
+    assert list(map(str, read({"setup.py": script}).pip)) == ["a", 'tomli ; python_version < "3.11"']
+
+
 def test_python_requires_in_quotes(read):
-    [pin] = read({"setup.cfg": '[options]\npython_requires = ">=3.8,<3.10"\ninstall_requires = a'}).python
+    [pin] = read({"setup.cfg": '[options]\nPython-Requires = ">=3.8,<3.10"\ninstall_requires = a'}).python
     assert str(pin) == "python<3.10,>=3.8 (setup.cfg:2)"
 
 

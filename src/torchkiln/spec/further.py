@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torchkiln.spec.conda_syntax import conda_range, parse_conda
 from torchkiln.spec.model import NO_DEFAULT_GROUPS, Document, Note, PipItem
-from torchkiln.spec.pip_syntax import parse_python_range
+from torchkiln.spec.pip_syntax import parse_python_range, parse_requirement
 from torchkiln.spec.readers import local_project, poetry, pyproject_toml, requirements_txt
 from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.spec.readers.pipfile import add_requirement
@@ -30,7 +30,7 @@ def read_further(context: ReadContext, source: Source, *, is_pyproject: bool) ->
         is_read = any(path.parent == context.root and path.name in PACKAGE_FILES for path in context.opened)
         if not is_read and _is_installed(context.root):
             _read_own_package(apart, document)
-        _read_python_requires(
+        _read_setup_conditions(
             apart, [path.parent for path in context.opened + apart.opened if path.name in PACKAGE_FILES]
         )
     except InputError as error:
@@ -56,12 +56,18 @@ def _read_default_groups(apart: ReadContext, context: ReadContext, source: Sourc
         ]
 
 
-def _read_python_requires(apart: ReadContext, folders: list[Path]) -> None:
+def _read_setup_conditions(apart: ReadContext, folders: list[Path]) -> None:
+    """Read python_requires, and the requirements that old files list under a marker, as if that were an extra."""
     for declared in filter(None, map(declared_by_setup, dict.fromkeys(folders))):
+        label = apart.label(declared.file)
+        text = read_text(declared.file, label)
         if declared.python_requires:
-            label = apart.label(declared.file)
-            origin = Origin(label, line_of(read_text(declared.file, label), "python.requires"))
+            origin = Origin(label, line_of(text, "(?i)python.requires"))
             apart.document.python.append(parse_python_range(declared.python_requires, origin))
+        for key, lines in declared.extras_require.items():
+            for line in lines if key.startswith(":") else ():
+                origin = Origin(label, line_of(text, re.escape(line)))
+                apart.document.pip.append(parse_requirement(f"{line} ; {key[1:]}", origin))
 
 
 def _is_installed(root: Path) -> bool:

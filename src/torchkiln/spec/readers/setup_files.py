@@ -67,13 +67,13 @@ def parse_config(path: Path) -> configparser.RawConfigParser:
     except configparser.Error as error:
         line = getattr(error, "lineno", 0) or getattr(error, "errors", [(0, "")])[0][0]
         raise InputError(f"this line is neither a setting nor a section ({Origin(label, line)})", hint) from error
-    for section in filter(parser.has_section, ("options", "options.extras_require")):
+    for section in filter(parser.has_section, ("metadata", "options", "options.extras_require")):
         for key, value in parser.items(section):
             # `einops>=0.7` and `einops==0.7` would pass for settings.
-            if re.search(r"[<>!~]", key) or re.match(r"=\s*\d", value):
+            if section != "metadata" and (re.search(r"[<>!~]", key) or re.match(r"=\s*\d", value)):
                 origin = Origin(label, line_of(text, rf"^{re.escape(key)}"))
                 raise InputError(f"this requirement is outside its list ({origin})", hint)
-            parser.set(section, key.replace("-", "_") if section == "options" else key, value)
+            parser.set(section, key if "." in section else key.lower().replace("-", "_"), value)
     return parser
 
 
