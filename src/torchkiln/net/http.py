@@ -35,6 +35,18 @@ class _SpokenRetry(Retry):
         return super().sleep_for_retry(response)
 
 
+class _SessionWithoutNetrc(requests.Session):
+    """Sends only the Authorization header that it is given. requests would put a login from .netrc in its place."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.auth = lambda request: request
+
+    def rebuild_auth(self, prepared_request: requests.PreparedRequest, response: requests.Response) -> None:
+        if self.should_strip_auth(response.url, prepared_request.url or ""):  # type: ignore[no-untyped-call]
+            prepared_request.headers.pop("Authorization", None)
+
+
 class Http:
     def __init__(self, mirrors: Mirrors) -> None:
         self.mirrors = mirrors
@@ -43,9 +55,9 @@ class Http:
         self._retrying_session = self._session(
             _SpokenRetry(total=5, connect=2, backoff_factor=0.5, status_forcelist=BUSY)
         )
-        self._fail_fast_session = self._session(
-            _SpokenRetry(total=3, connect=0, read=1, other=0, backoff_factor=0.3, status_forcelist=BUSY)
-        )
+        fail_fast = _SpokenRetry(total=3, connect=0, read=1, other=0, backoff_factor=0.3, status_forcelist=BUSY)
+        self._fail_fast_session = self._session(fail_fast)
+        self._registry_session = self._session(fail_fast, _SessionWithoutNetrc)
 
     def remember(self, written: str) -> None:
         """Take note of an address in the spec, whose credentials a build needs and the lock lacks."""
@@ -74,10 +86,14 @@ class Http:
     def get(
         self, url: str, *, fail_fast: bool = False, stream: bool = False, headers: Mapping[str, str] | None = None
     ) -> requests.Response:
-        """Return the response, whatever its status. With `fail_fast`, a silent host is given up within seconds."""
+        """Return the response, whatever its status. With `fail_fast`, a silent host is given up within seconds.
+
+        An Authorization header, even an empty one, is the only login that is sent.
+        """
+        session = self._fail_fast_session if fail_fast else self._retrying_session
         given = {name: value for name, value in (headers or {}).items() if value}
         ask = partial(
-            (self._fail_fast_session if fail_fast else self._retrying_session).get,
+            (self._registry_session if "Authorization" in (headers or {}) else session).get,
             self.authorize(url),
             headers={"Accept-Encoding": "identity" if stream else "gzip", **given},
             stream=True,
@@ -115,7 +131,7 @@ class Http:
         )
         given = {name: value for name, value in headers.items() if value}
         try:
-            with self._session(retry) as session:
+            with self._session(retry, _SessionWithoutNetrc) as session:
                 verify = self.mirrors.ca_bundle or True
                 return session.request(method, url, headers=given, data=body, timeout=(12, 600), verify=verify)
         except (requests.RequestException, ValueError) as error:
@@ -136,8 +152,8 @@ class Http:
                 return response.headers if response.ok else {}
         return {}
 
-    def _session(self, retry: Retry) -> requests.Session:
-        session = requests.Session()
+    def _session(self, retry: Retry, kind: type[requests.Session] = requests.Session) -> requests.Session:
+        session = kind()
         session.headers["User-Agent"] = f"torchkiln/{__version__}"
         if self.mirrors.proxy:
             session.proxies = dict.fromkeys(("http", "https"), self.mirrors.proxy)

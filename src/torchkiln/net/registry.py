@@ -107,27 +107,32 @@ class Registry:
         )
 
     def log_in(self, challenge: str) -> str:
-        basic = self._basic_login()
+        basic, identity_token = self._stored_login()
         fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
         if not challenge.lower().startswith("bearer") or "realm" not in fields:
             return basic
-        answer = self._http.get(
-            f"{fields.pop('realm')}?{urlencode(fields)}", fail_fast=True, headers={"Authorization": basic}
-        )
+        realm = fields.pop("realm")
+        if identity_token:
+            form = fields | {"grant_type": "refresh_token", "refresh_token": identity_token, "client_id": "torchkiln"}
+            answer = self._http.send("POST", realm, {}, form)
+        else:
+            answer = self._http.get(f"{realm}?{urlencode(fields)}", fail_fast=True, headers={"Authorization": basic})
         token = re.search(r'"(?:access_)?token": *"([^"]+)"', answer.text)
         return f"Bearer {token[1]}" if token else basic
 
-    def _basic_login(self) -> str:
+    def _stored_login(self) -> tuple[str, str]:
+        """Return the header for a name and a password, and the identity token that some logins leave instead."""
         from docker import auth, errors
 
-        login = [os.environ.get(f"APPTAINER_DOCKER_{part}") for part in ("USERNAME", "PASSWORD")]
+        login, token = [os.environ.get(f"APPTAINER_DOCKER_{part}") for part in ("USERNAME", "PASSWORD")], ""
         for file in _login_files():
-            if all(login):
+            if all(login) or token:
                 break
             with suppress(errors.DockerException):  # a credential helper that is not installed here
                 stored = auth.load_config(file).resolve_authconfig(self._reference.host or None) or {}
                 login = [stored.get(key) or stored.get(key.title()) for key in ("username", "password")]
-        return f"Basic {base64.b64encode(f'{login[0]}:{login[1]}'.encode()).decode()}" if all(login) else ""
+                token = stored.get("IdentityToken", "")
+        return f"Basic {base64.b64encode(f'{login[0]}:{login[1]}'.encode()).decode()}" if all(login) else "", token
 
 
 def _login_files() -> list[str | None]:

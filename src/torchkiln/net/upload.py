@@ -8,7 +8,7 @@ import requests
 
 from torchkiln.net.http import BUSY, Http
 from torchkiln.net.registry import Reference, Registry
-from torchkiln.net.urls import server_part
+from torchkiln.net.urls import origin_of
 from torchkiln.system.errors import Unavailable
 
 _LOG_IN = "log in with `docker login`, `podman login` or `apptainer registry login`, as someone who may push there"
@@ -53,7 +53,7 @@ class Uploader:
 
     def _ask(self, method: str, url: str, media_type: str = "", body: object = None) -> requests.Response:
         registry = self._registry
-        is_the_registry = server_part(url) == server_part(registry.base)  # storage elsewhere gets no credentials
+        is_the_registry = origin_of(url) == origin_of(registry.base)  # storage elsewhere gets no credentials
 
         def send() -> requests.Response:
             headers = {"Authorization": registry.authorization if is_the_registry else "", "Content-Type": media_type}

@@ -63,6 +63,12 @@ def server_part(url: str) -> str:
     return found[0] if found else ""
 
 
+def origin_of(url: str) -> tuple[str, str]:
+    """Return an address's scheme and server, which is the same whether or not the scheme's own port is written."""
+    parts = urlsplit(url)
+    return parts.scheme, parts.netloc.lower().removesuffix(":443" if parts.scheme == "https" else ":80")
+
+
 def refuse_secret_query(url: str, where: object) -> None:
     """Refuse an address with a secret in its query, which a lock cannot leave out as it does a login."""
     for pair in filter(None, re.split("[&;]", url.partition("#")[0].partition("?")[2])):
