@@ -13,7 +13,7 @@
 version: 1
 metadata:
   content_hash:
-    linux-64: 5224a623bce663513e0e430b13cb00e362efb4e530ff49a072b0dd047c9f01f6
+    linux-64: dd8acf6d3574712656983313a6f8400796a29be77e6b33f5b2b1ed3ea8bd417b
   channels:
   - url: ${CONDA_CHANNEL_ALIAS}/conda-forge
     used_env_vars: []
@@ -690,6 +690,19 @@ package:
   hash:
     md5: 2303b56f6f9d8a5ae81bf5f0c75d31b8
     sha256: 81a6318191e56eabb6935c480902a58b79872f1be600d58a3328a01ba6e7dba9
+  category: main
+  optional: false
+- name: libxcrypt
+  version: 4.4.38
+  manager: conda
+  platform: linux-64
+  dependencies:
+    __glibc: '>=2.17,<3.0.a0'
+    libgcc: '>=14'
+  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/linux-64/libxcrypt-4.4.38-h280c20c_0.conda
+  hash:
+    md5: f7a7ff5a6ab331e037abd34f379a631d
+    sha256: f7e9292dd219a6435bbb1223da9586c3e70d66d169c5a92f08db3f2127df04e9
   category: main
   optional: false
 - name: libzlib

@@ -32,5 +32,6 @@ dependencies:
   # loads with the libstdc++ of any recent conda environment.
   - binutils
   - gxx=13
+  - libxcrypt  # Python.h of 3.7 and 3.8 includes its crypt.h
   - make
   - ninja  # torch.utils.cpp_extension builds with it

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.support.containers import require, running_registry
 from tests.support.server import Server
 from tests.support.user import User
 from tests.support.wheels import wheel
+from torchkiln.system.assets import CONTAINERS
 from torchkiln.system.files import sha256_file
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
@@ -156,3 +158,13 @@ def test_a_file_that_is_bound_over_the_images_wins_over_its_bytecode(me):
     assert me.python("cpu", "import shared; print(shared.OWNER)", APPTAINER_BIND=bind) == "edited"
     said = me("run", "--image", "cpu", "--", "python", "-vc", "import shared").stderr
     assert "shared.cpython-310.pyc matches" in said
+
+
+@pytest.mark.parametrize("in_torchs_folder", [True, False])
+def test_the_linker_is_told_of_a_libtorch_python_that_torch_does_not_name(tmp_path, in_torchs_folder):
+    (own := tmp_path / "lib/python3.10/site-packages/torch/lib").mkdir(parents=True)
+    for folder in (tmp_path / "lib", own)[: 1 + in_torchs_folder]:
+        (folder / "libtorch_python.so").touch()
+    argv = ["sh", "-c", '. "$0"; echo "$LIBRARY_PATH"', CONTAINERS / "prefix/share/torchkiln/environment.sh"]
+    said = subprocess.check_output(argv, env={"CONDA_PREFIX": tmp_path, "HOME": tmp_path, "PATH": "/bin"}, text=True)
+    assert said.strip() == ("" if in_torchs_folder else f"{tmp_path}/lib")

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.conda_tools import conda_create
+from tests.support.containers import require
 from tests.support.user import REPOSITORY, User
 
 pytestmark = pytest.mark.slow
@@ -78,16 +79,59 @@ def test_an_extension_is_compiled_at_run_time_and_its_stale_lock_is_named(real, 
     assert f"rm {tmp_path}/one/lock" in real("doctor", "--image", "cpu", TORCH_EXTENSIONS_DIR=str(tmp_path)).stdout
 
 
-@pytest.mark.thorough
-def test_triton_can_link_with_the_driver_that_nv_binds(real, toolchain, tmp_path):
+TRITONS = """
+import os, subprocess
+def said(*argv): return subprocess.check_output(argv, text=True)
+lines = said("/sbin/ldconfig", "-p").splitlines()
+cached = [os.path.dirname(line.split()[-1]) for line in lines if "libcuda.so" in line]
+folders_by_version = {
+    "2.0": [os.path.dirname(path) for path in said("whereis", "libcuda.so").split()[1:]],
+    "2.1": cached,
+    "2.2": [os.environ.get("TRITON_LIBCUDA_PATH", "/usr/lib64")],
+}
+for folders in folders_by_version.values():
+    said("gcc", "use.c", *(f"-L{folder}" for folder in folders), "-lcuda")
+    said("./a.out")
+print(any(os.path.exists(f"{folder}/libcuda.so") for folder in cached), os.environ.get("TRITON_LIBCUDA_PATH"))
+"""
+
+
+@pytest.fixture
+def driver(real, tmp_path):
     (tmp_path / "driver.c").write_text("int cuInit(int flags) { return 42; }")
     (tmp_path / "use.c").write_text("int cuInit(int); int main(void) { return cuInit(0) != 42; }")
-    driver = tmp_path / "libcuda.so.1"
-    build = ["gcc", "-shared", "-Wl,-soname,libcuda.so.1", "-o", driver, tmp_path / "driver.c"]
+    build = ["gcc", "-shared", "-Wl,-soname,libcuda.so.1", "-o", tmp_path / "libcuda.so.1", tmp_path / "driver.c"]
     real("run", "--image", "cpu", "--", *build, APPTAINER_BIND=str(tmp_path))
-    script = f'cd {tmp_path} && gcc use.c -L"$TRITON_LIBCUDA_PATH" -lcuda && ./a.out && echo linked'
-    binds = f"{tmp_path},{driver}:/.singularity.d/libs/libcuda.so.1"
-    assert real("run", "--image", "cpu", "--", "sh", "-c", script, APPTAINER_BIND=binds).stdout == "linked\n"
+    return tmp_path / "libcuda.so.1"
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("folder", "said"), [("/.singularity.d/libs", "True /.singularity.d/libs"), ("/usr/lib64", "False None")]
+)
+def test_each_triton_can_link_with_the_driver_of_nv_and_of_nvccli(real, driver, folder, said):
+    binds = f"{driver.parent},{driver}:{folder}/libcuda.so.1"
+    assert real.python("cpu", f"import os; os.chdir({str(driver.parent)!r}){TRITONS}", APPTAINER_BIND=binds) == said
+
+
+@pytest.mark.thorough
+def test_ldconfig_finds_the_folder_that_nvidias_hook_names(real, driver):
+    (driver.parent / "00-nvcr-1.conf").write_text(f"{driver.parent}\n")
+    binds = f"{driver.parent},{driver.parent}:/etc/ld.so.conf.d"
+    assert "libcuda.so.1" in real("run", "--image", "cpu", "--", "ldconfig", "-NXv", APPTAINER_BIND=binds).stdout
+
+
+@pytest.mark.thorough
+def test_a_stock_clang_and_the_images_gcc_find_their_headers(real, tmp_path):
+    require("clang")
+    (source := tmp_path / "a.cpp").write_text("".join(f"#include <{h}>\n" for h in ("type_traits", "cmath", "crypt.h")))
+    # The host's clang is started by the host's own loader, and sees only the image's headers.
+    clang, libraries = "/mnt" / Path(shutil.which("clang")).resolve().relative_to("/usr"), "/mnt/lib/x86_64-linux-gnu"
+    loader = [f"{libraries}/ld-linux-x86-64.so.2", "--library-path", f"{libraries}:{clang.parents[1]}/lib"]
+    stock, binds = [*loader, clang, "-no-canonical-prefixes", "-fintegrated-cc1"], f"{tmp_path},/usr:/mnt"
+    for compiler in (stock, ["g++"]):
+        listed = real("run", "--image", "cpu", "--", *compiler, "-fsyntax-only", "-H", source, APPTAINER_BIND=binds)
+        assert "/type_traits" in listed.stderr
 
 
 @pytest.mark.parametrize("name", ["apptainer", pytest.param("singularity", marks=pytest.mark.thorough)])

@@ -9,7 +9,7 @@ from torchkiln.conda.install import conda_artifact, install_conda, limit_threads
 from torchkiln.conda.lockfile import CondaPackage
 from torchkiln.conda.toolchain import toolchain
 from torchkiln.image.assembly import BASE_LAYER, OWN_LAYER, RECORDS_LAYER, Assembly
-from torchkiln.image.base.builtin import BASE_PREFIX, arrange_system, base_packages
+from torchkiln.image.base.builtin import BASE_PREFIX, arrange_system, base_packages, compiler_links
 from torchkiln.image.base.checks import check_base
 from torchkiln.image.base.root import unpack_base
 from torchkiln.image.compile.sources import SourceLayers
@@ -112,12 +112,13 @@ def _locked_sources(project: Project, plan: BuildPlan) -> Iterator[LayerSource]:
 
 def _builtin_base(project: Project, plan: BuildPlan) -> LayerSource:
     packages = base_packages(plan.shipped, compiler=plan.compiler)
+    links = compiler_links(plan.shipped, plan.lock.platform) if plan.compiler else {}
 
     def install(staging: Staging, archives: list[Path]) -> None:
         install_conda(packages, archives, staging.root / "usr", BASE_PREFIX, staging.work / "unpacked")
-        arrange_system(staging.root, plan.lock.platform, compiler=plan.compiler)
+        arrange_system(staging.root, plan.lock.platform, links, compiler=plan.compiler)
 
-    inputs = [plan.compiler, *([package.url, package.sha256] for package in packages)]
+    inputs = [plan.compiler, *([package.url, package.sha256] for package in packages), *links.items()]
     artifacts = [conda_artifact(project, package) for package in packages]
     return LayerSource(name=BASE_LAYER, inputs=inputs, artifacts=artifacts, install=install, needs_python=False)
 

@@ -35,6 +35,13 @@ if [ -e "$CONDA_PREFIX/bin/nvcc" ]; then
         [ ! -d "$torchkiln_folder/include" ] || export CPATH="${CPATH:+$CPATH:}$torchkiln_folder/include"
     done
 fi
+# Extensions link with this library, which some of conda's builds of torch keep outside the folder that torch names.
+if [ -e "$CONDA_PREFIX/lib/libtorch_python.so" ]; then
+    for torchkiln_folder in "$CONDA_PREFIX"/lib/python3.*/site-packages/torch; do
+        [ -e "$torchkiln_folder/lib/libtorch_python.so" ] ||
+            export LIBRARY_PATH="${LIBRARY_PATH:+$LIBRARY_PATH:}$CONDA_PREFIX/lib"
+    done
+fi
 unset torchkiln_cache torchkiln_folder
 unset -f torchkiln_is_set torchkiln_spare_cache
 

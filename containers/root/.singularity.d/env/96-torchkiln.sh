@@ -28,7 +28,10 @@ unset torchkiln_name torchkiln_value
 export LANG="${LANG:-C.UTF-8}"
 
 # Triton looks for the driver in the linker's cache, which cannot know what --nv binds.
-export TRITON_LIBCUDA_PATH=/.singularity.d/libs
+# With --nvccli the driver is elsewhere, and the cache is written afresh.
+if [ -e /.singularity.d/libs/libcuda.so.1 ]; then
+    export TRITON_LIBCUDA_PATH=/.singularity.d/libs
+fi
 
 export PATH="${PATH:-/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin}"
 export CONDA_PREFIX=/opt/env

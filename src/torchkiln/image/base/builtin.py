@@ -11,11 +11,12 @@ from torchkiln.conda.first_use import own_lock, own_spec
 from torchkiln.conda.lockfile import CondaPackage, dependency_closure, parse_conda_lock
 from torchkiln.image.packages.shipped import BASE_LOCK
 from torchkiln.project.model import Project
-from torchkiln.system.files import overwrite, remove_tree
+from torchkiln.system.errors import InputError
+from torchkiln.system.files import overwrite, remove_tree, stays_inside
 
 BASE_PREFIX = Path("/usr")
 
-_COMPILER = {"binutils", "gxx", "make", "ninja"}
+_COMPILER = {"binutils", "gxx", "libxcrypt", "make", "ninja"}
 _GLIBC_PROGRAMS = ("bin/getconf", "bin/getent", "bin/iconv", "bin/ldd", "bin/locale", "sbin/ldconfig")
 _UNUSED = ("share/doc", "share/gtk-doc", "share/info", "share/locale", "share/man", "etc/conda")
 # Runtimes mount over these, and older ones cannot create them.
@@ -51,7 +52,17 @@ def base_packages(shipped: Mapping[str, bytes], *, compiler: bool) -> tuple[Cond
     return dependency_closure(roots, locked)
 
 
-def arrange_system(root: Path, platform: Platform, *, compiler: bool) -> None:
+def compiler_links(shipped: Mapping[str, bytes], platform: Platform) -> dict[str, str]:
+    """Return the links in the base's links.yml, with their targets. Images of earlier releases have no such file."""
+    gcc = next(package.version for package in base_packages(shipped, compiler=True) if package.name == "gxx")
+    names = {"conda": f"{platform.machine}-conda-linux-gnu", "usual": platform.library_triplet, "gcc": gcc}
+    text = shipped.get(f"{BASE_LOCK}/links.yml", b"").decode()
+    for name, value in names.items():
+        text = text.replace(f"{{{name}}}", value)
+    return dict(yaml.safe_load(text) or {})
+
+
+def arrange_system(root: Path, platform: Platform, links: Mapping[str, str], *, compiler: bool) -> None:
     """Turn a folder that holds the base's packages in usr/ into a root file system."""
     sysroot = root / f"usr/{platform.machine}-conda-linux-gnu/sysroot"
     _install_glibc(sysroot, root / "usr")
@@ -68,8 +79,11 @@ def arrange_system(root: Path, platform: Platform, *, compiler: bool) -> None:
         (root / name).chmod(0o1777)
     for name in _FILES:
         overwrite(root / name, b"")
-    for name, target in _LINKS.items():
+    for name, target in {**_LINKS, **links}.items():
+        if not stays_inside((root / name).parent, root):  # `verify` takes these paths from the image
+            raise InputError(f"the image lists a link outside itself: {name}", "distrust this image")
         (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).unlink(missing_ok=True)
         (root / name).symlink_to(target)
     if not (loader := root / "usr" / platform.loader).exists():
         loader.symlink_to(f"../lib64/{loader.name}")

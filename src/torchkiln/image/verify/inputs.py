@@ -57,9 +57,7 @@ class RecordedInputs:
 
     def plan(self, project: Project, label: str, *, offline: bool) -> BuildPlan:
         manifest = self.manifest
-        shipped = (
-            {} if self.inputs else {path: data for path, data in self._known.items() if path.startswith(BASE_LOCK)}
-        )
+        shipped = {} if self.inputs else read_folder(_FIRST_RELEASE / "base", BASE_LOCK)
         for path, digest in self._digests.items():
             ours = self._known.get(path, b"")
             if not path.startswith(_LOCK):
