@@ -72,8 +72,10 @@ def triton_kernel(torch: Any, device: str) -> None:
         os.environ["TRITON_INTERPRET"] = "1"
         if not all(map(importlib.util.find_spec, ("triton", "numpy"))):
             raise Skipped("on a CPU it needs Triton and NumPy", "a GPU flavor brings Triton")
-    if facts.numbers(importlib.import_module("triton").__version__) < (3, 0) and not on_gpu:
-        raise Skipped("this Triton runs only on a GPU", "run the self-test in a GPU job")
+        triton, numpy = (facts.numbers(importlib.import_module(name).__version__) for name in ("triton", "numpy"))
+        # With NumPy 2, the interpreter of Triton 3.1 stores nothing.
+        if triton < (3, 0) or (triton[:2] == (3, 1) and numpy >= (2,)):
+            raise Skipped("this Triton runs only on a GPU here", "run the self-test in a GPU job")
     first, second, result = (torch.rand(1000, device=device) for _ in range(3))
     with _empty_caches() as folder:
         (folder / "kernel.py").write_text(_TRITON_KERNEL)  # Triton reads a kernel's source from its file
