@@ -9,9 +9,11 @@ from packaging.version import Version
 from tests.support.released import released_user
 from tests.support.user import User, pip_side
 from tests.support.wheels import torch_family, wheel
-from torchkiln.catalog.flavors import Variant
+from torchkiln.catalog.flavors import Variant, find_flavor
 from torchkiln.catalog.platforms import find_platform
+from torchkiln.lock.torch.sources import list_candidates
 from torchkiln.lock.validation import wheel_fits
+from torchkiln.project.settings import load_settings
 
 ARM = find_platform("arm64")
 FOR_ARM = ("--platform", "linux-aarch64")
@@ -103,3 +105,15 @@ def test_a_real_cuda_lock_from_pypi(user):
     lock, _ = user.lock("cu130", "--source=pypi", *FOR_ARM)
     files = {package.name: package.filename for package in lock.record.pip}
     assert all("aarch64" in files[name] for name in ("torch", "triton", "nvidia-cudnn-cu13", "nvidia-nccl-cu13"))
+
+
+def test_an_untagged_torchvision_is_taken_only_from_the_variants_folder(project, server):
+    tag = "cp310-cp310-manylinux_2_28_aarch64"
+    server.publish("/whl/cu130", *wheel("torch", "2.9.1+cu130", tag=tag))
+    server.publish("/whl/cu130", *wheel("torchvision", "0.24.1", tag=tag))
+    at_the_root = (f'<a href="/whl/torchvision-{version}-{tag}.whl">x</a>' for version in ("0.24.0", "0.24.1"))
+    server.files["/whl/cu130/torchvision/"] += "".join(at_the_root).encode()
+    settings = load_settings(project.root, {"TORCHKILN_TORCH_INDEX": f"{server.url}/whl"})
+    project = replace(project, settings=settings, platform=ARM)
+    _, vision = list_candidates(project, "pytorch", find_flavor("cu130", ARM), None, None)
+    assert vision.link.url == f"{server.url}/whl/cu130/torchvision-0.24.1-{tag}.whl"

@@ -4,7 +4,7 @@ import pytest
 from packaging.version import Version
 
 from torchkiln.catalog.flavors import Variant
-from torchkiln.catalog.gpu_architectures import default_targets, parse_targets, runs_on
+from torchkiln.catalog.gpu_architectures import can_compile, default_targets, parse_targets, runs_on
 from torchkiln.image.compile.diagnosis import first_error
 from torchkiln.image.compile.driver import for_gcc, for_nvcc
 from torchkiln.lock.builds.survey import survey
@@ -131,3 +131,8 @@ def test_an_error_of_the_setup_script_is_shown_and_not_uvs_echo():
     )
     assert excerpt == error
     assert "it downloads something" in remedy
+
+
+@pytest.mark.parametrize(("variant", "known"), [("cu128", [101]), ("cu129", [101, 103]), ("cu130", [103, 110])])
+def test_nvccs_targets_have_gaps(variant, known):
+    assert [number for number in (101, 103, 110) if can_compile(Variant(variant), f"sm_{number}")] == known

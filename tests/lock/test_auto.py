@@ -97,3 +97,15 @@ def test_moving_the_spec_does_not_change_its_cutoff_date(user, monkeypatch):
     (user.folder / "old.txt").unlink()
     commit_on("2026-10-01", user, {"requirements.txt": "torch\n"}, monkeypatch)
     assert "as of 2022-03-01" in user("lock", "--dry-run").stderr
+
+
+@pytest.mark.parametrize(("pin", "lacks"), [("", True), ("==2.10.0", False)])
+def test_the_default_flavor_says_when_it_cannot_use_a_v100(user, pin, lacks):
+    user.write("requirements.txt", f"torch{pin}\n")
+    said = user("lock", "--dry-run").stderr
+    assert ("flavor: cu128" in said, "cannot use a V100" in said) == (True, lacks)
+
+
+def test_torch_2_15_keeps_cu130(user):
+    user.write("requirements.txt", "torch==2.15.0+cu130\n")
+    assert "flavor: cu130" in user("lock", "--dry-run").stderr

@@ -106,6 +106,7 @@ def test_conda_forge_owns_torch_and_any_companion_that_pip_needs(user):
     assert builds["pytorch"].startswith("cuda118")
     assert builds["torchvision"].startswith("cuda118")
     assert "timm" in pip_side(lock)
+    assert pip_side(lock)["triton"] == "3.1.0"
     assert not [name for name in pip_side(lock) if name.startswith(("torch", "nvidia", "numpy"))]
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import date
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import tomli
 from packaging.specifiers import SpecifierSet
@@ -52,18 +53,18 @@ class Variant:
         return driver
 
     @property
-    def nvcc_targets(self) -> range:
+    def nvcc_targets(self) -> list[int]:
         """Return the numbers of the architectures that this variant's nvcc compiles for."""
-        return range(self._nvcc["oldest_sm"], self._nvcc["newest_sm"] + 1)
+        return list(self._nvcc["sm"])
 
     @property
     def usual_gcc(self) -> int:
         """Return the major version of GCC that compiles this variant's CUDA code, which its nvcc accepts."""
-        return min(USUAL_GCC, self._nvcc["gcc"])
+        return min(USUAL_GCC, int(self._nvcc["gcc"]))
 
     @property
-    def _nvcc(self) -> dict[str, int]:
-        rows: dict[str, dict[str, int]] = _TABLES["nvcc"]
+    def _nvcc(self) -> dict[str, Any]:
+        rows: dict[str, dict[str, Any]] = _TABLES["nvcc"]
         return next(row for since, row in reversed(rows.items()) if Version(self.cuda or "99") >= Version(since))
 
     def runs(self, built_for: str) -> bool:

@@ -34,7 +34,8 @@ def _locate(project: Project, lock: Lock, package: PipPackage) -> str:
         known = package.index in TITLES
         server = index_address(project, package.index, lock.variant) if known else real_address(project, package.index)
         links = project_links(project.http, server, package.name, hides_absence=package.index == "pytorch")
-    for link in links:
+    # PyTorch's index can list several variants' files under one name.
+    for link in sorted(links, key=lambda link: link.sha256 != package.sha256):
         if link.filename == package.filename:
             return link.url
     raise Unavailable(

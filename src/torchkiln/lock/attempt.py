@@ -1,6 +1,6 @@
 """What the solvers are asked, and what they answer. None of these values is ever changed in place."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Generic, TypeVar
@@ -35,6 +35,8 @@ class PipProblem:
     """These stand for what conda installs."""
     kept: Sequence[PipPackage] = ()
     """uv keeps these versions wherever it can."""
+    borrowed: Collection[str] = ()
+    """These files on the pages are not served by `source`, which lacks their releases."""
 
 
 @dataclass(frozen=True)

@@ -68,8 +68,8 @@ def omissions(spec: Spec, lock: Lock) -> Iterator[str]:
 
 
 def from_pypi(lock: Lock) -> list[str]:
-    """Return the packages that came from PyPI, except torch, pip, setuptools and all that they need."""
-    ours = [*CORE, "pip", "setuptools"]
+    """Return the packages that came from PyPI, except torch, Triton, pip, setuptools and all that they need."""
+    ours = [*CORE, "triton", "pip", "setuptools"]
     for name in ours:
         ours += [each for each in lock.record.needs.get(name, ()) if each not in ours]
     return [package.name for package in lock.record.pip if package.index == "pypi" and package.name not in ours]

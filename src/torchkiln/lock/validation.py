@@ -144,6 +144,7 @@ def wheel_fits(name: str, version: Version, variant: Variant, source: str) -> bo
         return not version.local and fits_pypi_variant(name, version, variant)
     # Before 0.10, one untagged torchaudio served every variant.
     untagged = name == "torchaudio" and version < Version("0.10") and not version.local
-    # Many of the index's Arm wheels are untagged, with CUDA or without, so only cpu can take those.
-    untagged |= not version.local and variant.vendor == "cpu" and variant.platform != DEFAULT_PLATFORM
+    # Many of the index's Arm wheels are untagged. Such a torch may lack CUDA, so only cpu can take it.
+    if not version.local and variant.platform != DEFAULT_PLATFORM:
+        untagged |= variant.vendor == "cpu" or name in COMPANIONS
     return untagged or version.local == variant.name

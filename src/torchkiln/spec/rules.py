@@ -57,6 +57,7 @@ COMPILER_MEMORY: dict[str, int] = _TABLES["pip"]["compiler_memory"]
 COMMON: list[str] = _TABLES["pip"]["common"].split()
 MODULES: dict[str, str] = _TABLES["pip"]["modules"]
 OPENCV: list[str] = _TABLES["pip"]["opencv"].split()
+TRITON_FOR_TORCH: dict[str, str] = _TABLES["pip"]["tritons"]
 RENAMED: dict[str, str] = _TABLES["pip"]["renamed"]
 
 

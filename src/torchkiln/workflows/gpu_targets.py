@@ -18,7 +18,7 @@ def asked_targets(text: str, variant: Variant, where: str = "--gpu-arch") -> tup
     targets = () if text.strip().lower() == AUTO else parse_targets(text, where)
     if wrong := [target for target in targets if not can_compile(variant, target)]:
         if variant.cuda:
-            hint = f"its nvcc compiles for sm_{variant.nvcc_targets[0]} to sm_{variant.nvcc_targets[-1]}"
+            hint = f"its nvcc compiles for {', '.join(f'sm_{number}' for number in variant.nvcc_targets)}"
         else:
             hint = "it takes AMD's names, such as gfx90a" if variant.rocm else "it uses no GPU"
         message = f"{variant.name} cannot compile for {', '.join(wrong)} ({where})"

@@ -7,6 +7,7 @@ from datetime import date
 from packaging.version import Version
 
 from torchkiln.catalog.flavors import Flavor, Series, Variant, flavors_for, release_date, series_for, series_of
+from torchkiln.catalog.platforms import DEFAULT_PLATFORM
 from torchkiln.lock.torch.advice import conflict_error, fitting_flavors
 from torchkiln.lock.torch.candidates import candidate_sets, known_candidates
 from torchkiln.lock.torch.preferences import ordered_for_date, with_pin, with_preferences
@@ -14,7 +15,7 @@ from torchkiln.spec.model import Hint, Pin, Spec
 from torchkiln.system.errors import Unsatisfiable
 from torchkiln.system.text import Origin
 
-# cu128 has code for every NVIDIA GPU from the V100 to the B200, and runs under any driver of CUDA 12.
+# cu128 has code for every NVIDIA GPU from the T4 to the B200, and runs under any driver of CUDA 12.
 _MOST_USEFUL = ("cu128", "cu126", "cu130", "cu124", "cu121", "cu132", "cu129", "cu118", "cu117", "cu113")
 
 
@@ -75,6 +76,13 @@ def is_on_pypi(spec: Spec, flavor: Flavor) -> bool:
 def has_modern_code(variant: Variant) -> bool:
     """Return whether it can use an A100, which CUDA could from 11 on."""
     return not variant.cuda or Version(variant.cuda).major >= 11
+
+
+def lacks_volta(spec: Spec, flavor: Flavor) -> bool:
+    """Return whether the newest torch within the pins is a CUDA build that is known to have no code for a V100."""
+    newest = (choice.torch for choice in candidate_sets(known_candidates(flavor), spec)[:1])
+    code = [name for torch in newest for name in torch.variant.architectures(torch.release)]
+    return flavor.vendor == "nvidia" and flavor.platform == DEFAULT_PLATFORM and bool(code) and "sm_70" not in code
 
 
 def suits(spec: Spec, flavor: Flavor, gpus: Gpus) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from torchkiln.catalog.flavors import SERIES, Flavor, flavors_for, release_date
 from torchkiln.catalog.platforms import Platform
 from torchkiln.lock.auto.cutoff_date import CutoffDate, find_cutoff_date
-from torchkiln.lock.auto.flavor import Choice, Gpus, is_on_pypi, rank_flavors, suits
+from torchkiln.lock.auto.flavor import Choice, Gpus, is_on_pypi, lacks_volta, rank_flavors, suits
 from torchkiln.lock.model import RECORD_FILE, LockRecord
 from torchkiln.lock.plan import (
     Automatic,
@@ -65,6 +65,8 @@ def plan_automatic_lock(project: Project, request: ResolvedRequest, gpus: Gpus, 
 
     plan = plan_for(choices[0].flavor)
     project.reporter.note(f"flavor: {plan.flavor.name}, going by {choices[0].evidence}; --flavor chooses another")
+    if not (gpus.title or plan.existing or cutoff or request.as_of) and lacks_volta(spec, plan.flavor):
+        project.reporter.note("its newest torch within the pins cannot use a V100; for one, give --flavor cu126")
     if gpus.title and plan.flavor.vendor != "cpu" and not suits(spec, plan.flavor, gpus):
         problem = f"no torch within the pins can use {gpus.title}"
         if not plan.existing:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
 from typing import Any
 
 import rattler
@@ -25,7 +26,7 @@ from torchkiln.spec.conda_syntax import conda_range, is_within, pip_ranges
 from torchkiln.spec.model import CondaItem, Note, PipItem, Spec, applies
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.rewrite import COMMUNITY, PIP_RUNS_LAST
-from torchkiln.spec.rules import LIBRARIES, LIMITS, OPENCV, is_public, matches, pypi_name
+from torchkiln.spec.rules import LIBRARIES, LIMITS, OPENCV, TRITON_FOR_TORCH, is_public, matches, pypi_name
 from torchkiln.system.errors import InputError, Unsatisfiable
 from torchkiln.system.text import Origin
 
@@ -63,6 +64,8 @@ class Partition:
     libraries: tuple[Requirement, ...] = ()
     tritons: tuple[Stub, ...] = ()
     """torch's own Triton stands in for these."""
+    for_conda_torch: tuple[PipItem, ...] = ()
+    """conda's torch needs these wheels, but does not ask for them."""
     is_rearranged: bool = field(default=False, compare=False)
     """This says whether the conda side is no longer as a person wrote it, so that a conflict may not be theirs."""
     notes: tuple[Note, ...] = field(default=(), compare=False)
@@ -105,7 +108,7 @@ class Partition:
     def pip_items(self) -> list[PipItem]:
         """Return what pip is asked for. torch leads, so that the solver settles it first."""
         if self.conda_owns_torch:
-            return list(self.pip)
+            return [*self.for_conda_torch, *self.pip]
         # Much research code, and Triton, imports setuptools without asking for it.
         added = [*(name for name in CORE if name in self.family), "pip", "setuptools"]
         origins = {pin.name: pin.origin for pin in self.spec.torch if pin.requested}
@@ -181,6 +184,20 @@ class Partition:
         notes = [Note("dropped", p.name, f"torch's own {tritons[0].name} takes its place") for p in tritons[1:]]
         stubs = [Stub(package.name, Version(tritons[0].version).public) for package in tritons[1:]]
         return self._changed(*notes, tritons=(*self.tritons, *stubs))
+
+    def with_missing_triton(self) -> "Partition":
+        """Return the partition with Triton's wheel, if torch is a CUDA build from conda that comes without Triton."""
+        torch = self.choice.torch
+        release = TRITON_FOR_TORCH.get(f"{torch.version.major}.{torch.version.minor}")
+        if not (self.conda_owns_torch and torch.variant.cuda and release):
+            return self
+        listed = self.channels.records(["pytorch"])["pytorch"]
+        builds = (r for r in listed if str(r.version) == str(torch.version) and fnmatch(str(r.build), torch.build))
+        has_own = all(any(each.split()[0] == "triton" for each in build.depends) for build in builds)
+        if has_own or not self.pip_has(item := PipItem("triton", release, OURS)):
+            return self
+        note = Note("added", str(item), "torch.compile needs it on a GPU, and conda's torch comes without it")
+        return self._changed(note, for_conda_torch=(item,))
 
     def with_libraries(self, wheels: Mapping[str, str], present: Iterable[str] | None = None) -> "Partition":
         """Return the partition with what these wheels load from the system, unless a `present` package supplies it.
@@ -373,7 +390,7 @@ def first_partition(
     tools, said = cuda_tools_for(spec, choice.torch, channels)
     caps = (("cuda-version", f"{choice.torch.variant.cuda}.*"),) if tools else ()
     partition = partition._changed(*said, libraries=tuple(map(Requirement, tools)), caps=caps)
-    partition = partition.with_known_limits({"torch": str(choice.torch.release)})
+    partition = partition.with_known_limits({"torch": str(choice.torch.release)}).with_missing_triton()
     return partition.with_libraries({item.name: "" for item in partition.pip})
 
 

@@ -195,7 +195,7 @@ class PipSolver:
             self.files[filename] = Link(filename, file["url"], file["hashes"]["sha256"], uploaded=uploaded)
         if place:
             served: dict[str, Any] = {"url": _stored(place["url"], name)}
-        elif name in problem.pages:
+        elif name in problem.pages and filename not in problem.borrowed:
             served = {"index": problem.source}
         else:
             served = self.others.server_of(name, filename)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from torchkiln.catalog.flavors import COMPANIONS, CORE, companion_range, release_date
+from torchkiln.catalog.flavors import COMPANIONS, CORE, TRITONS, Variant, companion_range, release_date
 from torchkiln.catalog.target import Target
 from torchkiln.conda.channels import Channels
 from torchkiln.conda.lockfile import CondaPackage
@@ -26,6 +26,7 @@ from torchkiln.lock.solve.pip_solver import PipSolver
 from torchkiln.lock.solve.provided import Provided, provided_by
 from torchkiln.lock.solve.working_copies import working_copy_stubs
 from torchkiln.lock.torch.candidates import Candidate, CandidateSet
+from torchkiln.lock.torch.family import lacking_wheels, with_release_dates
 from torchkiln.lock.torch.selection import select_source
 from torchkiln.lock.torch.sources import family_links
 from torchkiln.net.index import Link
@@ -35,6 +36,7 @@ from torchkiln.spec.pairings import limit_for
 from torchkiln.spec.rewrite import drop_site_tags
 from torchkiln.spec.rules import PAIRINGS
 from torchkiln.system.errors import Unavailable, Unsatisfiable
+from torchkiln.system.tasks import in_parallel
 
 
 def search_for_lock(
@@ -150,7 +152,7 @@ class Solver:
             stubs = [stub for stub in stubs if stub.name in CORE]
         candidates = list(dict.fromkeys(candidate for choice in choices for candidate in choice.candidates))
         constraints = [f"{item.name}{item.specifier}" for item in partition.constraints]
-        pages = dict(self._family_links(torch.variant)) if source == "pytorch" else {}
+        pages, borrowed = self._family_pages(torch) if source == "pytorch" else ({}, set())
         for name in CORE:
             pages[name] = [self._link(candidate) for candidate in candidates if candidate.name == name]
             if not pages[name] and name in COMPANIONS:
@@ -161,8 +163,22 @@ class Solver:
             constraints.append(name + limit_for(name, torch.release, torch.variant, from_pypi=name not in pages))
         target, items = self._target(choices[0]), partition.pip_items()
         return PipProblem(
-            target, partition.python, attempt.cutoff, items, constraints, source, pages, stubs, self._kept
+            target, partition.python, attempt.cutoff, items, constraints, source, pages, stubs, self._kept, borrowed
         )
+
+    def _family_pages(self, torch: Candidate) -> tuple[dict[str, list[Link]], set[str]]:
+        """Return the files of Triton and the extensions, and the names of those that PyTorch's index lacks."""
+        listed, pages, borrowed = self._family_links(torch.variant), {}, set()
+        asking = [partial(self._on_pypi, name, torch.variant) for name in listed]
+        for (name, page), on_pypi in zip(listed.items(), in_parallel(asking, 8), strict=True):
+            lacking = lacking_wheels(name, page, on_pypi, torch.release, torch.variant)
+            pages[name] = with_release_dates(name, page, on_pypi, torch.variant) + lacking
+            borrowed |= {link.filename for link in lacking}
+        return pages, borrowed
+
+    def _on_pypi(self, name: str, variant: Variant) -> list[Link]:
+        is_pinned_by_torch = name in TRITONS and variant.vendor != "cpu"
+        return [] if is_pinned_by_torch else list(self.others.files_of(name))
 
     def _link(self, candidate: Candidate) -> Link:
         if candidate.link:

@@ -7,9 +7,11 @@ from functools import partial
 from packaging.version import InvalidVersion, Version
 
 from torchkiln.catalog.flavors import CONDA_NAMES, CORE, EXTENSIONS, TRITONS, Flavor, Variant
+from torchkiln.catalog.platforms import DEFAULT_PLATFORM
 from torchkiln.catalog.target import PYTHONS, Target
 from torchkiln.conda.channels import Channels, runs_on
 from torchkiln.lock.torch.candidates import Candidate
+from torchkiln.lock.torch.family import is_variants_own
 from torchkiln.lock.validation import conda_variant, wheel_fits
 from torchkiln.net.index import Link, project_links
 from torchkiln.project.model import Project
@@ -54,7 +56,7 @@ def _wheel_candidates(project: Project, source: str, variant: Variant) -> list[C
     for name in CORE:
         by_version: dict[Version, dict[str, Link]] = {}
         for link in project_links(project.http, index, name, fail_fast=True, hides_absence=source == "pytorch"):
-            if wheel := wheel_identity(link.url):
+            if (wheel := wheel_identity(link.url)) and not (source == "pytorch" and _may_lack_cuda(link, variant)):
                 by_version.setdefault(Version(wheel[1]), {})[link.filename] = link
         for version, links in by_version.items():
             if not version.is_prerelease and wheel_fits(name, version, variant, source):
@@ -64,6 +66,12 @@ def _wheel_candidates(project: Project, source: str, variant: Variant) -> list[C
         if not candidates:
             break
     return candidates
+
+
+def _may_lack_cuda(link: Link, variant: Variant) -> bool:
+    """Return whether a wheel for Arm has neither a CUDA variant's tag nor a place in its folder."""
+    is_for_arm_gpus = bool(variant.cuda) and variant.platform != DEFAULT_PLATFORM
+    return is_for_arm_gpus and "+" not in link.filename and not is_variants_own(link, variant)
 
 
 def _conda_candidates(channels: Channels, flavor: Flavor) -> Iterator[Candidate]:
