@@ -111,7 +111,6 @@ def test_a_project_keeps_its_starter_while_that_has_what_its_package_requires(us
 def test_a_clone_of_this_repository_builds_the_starter():
     said = User(REPOSITORY)("lock", "--flavor", "cpu,cu118,cu121", "--check").stderr
     assert set(said.splitlines()) == {"spec: envs/environment.yml"}
-    assert set(said.splitlines()) == {"spec: envs/environment.yml (passed over: pyproject.toml)"}
 
 
 @pytest.mark.parametrize(("flavor", "triton"), [("cpu", None), ("cu118", "3.1.0"), ("cu121", "3.0.0")])

@@ -189,7 +189,7 @@ class Partition:
         """Return the partition with Triton's wheel, if torch is a CUDA build from conda that comes without Triton."""
         torch = self.choice.torch
         release = TRITON_FOR_TORCH.get(f"{torch.version.major}.{torch.version.minor}")
-        if not (self.conda_owns_torch and torch.variant.cuda and release):
+        if not (self.conda_owns_torch and torch.variant.cuda and release) or "triton" in self.requested:
             return self
         listed = self.channels.records(["pytorch"])["pytorch"]
         builds = (r for r in listed if str(r.version) == str(torch.version) and fnmatch(str(r.build), torch.build))
