@@ -24,6 +24,7 @@ def test_a_file_that_cannot_be_a_result_is_skipped_unread(user):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_modules_pythonpath_and_a_cache_with_a_space_and_a_comma(user):
     for name in ("yaml", "requests", "click"):
         user.write(f"module/{name}.py", "raise SystemError('made for another Python')")
@@ -39,6 +40,7 @@ def test_a_modules_pythonpath_and_a_cache_with_a_space_and_a_comma(user):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_damaged_toolchain_is_mended_without_touching_the_rest(project):
     project.cache.root.mkdir()
     (shared := project.root / os.environ["TORCHKILN_CACHE"] / "downloads").mkdir(exist_ok=True)

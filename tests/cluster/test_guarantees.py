@@ -83,6 +83,7 @@ def test_submit_builds_first_unless_the_build_is_named(user):
     assert user.python(new, "import torch; print(torch.__version__)") == "2.4.1+cpu"
 
 
+@pytest.mark.thorough
 def test_wrappers_kernels_and_batch_scripts_stop_when_the_spec_has_changed(user, tmp_path):
     user("wrap", "--output", ".kiln")
     kernel = Path(user.json("kernel", JUPYTER_DATA_DIR=str(tmp_path))["path"], "launch.sh")
@@ -98,6 +99,7 @@ def test_wrappers_kernels_and_batch_scripts_stop_when_the_spec_has_changed(user,
 
 
 @pytest.mark.parametrize("how", [("cp", "--archive"), ("mv",)])
+@pytest.mark.thorough
 def test_the_wrappers_of_a_copied_or_moved_project_refuse(user, how):
     user("wrap", "--output", ".kiln")
     subprocess.run([*how, user.folder, user.folder.with_name("other")], check=True)
@@ -116,6 +118,7 @@ def test_a_job_that_cannot_be_recorded_is_cancelled(user):
     assert "scancel 1" in asked(user)
 
 
+@pytest.mark.thorough
 def test_a_repeated_id_sets_the_earlier_jobs_files_aside(user):
     for word in ("first", "second"):
         user.write("../slurm/last", "0")
@@ -155,6 +158,7 @@ def test_clean_spares_the_build_of_a_job_on_another_slurm(user):
     assert spared(user)[build] is None
 
 
+@pytest.mark.thorough
 def test_clean_spares_a_build_that_a_program_or_a_users_own_job_runs_in(user):
     [build] = map(str, user.folder.glob("out/builds/*.sif"))
     label = os.path.relpath(build, user.folder)

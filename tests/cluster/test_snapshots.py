@@ -30,6 +30,7 @@ def replace(user, name, text):
 
 @pytest.mark.parametrize("in_git", [True, False])
 @pytest.mark.parametrize("python", ["python", "PYTHONPATH=. python", "env -i /opt/env/bin/python -s"])
+@pytest.mark.thorough
 def test_every_program_sees_the_code_as_it_was(user, in_git, python):
     files = {"train.py": "import helper; print(helper.AGE)", "helper.py": "AGE = 'old'", "configs/a.json": "old\n"}
     if in_git:
@@ -55,6 +56,7 @@ def test_an_edit_while_the_job_runs_reaches_neither_a_late_import_nor_a_later_li
     assert "has no task 4" in user("logs", f"{job['id']}_4", code=2).stderr
 
 
+@pytest.mark.thorough
 def test_linked_code_is_imported_as_it_was(user, tmp_path):
     for name in ("module.py", "package/__init__.py"):
         user.write(tmp_path / "outside" / name, "print('old')")
@@ -77,6 +79,7 @@ def test_equal_snapshots_are_stored_once_and_a_mode_counts(user):
 
 
 @pytest.mark.parametrize("in_git", [True, False])
+@pytest.mark.thorough
 def test_outputs_land_in_the_working_folder_each_time_and_data_is_not_copied(user, in_git):
     data = {f"data/{number}.txt": "" for number in range(201)}
     git_repository(user.folder, data | {"scores.csv": "0", ".gitignore": "out\n"})
@@ -99,6 +102,7 @@ def test_without_a_snapshot_each_run_logs_the_code_that_it_finds(user):
     assert re.search(f"finds the code at commit {later[:12]}$", done.stderr, re.MULTILINE)
 
 
+@pytest.mark.thorough
 def test_clean_removes_the_snapshots_that_no_job_needs(user):
     jobs = []
     for text in "12":
@@ -113,6 +117,7 @@ def test_clean_removes_the_snapshots_that_no_job_needs(user):
     assert len(list(user.folder.glob("logs/.jobs/env/*"))) == 1
 
 
+@pytest.mark.thorough
 def test_scontrol_is_found_although_the_projects_path_has_a_colon(user):
     _, run = submit(user, "--", "sh", "-c", "scontrol show 2>&1 || true")
     assert "only requeue works in an image" in run().stdout

@@ -106,6 +106,7 @@ def test_a_wrapper_is_its_own_sys_executable(mine, wrappers, tmp_path):
     assert activated.stdout == f"tuned {wrappers}/python\n"
 
 
+@pytest.mark.thorough
 def test_the_wrappers_of_a_plain_environment_keep_the_hosts_path(mine, tmp_path):
     mine("build", "--flavor", "cpu", "--format", "env", "--no-check")
     mine("wrap", "--image", "cpu:env", "--output", tmp_path / "plain")
@@ -131,6 +132,7 @@ def test_a_users_own_environment_is_not_overwritten(mine, tmp_path):
     assert python.read_text() == "mine"
 
 
+@pytest.mark.thorough
 def test_wrappers_follow_a_new_package(mine, wrappers):
     within(mine, "src")("add", "tabulate==0.9.0")
     mine("build", "--flavor", "cpu", "--no-check")
@@ -145,6 +147,7 @@ def test_wrappers_follow_a_new_package(mine, wrappers):
     assert mine.json("diff", "cpu~1", "cpu")["packages"][0]["b"] is None
 
 
+@pytest.mark.thorough
 def test_an_included_project_works_from_any_folder(mine, tmp_path):
     def record():
         return mine.json("build", "--flavor", "cpu", "--no-check", "--include-project")["builds"][0]["project"]

@@ -58,6 +58,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.thorough
 def test_a_change_is_noticed(me, change):
     cached(me, UNRELATED="1")
     CHANGES[change](me)

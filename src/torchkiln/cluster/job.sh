@@ -178,7 +178,7 @@ kiln_listen_for_requeue() {
         trap : HUP USR1 USR2
         until [[ -e $kiln_state/requeue ]]; do
             kill -0 $$ || exit
-            sleep 1 &
+            sleep 1 &>/dev/null & # it must not hold the log open
             wait $!
         done
         rm "$kiln_state/requeue"

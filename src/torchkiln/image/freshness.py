@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchkiln.image.manifest import Manifest
 from torchkiln.image.outputs.image import Image
-from torchkiln.image.store import current_path
+from torchkiln.image.store import OUTPUTS, current_path
 from torchkiln.project.memo import memoize_on_disk
 from torchkiln.project.model import Project
 from torchkiln.project.request import LockRequest
@@ -84,7 +84,8 @@ def _judge(project: Project, manifest: Manifest) -> tuple[str, list[str]]:
     if planned.stale_reason:
         return planned.stale_reason, []
     # A new dependency changes the metadata of the project's own package too, so the lock is the first to be named.
-    if manifest.packages != lock.versions or manifest.spec not in (None, lock.record.inputs):
+    lacks_its_base = lock.record.base and OUTPUTS[manifest.kind].has_base and not manifest.base
+    if manifest.packages != lock.versions or manifest.spec not in (None, lock.record.inputs) or lacks_its_base:
         return f"{lock.label} has changed since it was built", []
     if own != (manifest.project.packages if manifest.project else ()):
         return "the name, the version, the scripts or the layout of the project's own package has changed", []
