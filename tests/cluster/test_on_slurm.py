@@ -135,11 +135,9 @@ def test_a_model_that_is_downloaded_by_its_commit_loads_offline_by_its_name(me, 
     commit = Path(me.json(*asked, HF_HUB_CACHE=str(tmp_path / "newest"))["models"][0]["path"]).name
     mine = {"HF_HUB_CACHE": str(tmp_path / "pinned")}
     me(*asked, "--revision", commit, **mine)
-    code = (
-        f"import huggingface_hub as h; print(h.constants.HF_HUB_OFFLINE, h.hf_hub_download({MODEL!r}, 'config.json'))"
-    )
+    code = f"import huggingface_hub as h, os; print(os.environ['HF_HUB_OFFLINE'], h.hf_hub_download({MODEL!r}, 'config.json'))"
     assert re.search(
-        f"True {tmp_path}/pinned/.*{commit}", me(*UNCHECKED, "--wait", "--", "python", "-c", code, **mine).stdout
+        f"1 {tmp_path}/pinned/.*{commit}", me(*UNCHECKED, "--wait", "--", "python", "-c", code, **mine).stdout
     )
 
 

@@ -17,7 +17,7 @@ from torchkiln.system.errors import InputError, ToolFailed, Unavailable
 
 def statuses(project: Project, jobs: Sequence[Job]) -> list[Tasks]:
     """Return the status of each job's tasks. However many jobs Slurm has forgotten, they cost it one request."""
-    found: dict[str, Tasks] = {}
+    found: dict[int, Tasks] = {}
     for cluster in {job.cluster for job in jobs}:
         controller = slurm.controller(cluster)
         here = [job for job in jobs if job.cluster == cluster and job.is_known_to(controller)]
@@ -30,10 +30,8 @@ def statuses(project: Project, jobs: Sequence[Job]) -> list[Tasks]:
             # The listing has no exit codes. The job may also have been requeued since it was made.
             shown = slurm.outcome(job.id, cluster) if any(now.over for now in known.values()) else {}
             active = {task: now for task, now in known.items() if not now.over}
-            found[job.script] = (
-                _as_submitted(job, accounted.get(job.id, {})) | known | _as_submitted(job, shown) | active
-            )
-    return [_with_endings(project, job, found.get(job.script, {})) for job in jobs]
+            found[id(job)] = _as_submitted(job, accounted.get(job.id, {})) | known | _as_submitted(job, shown) | active
+    return [_with_endings(project, job, found.get(id(job), {})) for job in jobs]
 
 
 def overall(tasks: Tasks) -> Status:
