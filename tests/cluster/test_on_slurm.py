@@ -135,7 +135,8 @@ def test_a_model_that_is_downloaded_by_its_commit_loads_offline_by_its_name(me, 
     commit = Path(me.json(*asked, HF_HUB_CACHE=str(tmp_path / "newest"))["models"][0]["path"]).name
     mine = {"HF_HUB_CACHE": str(tmp_path / "pinned")}
     me(*asked, "--revision", commit, **mine)
-    code = f"import huggingface_hub as h, os; print(os.environ['HF_HUB_OFFLINE'], h.hf_hub_download({MODEL!r}, 'config.json'))"
+    load = f"import huggingface_hub as hub; path = hub.hf_hub_download({MODEL!r}, 'config.json')"
+    code = f"{load}; import os; print(os.environ['HF_HUB_OFFLINE'], path)"
     assert re.search(
         f"1 {tmp_path}/pinned/.*{commit}", me(*UNCHECKED, "--wait", "--", "python", "-c", code, **mine).stdout
     )
