@@ -56,6 +56,9 @@ class _Finder(FileFinder):
         # A compiled module finds its libraries by its own path, so it is loaded from the working folder.
         if not spec or isinstance(spec.loader, ExtensionFileLoader):
             return super().find_spec(fullname, target) or spec
+        working = None if spec.loader else super().find_spec(fullname, target)
+        if working and working.loader:  # a module that was not copied wins over a mere folder, as it does outside
+            return working
         if spec.submodule_search_locations:
             spec.submodule_search_locations = [_both(each)[0] for each in spec.submodule_search_locations]
         if isinstance(spec.loader, SourceFileLoader):

@@ -42,6 +42,7 @@ def change_the_spec(user):
     [
         ("--gpus 1 -- python train.py", "paid for and idle", "leave out --gpus"),
         ("--nodes 2 -- python train.py", "2 unrelated copies", "--distributed"),
+        ("--nodes 2 -- python train.py --deepspeed ds.json", "2 unrelated copies", "--distributed"),
         ("--nodes 3 --each sweep", "2 command(s) cannot keep 3", "lower --gpus or --nodes"),
         ("--sbatch=--ntasks=4 -- true", "would not start more tasks", "--task-per-gpu"),
         ("--time 1 --requeue 1 -- true", "as soon as the job starts", "shorter --warn"),
@@ -162,7 +163,7 @@ def test_clean_spares_the_build_of_a_job_on_another_slurm(user):
 def test_clean_spares_a_build_that_a_program_or_a_users_own_job_runs_in(user):
     [build] = map(str, user.folder.glob("out/builds/*.sif"))
     label = os.path.relpath(build, user.folder)
-    user("run", *TRUE, SLURM_JOB_ID="8")
+    user("run", *TRUE, SLURM_JOB_ID="9", SLURM_ARRAY_JOB_ID="8")
     (user.folder / "out/cpu.sif").unlink()
     with user.started("run", "--image", build, "--", "sh", "-c", "echo >&2 started; exec sleep 600") as running:
         assert "started" in running.stderr.readline()

@@ -121,3 +121,21 @@ def test_clean_removes_the_snapshots_that_no_job_needs(user):
 def test_scontrol_is_found_although_the_projects_path_has_a_colon(user):
     _, run = submit(user, "--", "sh", "-c", "scontrol show 2>&1 || true")
     assert "only requeue works in an image" in run().stdout
+
+
+def test_a_job_that_follows_another_reads_its_results(user):
+    git_repository(user.folder, {"scores.csv": "old\n", ".gitignore": "out\n"})
+    user.write("best_params.json", "old\n")
+    user.write("show.sh", "cat best_params.json scores.csv")
+    _, run = submit(user, "--after-any=7", "--", "sh", "show.sh")
+    refused = user("submit", "--after-any=7", "--", "cat", "best_params.json", code=2).stderr
+    assert "may be your settings, or a result" in refused
+    for name in ("best_params.json", "scores.csv"):
+        user.write(name, "new\n")
+    assert run().stdout.startswith("new\nnew\n")
+
+
+def test_a_folder_in_the_snapshot_does_not_hide_a_module_that_git_ignores(user):
+    git_repository(user.folder, {"config/a.yaml": "", ".gitignore": "out\nconfig.py\n"})
+    user.write("config.py", "print('the module')")
+    assert submit(user, "--", "python", "-c", "import config")[1]().stdout.startswith("the module")

@@ -112,6 +112,11 @@ def test_the_wrappers_of_a_plain_environment_keep_the_hosts_path(mine, tmp_path)
     mine("wrap", "--image", "cpu:env", "--output", tmp_path / "plain")
     code = "import os, sys, finetune; print(sys.executable, *os.environ['PATH'].split(':')[-2:])"
     done = mine.shell(tmp_path / "plain/bin/python", "-c", code, PATH=f"/usr/bin:{tmp_path}/plain/bin:/bin")
+    # A subprocess goes on although the spec has changed since its program started.
+    spec = (mine.folder / "pyproject.toml").read_text()
+    edit = "import os, sys; open('pyproject.toml', 'w').close(); os.execl(sys.executable, 'python', '-V')"
+    mine.shell(tmp_path / "plain/bin/python", "-c", edit)
+    mine.write("pyproject.toml", spec)
     refused = mine("run", "--image", "cpu:env", "--bind", f"{tmp_path}:/far", "--", "true", code=2).stderr
     (mine.folder / "out/cpu.env").unlink()
     assert "a plain environment has no mounts" in refused

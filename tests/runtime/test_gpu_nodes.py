@@ -61,7 +61,10 @@ def test_pyxis_gets_one_step_with_the_doctor_and_none_of_the_hosts_compilers(use
     # The hook of a site's pyxis sets a library path inside the container.
     srun = '#!/bin/bash\necho "step $*" | head -1 | grep -c container-image\nLD_LIBRARY_PATH=/hook exec "${@: -3}"\n'
     user.write("../slurm/srun", srun)
-    printed = run_job(user, "--image=cpu:sqsh", "--", "sh", "-c", 'echo "[$CC] $CXX $LD_LIBRARY_PATH"', **HOST)
+    user.write("train.py", "old")
+    job = user.json("submit", "--image=cpu:sqsh", "--", "sh", "-c", 'echo "[$CC] $CXX $LD_LIBRARY_PATH"')
+    user.write("train.py", "edited")
+    printed = user.shell("bash", job["script"], SLURM_JOB_ID="1", **HOST).stdout
     assert printed.splitlines()[:-1] == ["1", "checked", "[] the-sites /hook"]
 
 

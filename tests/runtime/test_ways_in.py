@@ -25,7 +25,7 @@ DIFFERENCES = {
     "shell": (ON_A_NODE, [r"/torchkiln-\d+-7$"]),
     "job": (
         ON_A_NODE | {"TORCHKILN_TASK", "SPT_NOENV", "PYTHONUSERBASE", "PYTHONNOUSERSITE"},
-        [r"/torchkiln-\d+-7$", r"/ipykernel_launcher.py$"],
+        [r"/torchkiln-\d+-7$", r"/ipykernel_launcher.py$", r"/snapshots/\w+/python$"],
     ),
 }
 # The shells on the way set these, and Apptainer names its mounts and the image's file.

@@ -11,7 +11,9 @@ from torchkiln.image.outputs.image import Image
 from torchkiln.project.model import Project
 from torchkiln.system.errors import InputError
 
-_LAUNCHER = re.compile(r"\b(torchrun|torch\.distributed\.(run|launch)|accelerate launch|deepspeed|composer)\b")
+_LAUNCHER = re.compile(
+    r"(?<![\w.=-])(torchrun|torch\.distributed\.(run|launch)|accelerate launch|deepspeed|composer)\s(?!.*--standalone)"
+)
 _LIGHTNING = {"lightning", "pytorch-lightning", "lightning-fabric"}
 # mpi4py's wheels hold no MPI, so the library beside it decides. The others all descend from MPICH.
 _MPI_PLUGINS = {"openmpi": "pmix", "mpich": "pmi2", "impi-rt": "pmi2", "mvapich": "pmi2"}

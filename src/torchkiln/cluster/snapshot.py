@@ -27,6 +27,7 @@ _SETTINGS = re.compile(
 )
 _MAY_BE_CODE = re.compile(rf"{_SOURCE.pattern}|{_SETTINGS.pattern}|(.*/)?[^./]+")
 _SETTINGS_FOLDER = re.compile(r"(.*/)?(configs?|conf|cfgs?)/.*")
+_DATA = re.compile(r".*\.(csv|tsv|jsonl|log|out|np[yz]|pth?|pkl|ckpt|h5|db|png|jpe?g|pdf|ipynb)")
 _LARGEST_OTHER_FILE = 1 << 20
 # A folder with more tracked files than this that are neither source nor settings is a data set.
 _MOST_OTHER_FILES = 200
@@ -70,15 +71,15 @@ class Snapshot:
                     raise
 
 
-def take_snapshot(project: Project, store: Path, packages: Iterable[OwnPackage], command: Iterable[str]) -> Snapshot:
+def take_snapshot(
+    project: Project, store: Path, packages: Iterable[OwnPackage], command: Iterable[str], *, follows_a_job: bool
+) -> Snapshot:
     """Read the code now. It goes into a folder of `store` when the snapshot is written."""
     root, tracked = project.root, working_copy.tracked_files(project)
     named = {Path(os.path.normpath(project.cwd / word)) for word in re.findall(r"""[^\s='"]+""", " ".join(command))}
     # A script that the command names is code even if git ignores it.
-    listed = {
-        *working_copy.own_files(project, packages, _MAY_BE_CODE.fullmatch),
-        *(path for path in named if path.is_relative_to(root)),
-    }
+    scripts = (path for path in named if path.is_relative_to(root) and _is_source(path, path.name))
+    listed = {*working_copy.own_files(project, packages, _MAY_BE_CODE.fullmatch), *scripts}
     names = {path: str(path.relative_to(root)) for path in _with_linked_packages(listed)}
     folders = {path.parent for path in tracked} | {root}
     sources = {path for path, name in names.items() if _is_source(path, name)}
@@ -88,7 +89,14 @@ def take_snapshot(project: Project, store: Path, packages: Iterable[OwnPackage],
         for path, name in names.items()
         if _SETTINGS.fullmatch(name) and (path.parent in folders or path in named or _SETTINGS_FOLDER.fullmatch(name))
     }
-    others = (tracked & names.keys()) - sources - settings
+    if follows_a_job:  # that job may write a settings file for this one
+        doubtful = {path for path in settings - tracked if not _SETTINGS_FOLDER.fullmatch(names[path])}
+        for path in doubtful & named:
+            message = f"{names[path]} may be your settings, or a result that the job before this one will write again"
+            hint = "to keep it as it is now, `git add` it or move it to configs/; if it is a result, delete it first"
+            raise InputError(message, f"{hint}; or give --no-snapshot")
+        settings -= doubtful
+    others = {path for path in (tracked & names.keys()) - sources - settings if not _DATA.fullmatch(path.name)}
     crowds = Counter(path.parent for path in others)
     small = {
         path for path in (*settings, *(p for p in others if crowds[p.parent] <= _MOST_OTHER_FILES)) if _is_small(path)
@@ -102,7 +110,9 @@ def take_snapshot(project: Project, store: Path, packages: Iterable[OwnPackage],
     by_need = sorted((names[path] for path in never_written), key=lambda n: (n.endswith(".py"), n.count("/"), n))
     mounted = tuple(by_need[:_MOST_MOUNTED])
     contents = {name: [sha256([content]), mode] for name, (content, mode) in files.items()}
-    return Snapshot(root, store / fingerprint([str(root), sha256_file(_HOOK), contents, mounted])[:12], files, mounted)
+    return Snapshot(
+        root, store / fingerprint([str(root), os.getuid(), sha256_file(_HOOK), contents, mounted])[:12], files, mounted
+    )
 
 
 def _with_linked_packages(paths: Iterable[Path]) -> Iterator[Path]:

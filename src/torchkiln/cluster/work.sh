@@ -163,15 +163,17 @@ kiln_bench_in_turns() {
 
 # Adds to the mounts the snapshot's copy of each file that has changed since submission, or that no program writes to.
 kiln_mount_snapshot() {
-    local +x name root changed target
+    local +x name root changed target scripts_and_settings='\.(sh|bash|so|ya?ml|json|jsonnet|gin|ini|cfg|conf)$'
     root=$(readlink "$kiln_snapshot/project")
-    changed=$(cd "$root" && LC_ALL=C sha256sum --check "$kiln_snapshot/SHA256SUMS" 2>/dev/null | sed -n 's/: FAILED.*//p')
+    kiln_mounts+=("$kiln_snapshot/python::ro") # pip would install there, for every job that shares the snapshot
+    changed=$(cd "$root" && LC_ALL=C sha256sum --check "$kiln_snapshot/SHA256SUMS" 2>/dev/null | sed -n 's/: FAILED.*//p') || true
     while IFS= read -r name; do
         if [[ ! $name ]]; then
             continue
         elif [[ $name != *.py && ! -f $root/$name ]]; then
             echo "$name has been deleted since the job was submitted; its copy is in $kiln_snapshot/code" >&2
-        elif [[ $name != *.py && $name != *.md && $kiln_runtime == kiln_plain_environment ]]; then
+        elif [[ $kiln_runtime == kiln_plain_environment ]]; then
+            [[ $name =~ $scripts_and_settings && $name != *environment.y*ml ]] || continue
             kiln_fail 2 "$name has changed since the job was submitted, and a plain environment cannot mount its copy" \
                 "submit the job again, or with --no-snapshot"
         elif [[ $SLURM_PROCID != [1-9]* ]]; then

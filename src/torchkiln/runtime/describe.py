@@ -43,7 +43,7 @@ def describe_run(
         env=dict(project.settings.env),
         local_dir=filled_in(site.local_dir) or site.local_dir,
         models=str(project.settings.models_dir),
-        uses=str(out / USES) if image.path.is_relative_to(out) and not traits.allocated else "",
+        uses=str(out / USES) if image.path.is_relative_to(out) and way != "job" else "",
     )
 
 

@@ -46,7 +46,7 @@ kiln_prepare() {
     for entry in "${kiln_site_env[@]}"; do [[ -v ${entry%%=*} ]] || export "${entry?}"; done
     [[ ! $kiln_program_dir || :$PATH: == *:"$kiln_program_dir":* ]] || PATH+=:$kiln_program_dir
     if [[ $SLURM_JOB_ID && $kiln_uses && ! $kiln_dry_run ]]; then # `clean` spares a build while this job lasts
-        { mkdir -p "$kiln_uses" && : >"$kiln_uses/$SLURM_JOB_ID.$(stat -Lc %i "$kiln_image")"; } 2>/dev/null || true
+        { mkdir -p "$kiln_uses" && : >"$kiln_uses/${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}.$(stat -Lc %i "$kiln_image")"; } 2>/dev/null || true
     fi
     if [[ $kiln_env_file ]]; then
         [[ -r $kiln_env_file ]] || kiln_fail 2 "$kiln_env_file holds the values of --env, and cannot be read" \

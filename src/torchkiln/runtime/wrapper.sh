@@ -15,6 +15,10 @@ kiln_wrapper() {
         [[ ! $kiln_project ]] || export TORCHKILN_PROJECT=$kiln_project # the caller may have cleared its variables
         CONDA_PREFIX=/opt/env kiln_start_program "$@"
     fi
+    # Likewise, a subprocess in a plain environment keeps the build that its program started with.
+    if [[ ${CONDA_PREFIX%/*} -ef ${kiln_image%/*}/builds && ${CONDA_PREFIX##*/} == "$kiln_name"-????????????.env ]]; then
+        [[ $kiln_runtime != kiln_plain_environment ]] || kiln_start_program "$@"
+    fi
     kiln_require_current_image
     # The runtime's own helpers must not be wrappers.
     PATH=:$PATH:

@@ -73,13 +73,15 @@ def _check_lines(project: Project, file: str, count: int, indices: Sequence[int]
         project.reporter.note(f"--array takes {len(indices)} of the {count} commands in {file}")
 
 
-def _snapshot(project: Project, image: Image, command: Sequence[str]) -> Snapshot:
+def _snapshot(project: Project, image: Image, command: Sequence[str], resources: ResourceRequest) -> Snapshot:
     store, own = project.settings.logs_dir / RECORDS / "snapshots", image.manifest.project if image.manifest else None
     packages = own.packages if own else ()
     for package in (package for package in packages if package.file.startswith("../")):
         message = f"{package.name} is imported from outside the project ({package.file}), so no snapshot can hold it"
         raise InputError(message, "move it into the project, or give --no-snapshot to run the code that the job finds")
-    snapshot = take_snapshot(project, store, packages, command)
+    snapshot = take_snapshot(
+        project, store, packages, command, follows_a_job=bool(resources.after or resources.after_any)
+    )
     project.reporter.note(
         f"the job runs these {len(snapshot.files)} files as they are now: {project.label(snapshot.code)}"
     )
@@ -116,7 +118,7 @@ def plan_job(
     if re.search(r"[\x00-\x1f\\]", f"{project.cwd}{logs}"):
         raise InputError("Slurm cannot take a folder whose path has a line break or a backslash", "rename the folder")
     commit = working_copy.head_commit(project)
-    code = _snapshot(project, images[0], command) if snapshot else None
+    code = _snapshot(project, images[0], command, resources) if snapshot else None
     batch = Batch(
         name=name or re.sub(r"[^\w.-]", "_", images[0].manifest.name if images[0].manifest else images[0].path.stem),
         folder=str(project.cwd),

@@ -11,6 +11,8 @@ from torchkiln.runtime.library import Value, standalone_script, with_env_file
 from torchkiln.runtime.run_spec import RunSpec
 from torchkiln.system.files import write_atomic
 
+ENV_FILE = ".torchkiln-env.sh"
+
 
 def write_launcher(
     project: Project, image: Image, spec: RunSpec, path: Path, call: str, parts: Sequence[Path] = (), **values: Value
@@ -20,7 +22,7 @@ def write_launcher(
     # Any command that judges the image renews the checksums, and a dry run does nothing else.
     judge = [sys.executable, "-I", "-m", "torchkiln", "run", "--dry-run", f"--image={image.path}", "--", "true"]
     script = standalone_script(
-        with_env_file(spec, path.with_name(".torchkiln-env.sh")),
+        with_env_file(spec, path.with_name(ENV_FILE)),
         call,
         parts=parts,
         root=project.root,

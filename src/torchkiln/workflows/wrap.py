@@ -15,7 +15,7 @@ from torchkiln.system.assets import START_LIBRARY
 from torchkiln.system.errors import InputError, KilnError
 from torchkiln.system.files import ignore_in_git, write_atomic
 from torchkiln.system.records import Record, read_record
-from torchkiln.workflows.launchers import write_launcher
+from torchkiln.workflows.launchers import ENV_FILE, write_launcher
 
 _LAUNCHER = "torchkiln-launch"
 _HEADING = "#!/bin/sh\n# A wrapper that torchkiln wrote.\n"
@@ -57,8 +57,8 @@ def refuse_foreign_files(project: Project, folder: Path, programs: list[str]) ->
 def write_wrappers(project: Project, image: Image, site: str, folder: Path) -> None:
     assert image.manifest
     spec = describe_run(project, find_site(project, site), image, "wrapper").with_mount(folder)
-    if not folder.exists():
-        ignore_in_git(folder, ())
+    if not folder.exists() or spec.env:
+        ignore_in_git(folder, (f"/{ENV_FILE}",))
     parts, call = [START_LIBRARY.with_name("wrapper.sh")], 'kiln_wrapper "$@"'
     write_launcher(
         project, image, spec, folder / _LAUNCHER, call, parts, wrappers=folder / "bin", name=image.manifest.name
