@@ -230,9 +230,8 @@ def test_the_notes_on_rocm():
 def test_every_id_has_a_case_and_a_row_in_the_manual():
     source = "".join(path.read_text() for path in (REPOSITORY / "bench/findings").glob("*.py"))
     ids = set(re.findall(r'Finding\(\s*"([\w-]+)"', source))
-    assert ids | {"site-mismatch"} == set(
-        re.findall(r"^\| `([\w-]+)` \|", (REPOSITORY / "docs/doctor.md").read_text(), re.MULTILINE)
-    )
+    findings_tables = (REPOSITORY / "docs/doctor.md").read_text().partition("## Why the GPU cannot be used")[2]
+    assert ids | {"site-mismatch"} == set(re.findall(r"^\| `([\w-]+)` \|", findings_tables, re.MULTILINE))
     assert ids - {first.split()[1] for first, _, _ in CASES} == {
         "compile-works",
         "packages-import",
