@@ -73,8 +73,8 @@ def triton_kernel(torch: Any, device: str) -> None:
         if not all(map(importlib.util.find_spec, ("triton", "numpy"))):
             raise Skipped("on a CPU it needs Triton and NumPy", "a GPU flavor brings Triton")
         triton, numpy = (facts.numbers(importlib.import_module(name).__version__) for name in ("triton", "numpy"))
-        # With NumPy 2, the interpreter of Triton 3.1 stores nothing.
-        if triton < (3, 0) or (triton[:2] == (3, 1) and numpy >= (2,)):
+        # With NumPy 2, the interpreters of Triton 3.0 and 3.1 store nothing.
+        if triton < (3, 0) or (triton < (3, 2) and numpy >= (2,)):
             raise Skipped("this Triton runs only on a GPU here", "run the self-test in a GPU job")
     first, second, result = (torch.rand(1000, device=device) for _ in range(3))
     with _empty_caches() as folder:

@@ -51,5 +51,5 @@ def test_an_old_driver(cuda):
 def test_the_self_test_passes_on_the_cpu(cuda):
     checks = {check["id"]: check["status"] for check in cuda.json("doctor", "--selftest", "--device=cpu")["checks"]}
     assert {name for name, status in checks.items() if status != "passed"} == {
-        *("attention-efficient", "attention-cudnn", "cuda-extension")
+        *("attention-efficient", "attention-cudnn", "cuda-extension", "triton")
     }
