@@ -176,7 +176,8 @@ def _base_of(builds: Builds, plan: LockPlan) -> BaseChoice | None:
 
 def _base_fields(builds: Builds, lock: Lock, choice: BaseChoice | None) -> dict[str, object]:
     """Return what must change in the lock to record the base. The setting's is left out, so that it ends with that."""
-    recorded = choice if builds.request.base or not builds.project.settings.base else None
+    is_the_setting = choice and choice.base.removeprefix("./") == builds.project.settings.base.removeprefix("./")
+    recorded = None if is_the_setting else choice
     if builds.frozen or not builds.output.has_base or recorded == lock.record.base:
         return {}
     return {"base": recorded, "format": 3}
