@@ -116,3 +116,12 @@ def test_a_clone_of_this_repository_builds_the_starter():
 @pytest.mark.parametrize(("flavor", "triton"), [("cpu", None), ("cu118", "3.1.0"), ("cu121", "3.0.0")])
 def test_each_cuda_starter_has_its_torchs_triton(flavor, triton):
     assert User(REPOSITORY).read_lock(flavor).versions.get("triton") == triton
+
+
+def test_the_committed_locks_are_fresh_in_a_clone_that_another_torchkiln_looks_at(user):
+    for name in ("envs", "src"):
+        shutil.copytree(REPOSITORY / name, user.folder / name)
+    shutil.copy(REPOSITORY / "pyproject.toml", user.folder)
+    assert {lock["status"] for lock in user.json("lock", "--flavor=cpu,cu118,cu121", "--check")["locks"]} == {
+        "up to date"
+    }

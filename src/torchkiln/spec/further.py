@@ -12,7 +12,7 @@ from torchkiln.spec.readers.context import ReadContext, Source
 from torchkiln.spec.readers.pipfile import add_requirement
 from torchkiln.spec.readers.setup_files import declared_by_setup
 from torchkiln.spec.rules import pypi_name
-from torchkiln.system.assets import STARTER
+from torchkiln.system.assets import is_torchkilns_own_clone
 from torchkiln.system.errors import InputError
 from torchkiln.system.text import Origin, line_of, parse_toml, read_text
 
@@ -74,7 +74,7 @@ def _is_installed(root: Path) -> bool:
     """Return whether the project has a package at its top, which every build installs."""
     pyproject = root / "pyproject.toml"
     text = read_text(pyproject, pyproject.name) if pyproject.is_file() else ""
-    if root == STARTER.parent or re.search(r"(?m)^[\w. ]*\bpackage(-mode)? *= *false", text):
+    if is_torchkilns_own_clone(root) or re.search(r"(?m)^[\w. ]*\bpackage(-mode)? *= *false", text):
         return False
     declares = pyproject_toml.declares_dependencies(Source(pyproject, pyproject.name, text))
     return declares or bool(declared_by_setup(root))

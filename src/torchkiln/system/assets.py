@@ -9,3 +9,8 @@ BENCH = _TOP / "bench"
 CONTAINERS = _TOP / "containers"
 STARTER = _TOP / "envs"
 START_LIBRARY = _PACKAGE / "runtime/start.sh"
+
+
+def is_torchkilns_own_clone(folder: Path) -> bool:
+    """Return whether a project is a clone of torchkiln, whose package is not meant for the starter's images."""
+    return (folder / "src/torchkiln/__main__.py").is_file()

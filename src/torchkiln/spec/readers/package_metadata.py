@@ -19,7 +19,7 @@ from torchkiln.spec.readers.context import Source
 from torchkiln.spec.readers.setup_files import declared_by_setup, parse_config
 from torchkiln.spec.readers.setup_script import listed_lines, parse_script
 from torchkiln.system import process
-from torchkiln.system.assets import STARTER
+from torchkiln.system.assets import is_torchkilns_own_clone
 from torchkiln.system.errors import InputError
 from torchkiln.system.text import Origin, line_of, parse_toml, read_text
 
@@ -45,8 +45,7 @@ def require_known_versions(project: Project, spec: Spec | None) -> None:
 
 
 def _described(project: Project, spec: Spec | None) -> Iterator[tuple[OwnPackage, "_PackageFiles"]]:
-    # In torchkiln's own clone, the code at hand is not meant for the starter.
-    folders = [project.root] if project.settings.envs_dir != STARTER else []
+    folders = [] if is_torchkilns_own_clone(project.root) else [project.root]
     if spec:
         folders += [*(path.parent for path in spec.files[:1] if path.name in _FILES), *spec.editable]
     for folder in dict.fromkeys(folders):
