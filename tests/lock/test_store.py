@@ -122,6 +122,5 @@ def test_the_committed_locks_are_fresh_in_a_clone_that_another_torchkiln_looks_a
     for name in ("envs", "src"):
         shutil.copytree(REPOSITORY / name, user.folder / name)
     shutil.copy(REPOSITORY / "pyproject.toml", user.folder)
-    assert {lock["status"] for lock in user.json("lock", "--flavor=cpu,cu118,cu121", "--check")["locks"]} == {
-        "up to date"
-    }
+    locks = user.json("lock", "--flavor=cpu,cu118,cu121", "--check")["locks"]
+    assert {lock["status"] for lock in locks} == {"up to date"}

@@ -34,7 +34,7 @@ from torchkiln.runtime.binds import asked_mounts, without_missing_binds
 from torchkiln.spec.imports import Import, third_party_imports
 from torchkiln.spec.model import Spec
 from torchkiln.spec.readers.package_metadata import require_known_versions
-from torchkiln.system.assets import STARTER
+from torchkiln.system.assets import is_torchkilns_own_clone
 from torchkiln.system.errors import UsageError
 from torchkiln.system.files import BUILD_FILES, ignore_in_git
 from torchkiln.workflows.gpu_targets import asked_targets, choose_targets
@@ -267,7 +267,7 @@ def _build(builds: Builds, plan: BuildPlan, start: float) -> BuildResult:
             where = project.label(plan.out_dir / "builds")
             project.reporter.note(f"earlier builds take {size / 1e9:.0f} GB in {where}; `torchkiln clean` removes them")
     # In torchkiln's own clone, the code at hand is not meant for the starter.
-    modules = image.manifest.modules if image.manifest and project.settings.envs_dir != STARTER else ()
+    modules = image.manifest.modules if image.manifest and not is_torchkilns_own_clone(project.root) else ()
     missing = third_party_imports(project, modules) if modules else []
     return BuildResult(plan, image, check, reused, time.monotonic() - start, missing)
 
