@@ -186,6 +186,7 @@ def starts(kiln, images, apptainer):
 def first_locks(kiln):
     kiln.time_a_first_lock("3.12")  # which warms the caches
     in_turns({"first lock": kiln.time_a_first_lock}, 5)
+    shutil.rmtree(kiln.user.folder / "other")  # the starter is refused beside another file that asks for torch
 
 
 def small_changes(kiln):
