@@ -41,8 +41,9 @@ class User:
         return done
 
     def __call__(self, *arguments, code=0, stdin="", **env):
-        # Python reads such variables only as it starts.
-        if self.program != TORCHKILN or any(re.match("PYTHON|LC_|LANG|LD_", name) for name in self.env | env):
+        # Python reads such variables only as it starts. A fork would also run a script of tests/perf a second time.
+        needs_a_start = any(re.match("PYTHON|LC_|LANG|LD_", name) for name in self.env | env)
+        if self.program != TORCHKILN or needs_a_start or "PYTEST_CURRENT_TEST" not in os.environ:
             done = self.shell(*self.program, *arguments, code=code, stdin=stdin, **env)
         else:
             done = run_forked(list(map(str, arguments)), self.folder, dict(os.environ | self.env | env), stdin)
