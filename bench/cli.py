@@ -18,6 +18,7 @@ _CHILD_JOBS: dict[str, Callable[..., None]] = {
     "torch": probe.try_torch,
     "imports": probe.try_imports,
     "compile": probe.try_compile,
+    "birth-time": probe.try_birth_time,
     "sample": sampling.sample,
     "step": sampling.sample_step,
     "all-reduce": all_reduce.one_rank,

@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import os
 import re
+import sys
 from time import perf_counter
 from typing import Any, Sequence
 
@@ -19,10 +20,15 @@ from .workloads import BACKWARD, MATMUL
 _COMPANIONS = ("torchvision", "torchaudio")
 # These load a library that no wheel brings, so they are tried even if only another package asked for them.
 _LOADERS = {"mpi4py": "mpi4py.MPI", "torchcodec": "torchcodec.decoders"}
+_STATX_BASIC_STATS, _STATX_BTIME = 0x7FF, 0x800
+_STATX_SECONDS = 10
 
 
 def gather(device: str, seconds: float, with_compile: bool = False) -> dict[str, Any]:
     gathered = {**without_torch(device), **children.ask("torch", {"device": device}, seconds)}
+    if gathered["container"]:
+        told = children.ask("birth-time", {}, _STATX_SECONDS)
+        gathered["statx_hangs"] = told.get("statx") == "asked" and "hung" in told.get("ended", "")
     if "torch" not in gathered:
         return {**gathered, "imports": {}}
     installed = gathered["environment"]["packages"]
@@ -76,6 +82,15 @@ def try_imports(tell: children.Tell, modules: Sequence[str]) -> None:
             importlib.import_module("torch")
             failure = children.failure(importlib.import_module, name)
         tell(name, failure)
+
+
+def try_birth_time(tell: children.Tell) -> None:
+    """Ask when a file of the image was made, as Rust and Java do for each file that they read."""
+    statx, answer = ctypes.CDLL(None).statx, ctypes.create_string_buffer(256)
+    statx(0, os.fsencode(sys.executable), 0, _STATX_BASIC_STATS, answer)  # a slow disk delays this call, not the next
+    tell("statx", "asked")
+    statx(0, os.fsencode(sys.executable), 0, _STATX_BTIME, answer)
+    tell("statx", "answered")
 
 
 def try_compile(tell: children.Tell, device: str) -> None:

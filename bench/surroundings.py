@@ -41,6 +41,7 @@ def gather() -> dict[str, Any]:
         "bound_needs": {path.name: need for path in listing(BOUND_LIBRARIES) for need in _glibc_needed(path)},
         "compiler": _compiler_failure(),
         "caches": _caches(),
+        "tmpdir": tempfile.gettempdir(),
         "extension_locks": _extension_locks(),
         "dangling": [name for name in _CERTIFICATES if not os.path.exists(os.environ.get(name) or "/")],  # noqa: PTH110
         **network.gather(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from pathlib import PurePath
 from typing import Iterator
@@ -10,6 +11,7 @@ from ..facts import numbers
 from .case import Case, Finding
 
 _SHARED_DISKS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "panfs", "wekafs", "dvs", "fuse.glusterfs")
+_LONGEST_TMPDIR = 107 - len("/pymp-12345678/listener-12345678")
 
 
 def judge(case: Case) -> Iterator[Finding]:
@@ -30,6 +32,13 @@ def judge(case: Case) -> Iterator[Finding]:
     for name in around["dangling"]:
         message = f"{name} names a path that is not here, so HTTPS will fail"
         yield Finding("certificates-missing", "warning", message, f"unset {name}")
+    if case["statx_hangs"]:
+        message = "Rust and Java programs will hang on this image's files: its mount never answers a statx call"
+        fix = "the runtime's squashfuse needs another libfuse3 than 3.18; until it has one, export APPTAINER_UNSQUASH=1"
+        yield Finding("statx-hangs", "warning", message, f"{fix}, or unload the runtime so that torchkiln uses its own")
+    if len(os.fsencode(around.get("tmpdir", ""))) > _LONGEST_TMPDIR:
+        message = f"{around['tmpdir']} is too long a path for a socket, so a DataLoader with workers will hang"
+        yield Finding("tmpdir-too-long", "warning", message, "export TMPDIR as a shorter path, such as a link to it")
     if case["gpu_count"]:
         yield from _shared_caches(case)
 

@@ -13,7 +13,7 @@
 version: 1
 metadata:
   content_hash:
-    linux-64: 096f761ba65ac107135d90c08db233cc653808ca07c654667e8353e85490446b
+    linux-64: 49b202675231f34123e0cf823681005e857296d14ccc482f0f13b3c931a31721
   channels:
   - url: ${CONDA_CHANNEL_ALIAS}/conda-forge
     used_env_vars: []
@@ -109,17 +109,17 @@ package:
   category: main
   optional: false
 - name: fuse-overlayfs
-  version: '1.16'
+  version: '1.15'
   manager: conda
   platform: linux-64
   dependencies:
     __glibc: '>=2.17,<3.0.a0'
-    libfuse3: '>=3.18.0,<4.0a0'
-    libgcc: '>=14'
-  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/linux-64/fuse-overlayfs-1.16-ha5fcf3e_1.conda
+    libfuse: '>=3.10.4,<4.0a0'
+    libgcc: '>=13'
+  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/linux-64/fuse-overlayfs-1.15-hb9d3cd8_0.conda
   hash:
-    md5: f2266d4f0c70e1188e532b5b3f7c1503
-    sha256: 52b5405b80340544b77d4b50081a7c97a43364991649325ebd84ac334e0bd919
+    md5: 32edeb8a5bea178fd8780fbb1a275a1c
+    sha256: 73fb355d7d558afede23909ad81a8a395e20faf9505ee27a580e27e34472eda9
   category: main
   optional: false
 - name: gocryptfs
@@ -196,18 +196,17 @@ package:
     sha256: f437f68abb1fa1dededd082a0c2800bec40495e01cf9ec46f4e693e34d60b644
   category: main
   optional: false
-- name: libfuse3
-  version: 3.18.2
+- name: libfuse
+  version: 3.10.4
   manager: conda
   platform: linux-64
   dependencies:
-    __glibc: '>=2.17,<3.0.a0'
-    libgcc: '>=14'
-    libiconv: '>=1.18,<2.0a0'
-  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/linux-64/libfuse3-3.18.2-h9a46e9c_0.conda
+    libgcc-ng: '>=12'
+    libiconv: '>=1.17,<2.0.0a0'
+  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/linux-64/libfuse-3.10.4-h1869db9_1.tar.bz2
   hash:
-    md5: 8ce5d9a85764b06a0e16f03e65445024
-    sha256: 6dbd3f81d880e413d2dcc297402cd04a7aaae478a4311d571969a35cd40e7b45
+    md5: c42ada5441854ebe9d21e3e8d7a6b5e5
+    sha256: 83fec6e695f6ef7388aa4382174f34f19fad79e987cf52ea78060229f478260a
   category: main
   optional: false
 - name: libgcc
@@ -449,17 +448,17 @@ package:
   platform: linux-64
   dependencies:
     __glibc: '>=2.17,<3.0.a0'
-    libfuse3: '>=3.18.0,<4.0a0'
-    libgcc: '>=14'
+    libfuse: '>=3.10.4,<4.0a0'
+    libgcc: '>=13'
     liblzma: '>=5.8.1,<6.0a0'
     libzlib: '>=1.3.1,<2.0a0'
     lz4-c: '>=1.10.0,<1.11.0a0'
     lzo: '>=2.10,<3.0a0'
     zstd: '>=1.5.7,<1.6.0a0'
-  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/linux-64/squashfuse-0.6.1-hb8971b7_1.conda
+  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/linux-64/squashfuse-0.6.1-hc12fc2f_0.conda
   hash:
-    md5: b900adfc16e5367aa80929e66809aff2
-    sha256: 44e9cba06e0fdce1520891f0bda7691e1f41ab221e5773016e45cb0dda21a47d
+    md5: 3d5f2f8610590c72351c301e1d6f90eb
+    sha256: 03bbf90fc76933b755a23750f05debbc2a18b23428b66da0368b486b5ad5069b
   category: main
   optional: false
 - name: zstd

@@ -176,6 +176,8 @@ SIDE_ISSUES = [
     ("extension-arch-not-supported", "take a release of ops", [extension("sm_75"), {"compiled_here": []}]),
     ("no-compiler", "torch.compile", [around(compiler="there is no g++ on PATH")]),
     ("extension-lock", "rm /h/ops/lock", [around(extension_locks=["/h/ops/lock"])]),
+    ("statx-hangs", "APPTAINER_UNSQUASH=1", [{"statx_hangs": True}]),
+    ("tmpdir-too-long", "DataLoader", [around(tmpdir="/" + "é" * 38)]),
     ("certificates-missing", "unset SSL_CERT_FILE", [around(dangling=["SSL_CERT_FILE"])]),
     ("infiniband-unused", "rdma-core", [around(infiniband=True, verbs=False)]),
     ("infiniband-unused", "provider", [around(infiniband=True, verbs_devices=0)]),

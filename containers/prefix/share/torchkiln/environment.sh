@@ -12,20 +12,38 @@ $1="*) return 0 ;; esac
     eval "[ -n \"\${$1:-}\" ]"
 }
 
-# Sets torchkiln_cache to a folder of this user's own in /tmp, if the usual place for caches cannot be written.
+# Sets torchkiln_cache to a folder of this user's own in /tmp. Someone else's folder could feed us their code.
+torchkiln_own_folder() {
+    torchkiln_cache=/tmp/torchkiln-cache-$(id -u)
+    mkdir -m 700 "$torchkiln_cache" 2>/dev/null || env test -O "$torchkiln_cache"
+}
+
+# Does the same if the usual place for caches cannot be written.
 torchkiln_spare_cache() {
     ! torchkiln_is_set XDG_CACHE_HOME || return 1
     set -- "${HOME:-/nowhere}/.cache"
     [ -e "$1" ] || set -- "${HOME:-/nowhere}"
-    # Apptainer's own `test` takes no folder for writable. Someone else's folder in /tmp could feed us their code.
-    ! env test -w "$1" || return 1
-    torchkiln_cache=/tmp/torchkiln-cache-$(id -u)
-    mkdir -m 700 "$torchkiln_cache" 2>/dev/null || env test -O "$torchkiln_cache"
+    # Apptainer's own `test` takes no folder for writable.
+    ! env test -w "$1" && torchkiln_own_folder
 }
 
 if torchkiln_spare_cache; then
     torchkiln_is_set NUMBA_CACHE_DIR || export NUMBA_CACHE_DIR="$torchkiln_cache/numba"
     torchkiln_is_set TORCH_EXTENSIONS_DIR || export TORCH_EXTENSIONS_DIR="$torchkiln_cache/torch_extensions"
+fi
+
+# A DataLoader's workers make sockets in TMPDIR, and a socket's path has at most 107 bytes. So a long one gets a link.
+torchkiln_folder="
+${__exported_env__:-}
+TMPDIR=${TMPDIR:-}"
+torchkiln_folder=${torchkiln_folder#*"
+TMPDIR="}
+torchkiln_folder=${torchkiln_folder%%"
+"*}
+if [ "${#torchkiln_folder}" -gt 64 ] && torchkiln_own_folder; then
+    torchkiln_link=$torchkiln_cache/$(printf %s "$torchkiln_folder" | cksum | tr ' ' -)
+    ln -sn "$torchkiln_folder" "$torchkiln_link" 2>/dev/null || true
+    [ "$(readlink "$torchkiln_link")" != "$torchkiln_folder" ] || export TMPDIR="$torchkiln_link"
 fi
 
 # torch does not search conda's layout of CUDA, nor the headers that come with its own wheels.
@@ -42,8 +60,8 @@ if [ -e "$CONDA_PREFIX/lib/libtorch_python.so" ]; then
             export LIBRARY_PATH="${LIBRARY_PATH:+$LIBRARY_PATH:}$CONDA_PREFIX/lib"
     done
 fi
-unset torchkiln_cache torchkiln_folder
-unset -f torchkiln_is_set torchkiln_spare_cache
+unset torchkiln_cache torchkiln_folder torchkiln_link
+unset -f torchkiln_is_set torchkiln_own_folder torchkiln_spare_cache
 
 # Packages such as GDAL and OpenJDK set their variables here.
 for torchkiln_script in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do

@@ -101,5 +101,5 @@ def _without_implied_pip(text: str, specs: Sequence[str]) -> str:
     header, *blocks = re.split(r"(?m)^(?=- name: )", text)
     blocks = [block.replace("    pip: ''\n", "") if block.startswith("- name: python\n") else block for block in blocks]
     packages = parse_conda_lock(header + "".join(blocks), CONDA_FILE)
-    needed = dependency_closure((spec.split()[0] for spec in specs), packages)
+    needed = dependency_closure((re.split(r"[ <>=!~]", spec)[0] for spec in specs), packages)
     return header + "".join(block for block, package in zip(blocks, packages, strict=True) if package in needed)
