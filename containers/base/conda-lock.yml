@@ -13,7 +13,7 @@
 version: 1
 metadata:
   content_hash:
-    linux-64: dd8acf6d3574712656983313a6f8400796a29be77e6b33f5b2b1ed3ea8bd417b
+    linux-64: 6e060fa36aa67fb19d9905ad197a31902d91e4b949904c4f93469a64b30c5a11
   channels:
   - url: ${CONDA_CHANNEL_ALIAS}/conda-forge
     used_env_vars: []
@@ -182,6 +182,17 @@ package:
   hash:
     md5: 93a191bdb478ba6709106acc83aebc9f
     sha256: 337a7c66a482be047a4eb4378086f54b152cc1623b1e6f3b8c6e458833b96db2
+  category: main
+  optional: false
+- name: font-ttf-dejavu-sans-mono
+  version: '2.37'
+  manager: conda
+  platform: linux-64
+  dependencies: {}
+  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/noarch/font-ttf-dejavu-sans-mono-2.37-hab24e00_0.tar.bz2
+  hash:
+    md5: 0c96522c6bdaed4b1566d11387caaf45
+    sha256: 58d7f40d2940dd0a8aa28651239adbf5613254df0f75789919c4e6762054403b
   category: main
   optional: false
 - name: gawk
@@ -413,6 +424,19 @@ package:
     sha256: 8cb25174d6b6fac95d31e86cfe41faffc8ee9dacbf2bfd22e6c23377e8f338c1
   category: main
   optional: false
+- name: libcbor
+  version: 0.10.2
+  manager: conda
+  platform: linux-64
+  dependencies:
+    libgcc-ng: '>=12'
+    libstdcxx-ng: '>=12'
+  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/linux-64/libcbor-0.10.2-hcb278e6_0.conda
+  hash:
+    md5: 1cd4da6255c707d846e07fe30faf3c12
+    sha256: bdad0f4a40365a4f5a4b192ff74d39c8c4036d2dd32cfa592e80533c3dcab7e4
+  category: main
+  optional: false
 - name: libcurl
   version: 8.23.0
   manager: conda
@@ -460,6 +484,24 @@ package:
     sha256: e4418f68d01a6307c4431b585c71b584f40189877364e542ee87deb777f5e85b
   category: main
   optional: false
+- name: libfido2
+  version: 1.17.0
+  manager: conda
+  platform: linux-64
+  dependencies:
+    __glibc: '>=2.17,<3.0.a0'
+    libcbor: '>=0.10.2,<0.11.0a0'
+    libgcc: '>=14'
+    libstdcxx: '>=14'
+    libudev1: '>=257.13'
+    libzlib: '>=1.3.2,<2.0a0'
+    openssl: '>=3.5.6,<4.0a0'
+  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/linux-64/libfido2-1.17.0-h8c08ba8_0.conda
+  hash:
+    md5: f3a2fbd4644599669d5f274f98c04b30
+    sha256: b27f93fae5fb6c232c8ff5718e2e51fd592eb9fa3878c02cb8ea2e68802ad223
+  category: main
+  optional: false
 - name: libgcc
   version: 16.2.0
   manager: conda
@@ -483,6 +525,18 @@ package:
   hash:
     md5: 1012081c5cc2806ba38bf580ca5aa3f5
     sha256: 2f4150691400ec130ffebca96f375224ed47e062f3ab4adecec4acd79463357b
+  category: main
+  optional: false
+- name: libgcc-ng
+  version: 16.2.0
+  manager: conda
+  platform: linux-64
+  dependencies:
+    libgcc: 16.2.0
+  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/linux-64/libgcc-ng-16.2.0-h69a702a_7.conda
+  hash:
+    md5: 2005515ac9340f816fb2ac7e83afe553
+    sha256: 03b54d7008de080a17cc2174b0e4acd6d06e1c981b2eb19846f46d8f59966034
   category: main
   optional: false
 - name: libgettextpo
@@ -522,6 +576,20 @@ package:
   hash:
     md5: f92233bf33e24a25668bb2119e2c51f9
     sha256: f943117edb9cd4d9c61cc972eee5a34291dc55ea7a6e9e38da104995841cbcb6
+  category: main
+  optional: false
+- name: libidn2
+  version: 2.3.8
+  manager: conda
+  platform: linux-64
+  dependencies:
+    __glibc: '>=2.17,<3.0.a0'
+    libgcc: '>=14'
+    libunistring: '>=0,<1.0a0'
+  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/linux-64/libidn2-2.3.8-hfac485b_1.conda
+  hash:
+    md5: 842a81de672ddcf476337c8bde3cad33
+    sha256: cc38c900b9a20fe75e61cbb594e749c57a06d96510722f5ddfa309682062b065
   category: main
   optional: false
 - name: liblzma
@@ -664,6 +732,18 @@ package:
     sha256: 29477fff696ba73c22dbb958835d0c9d6d78bac8df8fabe29b9508c4ada3e6b3
   category: main
   optional: false
+- name: libstdcxx-ng
+  version: 16.2.0
+  manager: conda
+  platform: linux-64
+  dependencies:
+    libstdcxx: 16.2.0
+  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/linux-64/libstdcxx-ng-16.2.0-hdf11a46_7.conda
+  hash:
+    md5: 25a23bde5e26d548374f3e02b4669670
+    sha256: 337f481db36cc357884f05f404ccd1b3a7e0fc1ee48ec5c884e4281d213bc863
+  category: main
+  optional: false
 - name: libsystemd0
   version: '262'
   manager: conda
@@ -690,6 +770,18 @@ package:
   hash:
     md5: 2303b56f6f9d8a5ae81bf5f0c75d31b8
     sha256: 81a6318191e56eabb6935c480902a58b79872f1be600d58a3328a01ba6e7dba9
+  category: main
+  optional: false
+- name: libunistring
+  version: 0.9.10
+  manager: conda
+  platform: linux-64
+  dependencies:
+    libgcc-ng: '>=9.3.0'
+  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/linux-64/libunistring-0.9.10-h7f98852_0.tar.bz2
+  hash:
+    md5: 7245a044b4a1980ed83196176b78b73a
+    sha256: e88c45505921db29c08df3439ddb7f771bbff35f95e7d3103bf365d5d6ce2a6d
   category: main
   optional: false
 - name: libxcrypt
@@ -769,6 +861,25 @@ package:
   hash:
     md5: 2db7a395d7dc2b6ed5effaf68fb99443
     sha256: 2b5f2e865122f9fc0637f520a7cb22e16b9727b2db6761ee16cb5e6404412c81
+  category: main
+  optional: false
+- name: openssh
+  version: 10.5p1
+  manager: conda
+  platform: linux-64
+  dependencies:
+    __glibc: '>=2.17,<3.0.a0'
+    krb5: '>=1.22.2,<1.23.0a0'
+    libedit: '>=3.1.20250104,<3.2.0a0'
+    libfido2: '>=1.17.0,<2.0a0'
+    libgcc: '>=14'
+    libxcrypt: '>=4.4.38'
+    libzlib: '>=1.3.2,<2.0a0'
+    openssl: '>=3.5.7,<4.0a0'
+  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/linux-64/openssh-10.5p1-hcbcca31_0.conda
+  hash:
+    md5: 85ad63ca7e450d1c978ac26c856fde96
+    sha256: 5a00c0b964c2701d10807d3e93b1ad4c6d67f1f6fff206cf4c3bc3022f54fbd5
   category: main
   optional: false
 - name: openssl
@@ -909,6 +1020,25 @@ package:
     sha256: 489ee14dcc1080e45d07531e89b1c690a8df68ca6a817ade536e6ef4cdc77b9e
   category: main
   optional: false
+- name: wget
+  version: 1.25.0
+  manager: conda
+  platform: linux-64
+  dependencies:
+    __glibc: '>=2.17,<3.0.a0'
+    libgcc: '>=14'
+    libidn2: '>=2,<3.0a0'
+    libunistring: '>=0,<1.0a0'
+    libzlib: '>=1.3.1,<2.0a0'
+    openssl: '>=3.5.5,<4.0a0'
+    pcre2: '>=10.47,<10.48.0a0'
+    zlib: ''
+  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/linux-64/wget-1.25.0-h653f8fd_1.conda
+  hash:
+    md5: 3b97a15e7345c7f6c51bb57bffad7c93
+    sha256: 66a5a05e0e44fd7a57e24d77665d5d6672646a7b316575b2f679108966d9124e
+  category: main
+  optional: false
 - name: which
   version: '2.25'
   manager: conda
@@ -966,6 +1096,19 @@ package:
   hash:
     md5: 10d693a2db6e8339e4eebcb3a3dae88d
     sha256: c74fa3eddd3ea648456517948f85068d8a07acad7752fd83c7e95b6cebb7114a
+  category: main
+  optional: false
+- name: zlib
+  version: 1.3.2
+  manager: conda
+  platform: linux-64
+  dependencies:
+    __glibc: '>=2.17,<3.0.a0'
+    libzlib: 1.3.2
+  url: ${CONDA_CHANNEL_ALIAS}/conda-forge/linux-64/zlib-1.3.2-h25fd6f3_3.conda
+  hash:
+    md5: 6acb86426229f96f93e5468d1df3a5e8
+    sha256: 16080a1c7724f7d25727cdc23c7658e0cec2db52448c1dc0c33467ee2c6e1c62
   category: main
   optional: false
 - name: zstd

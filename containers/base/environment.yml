@@ -18,14 +18,17 @@ dependencies:
   - curl
   - diffutils
   - findutils
+  - font-ttf-dejavu-sans-mono  # it holds DejaVuSans.ttf, which plotting code asks for by name
   - gawk
   - grep
   - gzip
   - less
+  - openssh
   - procps-ng
   - sed
   - tar
   - unzip
+  - wget
   - which
   - xz
   # For torch.compile; `compiler = false` leaves these out. What GCC 13 compiles

@@ -17,6 +17,8 @@ from torchkiln.image.compile import host
 from torchkiln.image.history import earlier_bytes
 from torchkiln.image.manifest import ProjectRecord
 from torchkiln.image.outputs.image import Image
+from torchkiln.image.packages.pip_hint import pip_hint_files
+from torchkiln.image.packages.shipped import shipped_files
 from torchkiln.image.plan import BuildPlan, compressor_of
 from torchkiln.image.project.copy import included_project
 from torchkiln.image.project.install import installed_files, packages_to_install
@@ -202,6 +204,7 @@ def _plan(builds: Builds, lock_plan: LockPlan, lock: Lock, base: Base | None) ->
         compressor=compressor_of(builds.project, builds.compress, offline=builds.request.offline),
         compiler=settings.compiler,
         base=base,
+        shipped=shipped_files() | pip_hint_files(lock),
     )
     if plan.builtin_base:
         system = base_files(builds.project, lock.platform, offline=builds.request.offline)

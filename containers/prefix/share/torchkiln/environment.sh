@@ -46,6 +46,20 @@ if [ "${#torchkiln_folder}" -gt 64 ] && torchkiln_own_folder; then
     [ "$(readlink "$torchkiln_link")" != "$torchkiln_folder" ] || export TMPDIR="$torchkiln_link"
 fi
 
+# torch asks for the user's name, and many nodes have no passwd entry that could give it.
+if ! torchkiln_is_set USER && ! torchkiln_is_set LOGNAME; then
+    USER=$(id -un 2>/dev/null) || USER=user$(id -u)
+    export USER
+fi
+
+# conda puts fonts in PREFIX/fonts, and Pillow looks for them in the folder "fonts" of each of these.
+export XDG_DATA_DIRS="${XDG_DATA_DIRS:-/usr/local/share:/usr/share}:$CONDA_PREFIX:/usr"
+
+# Mesa registers its renderer here. The usual folders come first, since NVIDIA's driver registers there.
+if [ -d "$CONDA_PREFIX/share/glvnd/egl_vendor.d" ] && ! torchkiln_is_set __EGL_VENDOR_LIBRARY_DIRS; then
+    export __EGL_VENDOR_LIBRARY_DIRS="/etc/glvnd/egl_vendor.d:/usr/share/glvnd/egl_vendor.d:$CONDA_PREFIX/share/glvnd/egl_vendor.d"
+fi
+
 # torch does not search conda's layout of CUDA, nor the headers that come with its own wheels.
 if [ -e "$CONDA_PREFIX/bin/nvcc" ]; then
     export CUDA_HOME="$CONDA_PREFIX"

@@ -1,5 +1,6 @@
 """Packages that would overwrite each other's files, as onnxruntime and onnxruntime-gpu do. Only one is kept."""
 
+import re
 import stat
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,15 +8,19 @@ from itertools import combinations
 
 from packaging.utils import canonicalize_name
 
-from torchkiln.image.formats.squashfs.layer import Layer
+from torchkiln.image.formats.squashfs.layer import Entry, Layer
+from torchkiln.image.manifest import ENVIRONMENT
 from torchkiln.image.packages.contents import NOT_THE_PACKAGE, site_packages
 from torchkiln.image.plan import BuildPlan
 from torchkiln.lock.model import Lock
 from torchkiln.system.errors import InputError
 from torchkiln.system.reporter import Reporter
+from torchkiln.system.text import brief
 
 _NAMESPACE_BYTES = 1000
 """An __init__.py up to this size may only declare a namespace, which packages share on purpose."""
+_IS_TEXT = re.compile(r"/(man|doc|info|conda-meta)/|/(LICENSE|README|COPYING)[^/]*$")
+"""No program reads these files."""
 _Files = dict[str, dict[str, int]]
 """This has the size of each file, by its top-level module and its path there."""
 
@@ -49,7 +54,27 @@ def settle_clashes(reporter: Reporter, plan: BuildPlan, layers: Mapping[str, Lay
                 folder = "" if is_whole else f"{site_packages(plan.lock)}/{module}/"
                 left_out[loser] = (*left_out.get(loser, ()), folder)
                 del files[loser][module]
+    _warn_of_shared_conda_files(reporter, plan.lock, without(layers, left_out))
     return left_out
+
+
+def _warn_of_shared_conda_files(reporter: Reporter, lock: Lock, layers: Mapping[str, Layer]) -> None:
+    """Name each two conda packages that have different files at one path. Neither can go, since others need them."""
+    owners: dict[str, tuple[str, Entry]] = {}
+    shared: dict[tuple[str, str], list[str]] = {}
+    for name in (package.name for package in lock.conda if package.name in layers):
+        for entry in layers[name].entries:
+            if stat.S_ISDIR(entry.mode) or entry.path.startswith(site_packages(lock)) or _IS_TEXT.search(entry.path):
+                continue
+            earlier, theirs = owners.get(entry.path, (name, entry))
+            if (theirs.size, theirs.target) != (entry.size, entry.target):
+                shared.setdefault((earlier, name), []).append(entry.path.removeprefix(f"{ENVIRONMENT}/"))
+            owners[entry.path] = name, entry
+    for (loser, winner), paths in shared.items():
+        reporter.warn(
+            f"the conda package {winner} overwrites files of {loser}: {brief(paths, 3)}; "
+            f"`torchkiln why {winner}` says what brings it in"
+        )
 
 
 def without(layers: Mapping[str, Layer], left_out: Mapping[str, tuple[str, ...]]) -> dict[str, Layer]:
