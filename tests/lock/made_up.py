@@ -16,7 +16,7 @@ from torchkiln.lock.model import PipPackage, SpecChoice
 from torchkiln.lock.plan import LockPlan
 from torchkiln.lock.solve.cutoff import Cutoff
 from torchkiln.lock.solve.local_index import Stub
-from torchkiln.lock.solve.partition import first_partition
+from torchkiln.lock.solve.placement import first_partition
 from torchkiln.lock.solve.provided import Provided
 from torchkiln.lock.torch.candidates import Candidate, CandidateSet
 from torchkiln.net.index import Link

@@ -7,6 +7,10 @@ import pytest
 from tests.lock import made_up
 from tests.lock.made_up import EXPORT, locked, provided, solution
 from torchkiln.lock.conflict import Kind
+from torchkiln.lock.solve.conda_conflicts import broken_limits_in, second_torch_in
+from torchkiln.lock.solve.package_rules import (
+    with_one_opencv,
+)
 from torchkiln.spec.model import summarize
 from torchkiln.system.errors import InputError, Unsatisfiable
 
@@ -57,9 +61,9 @@ def test_an_old_torch_limits_numpy_or_is_refused(split):
 
 def test_only_a_python_package_that_needs_condas_torch_can_leave_conda(split):
     answer = [locked("fancy", "1", "pytorch"), locked("pytorch", "2"), locked("lammps", "1", "pytorch")]
-    assert split("six").second_torch_in(answer) is None
-    assert split("fancy", from_conda=True).second_torch_in(answer) is None
-    movable, stuck = split("fancy, six").second_torch_in(answer), split("fancy, lammps").second_torch_in(answer)
+    assert second_torch_in(split("six"), answer) is None
+    assert second_torch_in(split("fancy", from_conda=True), answer) is None
+    movable, stuck = second_torch_in(split("fancy, six"), answer), second_torch_in(split("fancy, lammps"), answer)
     assert (movable.kind, movable.packages) == (Kind.SECOND_TORCH, {"fancy"})
     assert stuck.kind is Kind.CONDA
     assert "lammps needs conda's own torch" in stuck.error.message
@@ -67,14 +71,14 @@ def test_only_a_python_package_that_needs_condas_torch_can_leave_conda(split):
 
 def test_conda_is_held_to_pips_pins_once(split):
     partition, answer = split("six", "numpy<2"), ([locked("cuda-version", "13.0")], provided("numpy", "2.1.0"))
-    ranges = partition.broken_limits_in(*answer).ranges
+    ranges = broken_limits_in(partition, *answer).ranges
     assert ranges == (("numpy", "<2"), ("cuda-version", "12.*"))
-    assert partition.with_caps(ranges).broken_limits_in(*answer) is None
+    assert broken_limits_in(partition.with_caps(ranges), *answer) is None
 
 
 def test_a_package_with_an_address_cannot_come_from_conda_too(split):
     partition = split("sympy", "'six @ https://example.org/six-1-py3-none-any.whl'")
-    assert partition.broken_limits_in([], provided("six", "1.16.0")).kind is Kind.BOTH_SIDES
+    assert broken_limits_in(partition, [], provided("six", "1.16.0")).kind is Kind.BOTH_SIDES
 
 
 @pytest.mark.parametrize(
@@ -82,7 +86,7 @@ def test_a_package_with_an_address_cannot_come_from_conda_too(split):
 )
 def test_the_opencv_that_the_user_named_stays(split, named, kept):
     solved = solution("opencv-python==4 opencv-python-headless==4 opencv-contrib-python==4").pip
-    partition, packages = split(pip=named).with_one_opencv(solved)
+    partition, packages = with_one_opencv(split(pip=named), solved)
     assert [package.name for package in packages] == [kept]
     assert f"only one build can own cv2, and {kept} does" in " ".join(summarize(partition.notes))
 

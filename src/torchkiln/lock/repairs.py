@@ -5,7 +5,15 @@ from dataclasses import replace
 from torchkiln.lock.attempt import A, Attempt, Goal, Outcome, Solution
 from torchkiln.lock.conflict import Conflict, Kind
 from torchkiln.lock.solve.cutoff import Cutoff
+from torchkiln.lock.solve.package_rules import (
+    with_companions,
+    with_known_limits,
+    with_libraries,
+    with_limits,
+    with_one_triton,
+)
 from torchkiln.lock.solve.partition import Partition
+from torchkiln.lock.solve.placement import relaxed, without_exported_pins, without_second_torch
 
 
 def repeat_unfinished(attempt: A, outcome: Outcome) -> A | None:
@@ -31,7 +39,7 @@ def fit_conda_to_pip(attempt: Attempt, outcome: Outcome) -> Attempt | None:
     """Keep conda from bringing a second torch, or a version that the pip side rules out."""
     match attempt.partition, outcome:
         case Partition() as partition, Conflict(kind=Kind.SECOND_TORCH, packages=names):
-            return _with_partition(attempt, outcome, partition.without_second_torch(names))
+            return _with_partition(attempt, outcome, without_second_torch(partition, names))
         case Partition() as partition, Conflict(kind=Kind.BEYOND_LIMITS, ranges=ranges):
             return _with_partition(attempt, outcome, partition.with_caps(ranges))
     return None
@@ -46,7 +54,7 @@ def drop_pins_against_torch(attempt: Attempt, outcome: Outcome) -> Attempt | Non
     """Drop the pins of a conda export that suited conda's torch, where the wheel insists on others."""
     match attempt.goal, attempt.partition, outcome:
         case Goal.PIP_ALONE, Partition() as partition, Conflict(kind=Kind.PIP, needed_by_torch=names):
-            return _with_partition(attempt, outcome, partition.without_exported_pins(names))
+            return _with_partition(attempt, outcome, without_exported_pins(partition, names))
     return None
 
 
@@ -62,7 +70,7 @@ def relax_conda_pins(attempt: Attempt, outcome: Outcome) -> Attempt | None:
     """Leave less to conda, when it is to blame for a conflict that is not the user's own."""
     hinders_pip = attempt.goal is Goal.PIP_ALONE and isinstance(outcome, Solution)
     if attempt.partition and (hinders_pip or _is(outcome, Kind.CONDA, Kind.BOTH_SIDES)):
-        return _with_partition(attempt, outcome, attempt.partition.relaxed(always=_is(outcome, Kind.BOTH_SIDES)))
+        return _with_partition(attempt, outcome, relaxed(attempt.partition, always=_is(outcome, Kind.BOTH_SIDES)))
     return None
 
 
@@ -70,7 +78,7 @@ def keep_one_triton(attempt: Attempt, outcome: Outcome) -> Attempt | None:
     """Let torch's own Triton stand in for the others, since all of them install the same folder."""
     match attempt.goal, attempt.partition, outcome:
         case Goal.LOCK, Partition() as partition, Solution(pip=pip):
-            return _with_partition(attempt, outcome, partition.with_one_triton(pip))
+            return _with_partition(attempt, outcome, with_one_triton(partition, pip))
     return None
 
 
@@ -100,9 +108,9 @@ REPAIRS = (
 def with_needs_of(solution: Solution, goal: Goal, partition: Partition) -> Partition:
     """Return the partition with all that a solution turns out to need. What extras bring in is never installed."""
     if goal is Goal.LOCK:
-        partition = partition.with_companions(solution.wheels).with_libraries(solution.wheels, solution.versions)
-        partition = partition.with_known_limits(solution.versions)
-    return partition.with_limits(solution.limits)
+        partition = with_libraries(with_companions(partition, solution.wheels), solution.wheels, solution.versions)
+        partition = with_known_limits(partition, solution.versions)
+    return with_limits(partition, solution.limits)
 
 
 def _is(outcome: Outcome, *kinds: Kind) -> bool:

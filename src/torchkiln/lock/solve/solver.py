@@ -16,13 +16,18 @@ from torchkiln.lock.conflict import CondaConflict, Conflict, Kind
 from torchkiln.lock.repairs import REPAIRS
 from torchkiln.lock.search import search
 from torchkiln.lock.solve import cuda_tools, diagnosis, undeclared
+from torchkiln.lock.solve.conda_conflicts import broken_limits_in, second_torch_in
 from torchkiln.lock.solve.conda_problem import are_the_same
 from torchkiln.lock.solve.conda_solver import CondaSolver
 from torchkiln.lock.solve.index_relay import relaying
 from torchkiln.lock.solve.local_index import Stub, write_stub
 from torchkiln.lock.solve.other_indexes import OtherIndexes
-from torchkiln.lock.solve.partition import Partition, first_partition
+from torchkiln.lock.solve.package_rules import (
+    with_one_opencv,
+)
+from torchkiln.lock.solve.partition import Partition
 from torchkiln.lock.solve.pip_solver import PipSolver
+from torchkiln.lock.solve.placement import first_partition
 from torchkiln.lock.solve.provided import Provided, provided_by
 from torchkiln.lock.solve.working_copies import working_copy_stubs
 from torchkiln.lock.torch.candidates import Candidate, CandidateSet
@@ -120,10 +125,10 @@ class Solver:
     def _solve_around(self, attempt: Attempt, partition: Partition, conda: Sequence[CondaPackage]) -> Step[Attempt]:
         partition = replace(partition, python=next(each.version for each in conda if each.name == "python"))
         attempt = replace(attempt, partition=partition)
-        if conflict := partition.second_torch_in(conda):  # which is known before anything is downloaded
+        if conflict := second_torch_in(partition, conda):  # which is known before anything is downloaded
             return Step(attempt, conflict)
         provided = provided_by(self.project, conda) if partition.pip_items() or partition.constraints else {}
-        if conflict := partition.broken_limits_in(conda, provided):
+        if conflict := broken_limits_in(partition, conda, provided):
             return Step(attempt, conflict)
         problem = self._problem(attempt, partition, provided)
         if attempt.goal is Goal.EXTRAS and isinstance(attempt.prompted_by, Solution):
@@ -133,7 +138,7 @@ class Solver:
             outcome = replace(outcome, conda=conda, provided=provided)
         if isinstance(outcome, Conflict) or attempt.goal is not Goal.LOCK:
             return Step(attempt, outcome)
-        partition, pip = partition.with_one_opencv(outcome.pip)
+        partition, pip = with_one_opencv(partition, outcome.pip)
         outcome = replace(
             outcome, pip=pip, files={p.name: outcome.files[p.name] for p in pip if p.name in outcome.files}
         )
