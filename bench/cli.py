@@ -122,12 +122,15 @@ def _doctor(argv: Sequence[str]) -> int:
     parser.add_argument("--compile", action="store_true", help="also try torch.compile, which can take a minute")
     parser.add_argument("--selftest", action="store_true", help="also run the self-test, which takes a minute or two")
     parser.add_argument("--report", metavar="FILE", help="run the self-test, and write a file for a bug report")
+    parser.add_argument("--need", action="append", default=[], help=argparse.SUPPRESS)  # the build's check gives these
     options = parser.parse_args(argv)
     devices.parse_device(options.device)
     seconds = _count(options.timeout, "seconds", children.TIME_LIMIT)
-    facts = probe.gather(options.device, seconds, options.compile)
+    facts = probe.gather(options.device, seconds, options.compile, options.need)
     found = findings.judge(facts)
     diagnosis: dict[str, Any] = {"format": 1, "findings": [asdict(finding) for finding in found], "facts": facts}
+    if options.need:
+        diagnosis["unmet_needs"] = list(findings.packages.unmet_needs(facts))
     if not options.json:
         print(output.findings_text(found), flush=True)
     if options.selftest or options.report:

@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import os
 import re
+import shutil
 import sys
 from time import perf_counter
 from typing import Any, Sequence
@@ -24,7 +25,8 @@ _STATX_BASIC_STATS, _STATX_BTIME = 0x7FF, 0x800
 _STATX_SECONDS = 10
 
 
-def gather(device: str, seconds: float, with_compile: bool = False) -> dict[str, Any]:
+def gather(device: str, seconds: float, with_compile: bool = False, needs: Sequence[str] = ()) -> dict[str, Any]:
+    """Return the facts. Each of a project's `needs` is MODULE, MODULE:NAME, or a program's name after a `!`."""
     gathered = {**without_torch(device), **children.ask("torch", {"device": device}, seconds)}
     if gathered["container"]:
         told = children.ask("birth-time", {}, _STATX_SECONDS)
@@ -34,7 +36,11 @@ def gather(device: str, seconds: float, with_compile: bool = False) -> dict[str,
     installed = gathered["environment"]["packages"]
     modules = sorted({*facts.manifest().get("imports", ()), *(name for name in _COMPANIONS if name in installed)})
     loaders = [module for name, module in _LOADERS.items() if name in installed]
-    imports = _try_imports([*modules, *loaders], seconds)
+    wanted = [each for each in needs if not each.startswith("!")]
+    tried = _try_imports(list(dict.fromkeys([*modules, *loaders, *wanted])), seconds)
+    imports = {name: tried[name] for name in (*modules, *loaders)}
+    lacking = {each: "it is not on PATH" for each in needs if each not in wanted and not shutil.which(each[1:])}
+    gathered["unmet_needs"] = {**{name: tried[name] for name in wanted if tried[name]}, **lacking}
     for module in loaders:  # only its failure is news, and that outweighs the success of its top module
         top = module.partition(".")[0]
         imports.pop(top if imports[module] else module, None)
@@ -67,9 +73,12 @@ def _try_imports(waiting: list[str], seconds: float) -> dict[str, str | None]:
         waiting = [name for name in waiting if name not in answers]
         if waiting:  # the first one left is the one that took the child down
             answers[waiting.pop(0)] = ended
+        retried = set()
         for name, failure in list(answers.items())[1:]:
-            if failure and "hung for" not in failure:  # an earlier import may be to blame, so it is tried alone
+            # An earlier import may be to blame, so it is tried alone. One try settles a failure that repeats itself.
+            if failure and "hung for" not in failure and failure not in retried:
                 answers.update(_try_imports([name], seconds))
+                retried.add(answers[name])
         failures.update(answers)
     return failures
 
@@ -77,10 +86,10 @@ def _try_imports(waiting: list[str], seconds: float) -> dict[str, str | None]:
 def try_imports(tell: children.Tell, modules: Sequence[str]) -> None:
     os.environ["MPI4PY_RC_INITIALIZE"] = "false"  # starting MPI could hang outside a launcher
     for name in modules:
-        failure = children.failure(importlib.import_module, name)
+        failure = children.failure(_import, name)
         if re.search("cannot open shared|undefined symbol", failure or ""):  # it may count on what torch has loaded
             importlib.import_module("torch")
-            failure = children.failure(importlib.import_module, name)
+            failure = children.failure(_import, name)
         tell(name, failure)
 
 
@@ -91,6 +100,14 @@ def try_birth_time(tell: children.Tell) -> None:
     tell("statx", "asked")
     statx(0, os.fsencode(sys.executable), 0, _STATX_BTIME, answer)
     tell("statx", "answered")
+
+
+def _import(target: str) -> None:
+    """Do what `import MODULE` or `from MODULE import NAME` does."""
+    module, _, name = target.partition(":")
+    found = __import__(module, fromlist=[name] if name else [])
+    if name and not hasattr(found, name):
+        raise ImportError(f"cannot import name {name!r} from {module!r}")
 
 
 def try_compile(tell: children.Tell, device: str) -> None:

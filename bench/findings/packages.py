@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Iterator
+from typing import Any, Iterator
 
 from .. import hardware
 from .case import Case, Finding
@@ -72,12 +72,39 @@ _OWN_GPU_CODE = ("xgboost", "lightgbm", "jax", "tensorflow", "cupy", "onnxruntim
 
 
 def _remedy(failure: str, otherwise: str) -> str:
-    library = re.search(r"\b(lib[\w+-]+?)(-?[\d.]*)\.so[.\d]*: cannot open", failure)
-    if library:
-        name = library.group(1).lower()
-        package = _CONDA_NAMES.get(name) or (f"xorg-{name}" if library.group(1).startswith("libX") else name)
+    package = _package_with_library(failure)
+    if package:
         otherwise = f"add the conda-forge package that has this library to the spec, most likely {package}"
     return next((fix for sign, fix in _KNOWN_FAILURES.items() if re.search(sign, failure)), otherwise)
+
+
+def _package_with_library(failure: str) -> str:
+    """Return the conda-forge package that most likely has the library which a failure misses, if it misses one."""
+    library = re.search(r"\b(lib[\w+-]+?)(-?[\d.]*)\.so[.\d]*: cannot open", failure)
+    if not library:
+        return ""
+    name = library.group(1).lower()
+    return _CONDA_NAMES.get(name) or (f"xorg-{name}" if library.group(1).startswith("libX") else name)
+
+
+def _is_of_the_host(failure: str) -> bool:
+    return bool(_OF_THE_HOST.search(failure)) and not re.search("No module named|cannot import name", failure)
+
+
+def _without_secrets(failure: str) -> str:
+    """Return a failure as it may be shown. Results are made for sharing."""
+    return re.sub(r"(?<=://)[^/\s]+(?=@)|(?<=\?)\w+=\S+", "***", failure)
+
+
+def unmet_needs(facts: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield each import or program of a project's that fails, with what is known of the cause."""
+    for need, failure in facts.get("unmet_needs", {}).items():
+        yield {
+            "need": need,
+            "failure": _without_secrets(failure),
+            "is_of_the_host": _is_of_the_host(failure),
+            "conda_package": _package_with_library(failure),
+        }
 
 
 def import_failure(case: Case) -> Finding:
@@ -95,11 +122,10 @@ def judge(case: Case) -> Iterator[Finding]:
         if failure and not _MIXED.search(failure):
             fix = "add or pin what it needs in the spec; for an old project, try --as-of with a date of its time"
             level, fix = "error", _remedy(failure, fix)
-            if _OF_THE_HOST.search(failure) and not re.search("No module named|cannot import name", failure):
+            if _is_of_the_host(failure):
                 elsewhere = "this host lacks something that it needs; run the doctor where the job runs"
                 level, fix = "warning", fix if failure.startswith("it ") else elsewhere  # a hang has its own remedy
-            shown = re.sub(r"(?<=://)[^/\s]+(?=@)|(?<=\?)\w+=\S+", "***", failure)  # results are made for sharing
-            yield Finding("package-import-failed", level, f"`import {name}` fails: {shown}", fix)
+            yield Finding("package-import-failed", level, f"`import {name}` fails: {_without_secrets(failure)}", fix)
     working = [name for name, failure in imports.items() if not failure]
     if working:
         names = ", ".join(working) if len(working) <= 12 else f"{len(working)} modules"

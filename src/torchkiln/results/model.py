@@ -147,7 +147,18 @@ class SelftestCheck(Model):
     remedy: str = ""
 
 
+class UnmetNeed(Model):
+    need: str
+    """This is MODULE, MODULE:NAME, or a program's name after a `!`."""
+    failure: str
+    is_of_the_host: bool
+    """This says whether the host lacks something, such as a GPU, so that it may work on another node."""
+    conda_package: str
+    """This most likely has the library that is missing, if one is."""
+
+
 class Diagnosis(Record):
+    unmet_needs: tuple[UnmetNeed, ...] = ()
     findings: tuple[Finding, ...]
     facts: Facts = Facts()
     checks: tuple[SelftestCheck, ...] = ()
