@@ -61,12 +61,14 @@ def dead_address():
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_settings(request, dead_address):
-    """No test reaches PyTorch's index or the user's cache. The tests' own cache lasts between runs."""
+    """No test reaches PyTorch's index, a server of prebuilt wheels or the user's cache. Theirs lasts between runs."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("TORCHKILN_", "SLURM_", "SBATCH_"))]:
             patch.delenv(name)
         patch.setenv("TORCHKILN_CACHE", str(request.config.cache.mkdir("torchkiln")))
         patch.setenv("TORCHKILN_TORCH_INDEX", f"{dead_address}/whl")
+        patch.setenv("TORCHKILN_PYG_WHEELS", "off")
+        patch.setenv("TORCHKILN_GITHUB_WHEELS", "off")
         patch.setenv("SLURM_CONF", os.devnull)  # only the tests' own cluster is ever asked
         yield
 

@@ -4,9 +4,11 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
+from ipaddress import ip_address
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ import pytest
 from tests.support.conda_tools import conda_create
 from tests.support.containers import require
 from tests.support.user import REPOSITORY, User
+from tests.support.wheels import wheel
 
 pytestmark = pytest.mark.slow
 
@@ -55,12 +58,49 @@ def test_what_the_image_holds(real):
     script = """
         set -e
         cmp envs/cpu/conda-lock.yml /opt/env/share/torchkiln/lock/conda-lock.yml
-        for tool in pip awk curl find grep less ps sed tar g++ make ninja ldd; do command -v $tool; done
+        for tool in pip awk curl find grep less ps sed tar g++ make ninja ldd ssh wget; do command -v $tool; done
         ls /opt/env/lib/python3.10/site-packages/torch/__pycache__/__init__.*.pyc
         python -c 'import ssl; assert ssl.create_default_context().get_ca_certs()'
         ! grep -rl "$TORCHKILN_CACHE" /opt/env/bin /opt/env/conda-meta /usr/conda-meta /etc
     """
     assert "/usr/bin/g++" in real("run", "--image", "cpu", "--", "bash", "-c", script).stdout
+
+
+def test_what_research_code_expects_of_a_machine(real, toolchain, tmp_path):
+    (tmp_path / "passwd").write_text("")
+    script = """
+        set -e
+        python -c 'import getpass, PIL.ImageFont as f; getpass.getuser(); f.truetype("DejaVuSans.ttf", 12)'
+        test "$(hostname)" = "$(uname -n)"
+        hostname -I
+    """
+    start = ("--cleanenv", "--bind", f"{tmp_path}/passwd:/etc/passwd", "out/cpu.sif", "bash", "-c", script)
+    for address in plainly(real, toolchain / "apptainer", *start).split():
+        assert not ip_address(address).is_loopback
+        socket.create_server((address, 0)).close()  # only this host's own addresses can be bound
+
+
+def test_pip_install_says_to_use_add(real):
+    filename, content = wheel("tiny-meter", "1.0")
+    (real.folder / filename).write_bytes(content)
+    said = real("run", "--image", "cpu", "--", "pip", "install", "--no-index", filename, code=1).stderr
+    (real.folder / filename).unlink()
+    assert "`torchkiln add PACKAGE`" in said
+
+
+def test_the_last_line_says_whether_the_project_is_ready(real):
+    assert real.built.stdout.splitlines()[-1].startswith("Ready to run")
+    code = "import os, helper, numpy.linalg\nopen('ran', 'w')\nos.system('espeak hello')\n"
+    files = {"train.py": code, "helper.py": "import yaml\nfrom numpy import gone\n", "plot.py": "from PIL import Image"}
+    written = [real.write(name, text) for name, text in files.items()]
+    said = real("build", "--flavor", "cpu", "--locked").stdout
+    for path in written:
+        path.unlink()
+    assert "`from numpy import gone` (helper.py:2): ImportError: cannot import name 'gone'" in said
+    assert "espeak (train.py:3)" in said
+    last = "Not ready to run: an import of train.py, helper.py fails, though those of plot.py work. Next: "
+    assert re.fullmatch(f"{last}.* add PyYAML", said.splitlines()[-1])
+    assert not (real.folder / "ran").exists()
 
 
 @pytest.mark.thorough

@@ -43,7 +43,23 @@ def test_the_cutoff_date_is_that_of_the_spec_and_not_of_the_last_commit(user, mo
     commit_on("2026-01-01", user, {"README.md": "A new title.\n"}, monkeypatch)
     assert "as of 2024-08-01, the last commit to requirements.txt" in user("lock", "--dry-run").stderr
     assert "as of" not in user("lock", "--dry-run", "--as-of", "today").stderr
-    assert "as of" not in user("lock", "--dry-run", "--flavor", "cu121").stderr
+    assert "as of 2024-08-01" in user("lock", "--dry-run", "--flavor", "cu121").stderr
+
+
+@pytest.mark.parametrize(
+    ("later", "year"),
+    [
+        ("einops\ntqdm==4.66.3\nrich==10.0\nfire==0.4\n", 2021),
+        ("# Ours\r\nfire==0.4\r\nrich==10.0  # tables\r\ntqdm==4.62.0\r\n", 2021),
+        ("einops\ntqdm==4.62.0\nrich==10.0\nfire==0.4\ntimm\n", 2024),
+        ("einops\ntqdm==4.66.3\nrich==13.0\nfire==0.7\n", 2024),
+    ],
+    ids=["one bump", "a tidying", "a new package", "all pins"],
+)
+def test_the_cutoff_date_is_when_the_dependencies_were_written(user, monkeypatch, later, year):
+    commit_on("2021-09-01", user, {"requirements.txt": "einops\ntqdm==4.62.0\nrich==10.0\nfire==0.4\n"}, monkeypatch)
+    commit_on("2024-09-01", user, {"requirements.txt": later}, monkeypatch)
+    assert f"as of {year}-09-01" in user("lock", "--dry-run", "--flavor", "cpu").stderr
 
 
 @pytest.mark.slow

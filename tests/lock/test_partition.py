@@ -9,6 +9,8 @@ from tests.lock.made_up import EXPORT, locked, provided, solution
 from torchkiln.lock.conflict import Kind
 from torchkiln.lock.solve.conda_conflicts import broken_limits_in, second_torch_in
 from torchkiln.lock.solve.package_rules import (
+    with_known_limits,
+    with_libraries,
     with_one_opencv,
 )
 from torchkiln.spec.model import summarize
@@ -96,3 +98,31 @@ def test_a_package_of_a_named_channel_comes_from_nowhere_else(split):
         split("lab::six")
     with pytest.raises(Unsatisfiable, match="is in file:///c, and would have to move to the pip side"):
         split("'file:///c::timm'")
+
+
+@pytest.mark.parametrize(
+    ("wheel", "on_conda", "said"),
+    [
+        ("opencv-python", "libxcb", "OpenCV's wheel loads GL"),
+        ("dm-control", "mesalib <25.1,>=25", "EGL or OSMesa"),
+        ("torchviz", "graphviz", "starts it as a program"),
+        ("pycocoevalcap", "openjdk", "APPTAINER_WRITABLE_TMPFS=1"),
+        (
+            "phonemizer",
+            "python 3.11.*",
+            "left out espeak-ng: a wheel needs it, and conda-forge lacks it; build with --base",
+        ),
+        ("deepspeed", "python 3.11.*", "set nvcc = true"),
+    ],
+)
+def test_what_a_wheel_starts_or_loads_is_added_or_named(split, wheel, on_conda, said):
+    partition = with_libraries(split(), {wheel: "1.0"}, present=[])
+    assert on_conda in partition.conda_specs()
+    assert "xorg-libxcb" not in partition.conda_specs()
+    assert said in " ".join(summarize(partition.notes))
+
+
+@pytest.mark.parametrize(("version", "limits"), [("4.27.4", ["protobuf<3.21"]), ("4.31.0", [])])
+def test_old_transformers_gets_a_protobuf_that_accepts_it(split, version, limits):
+    limited = with_known_limits(split(pip="protobuf"), {"transformers": version})
+    assert list(map(str, limited.constraints)) == limits

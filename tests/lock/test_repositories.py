@@ -98,9 +98,9 @@ def test_nearest_file_wins(case):
 
 
 def test_no_dependency_file(case):
-    _, said = locked(case, flavor="cu121")
+    lock, said = locked(case, flavor="cu121")
     assert "no dependency file was found" in said
-    assert "skimage (train.py:3; from scikit-image), yaml (train.py:5; from PyYAML)" in said
+    assert {"scikit-image", "pyyaml"} <= set(lock.record.inferred)
 
 
 def test_no_flavor_hint(case):

@@ -5,25 +5,14 @@ import json
 import pytest
 
 from torchkiln.spec.discovery import find_spec
-from torchkiln.spec.imports import third_party_imports
-from torchkiln.spec.install_lines import with_install_hints
+from torchkiln.spec.inferred.code import Code
+from torchkiln.spec.inferred.hints import with_install_hints
 from torchkiln.spec.loader import load_spec
 from torchkiln.system.errors import InputError
 
 CONDA = "channels: [conda-forge]\ndependencies:\n  - numpy\n"
 SETUP = "from setuptools import setup\nsetup(name='a', install_requires=['numpy'])\n"
 PYPROJECT = '[project]\nname = "a"\ndependencies = ["numpy"]\n'
-
-
-@pytest.fixture
-def repository(project):
-    def write(files):
-        for name, text in files.items():
-            (project.root / name).parent.mkdir(parents=True, exist_ok=True)
-            (project.root / name).write_text(text)
-        return project
-
-    return write
 
 
 @pytest.mark.parametrize(
@@ -123,7 +112,7 @@ def plot():
     import cv2
 """
     others = {"lib/helpers.py": "print 'Python 2'", "tests/test_a.py": "import pytest", "docs/conf.py": "import sphinx"}
-    found = third_party_imports(repository({"train.py": code, **others}), known=["numpy"])
+    found = Code(repository({"train.py": code, **others})).third_party_imports(known=["numpy"])
     assert [(str(each.origin), each.package) for each in found] == [
         ("train.py:12", "opencv-python-headless"),
         ("train.py:3", "scikit-learn"),

@@ -25,6 +25,8 @@ def pip_artifact(project: Project, lock: Lock, package: PipPackage) -> Artifact:
 
 
 def _locate(project: Project, lock: Lock, package: PipPackage) -> str:
+    if not getattr(project.settings, setting := lock.record.prebuilt.get(package.name, ""), True):
+        raise Unavailable(f"{package.filename} is on a server that the setting {setting} turns off", "lock again")
     if package.url:
         return real_address(project, package.url.partition("#")[0])
     if package.links:

@@ -12,7 +12,7 @@ from torchkiln.lock.model import PipPackage
 from torchkiln.lock.plan import LockPlan
 from torchkiln.lock.solve.cutoff import Cutoff
 from torchkiln.lock.solve.local_index import Stub
-from torchkiln.lock.solve.partition import Partition
+from torchkiln.lock.solve.partition import Partition, PublishedBuild
 from torchkiln.lock.solve.provided import Provided
 from torchkiln.lock.torch.candidates import CandidateSet
 from torchkiln.lock.torch.selection import Selection
@@ -51,6 +51,8 @@ class Solution:
     """The packages need these limits but do not declare them. Each comes with its reason."""
     unproven: Sequence[PipPackage] = ()
     """No earlier lock has shown that these packages work with this torch."""
+    prebuilt: Sequence[PublishedBuild] = ()
+    """These could take the place of packages that would be compiled."""
 
     @property
     def wheels(self) -> dict[str, str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from math import inf
+from pathlib import Path
 
 from torchkiln.catalog.platforms import host_platform
 from torchkiln.lock import store
@@ -40,8 +41,8 @@ def ensure_locks(project: Project, plans: Sequence[LockPlan], *, frozen: bool = 
     """
     if frozen:
         return [(plan, require_fresh(project, plan)) for plan in plans]
-    if any(plan.needs_starter for plan in plans):
-        copy_starter(project)
+    if starter := next((plan.spec for plan in plans if plan.needs_starter), None):
+        copy_starter(project, starter.files[0])
     return _side_by_side(project, [partial(_ensure_lock, project, plan) for plan in plans])
 
 
@@ -69,19 +70,13 @@ def _ensure_lock(project: Project, plan: LockPlan) -> tuple[LockPlan, Lock]:
 def _solve(project: Project, plan: LockPlan) -> tuple[LockPlan, Lock]:
     if plan.existing and not plan.stale_reason:
         return plan, plan.existing
-    from torchkiln.lock.builds.solver import solve_builds  # slow to import, and seldom needed
-    from torchkiln.lock.refresh import new_lock
+    from torchkiln.lock.refresh import new_lock  # slow to import, and seldom needed
 
     host_platform()
     project = project.for_platform(plan.flavor.platform)
     project.reporter.note(f"locking {plan.name}: {plan.stale_reason}")
     with project.cache.shared_lock(), project.cache.scratch() as work:
         done, lock = new_lock(project, plan, work)
-        if lock.sources:
-            builds = solve_builds(
-                project, lock, done.previous, work, done.spec.of_kind("index", "links") if done.spec else ()
-            )
-            lock = store.with_fields(lock, builds=builds)
     return replace(done, stale_reason=plan.stale_reason), lock
 
 
@@ -99,14 +94,14 @@ def save_lock(project: Project, plan: LockPlan, lock: Lock) -> None:
         store.write_lock(plan.folder, lock)
 
 
-def copy_starter(project: Project) -> None:
-    envs = project.settings.envs_dir
-    for folder in sorted(filter(store.has_lock, STARTER.iterdir())):
-        if not (envs / folder.name).exists():
-            with project.cache.lock_path(envs):
-                store.write_lock(envs / folder.name, store.read_lock(folder, folder.name))
-    write_atomic(starter_place(project), STARTER_SPEC.read_bytes())
+def copy_starter(project: Project, starter: Path = STARTER_SPEC) -> None:
+    envs, place = project.settings.envs_dir, starter_place(project)
+    folders = sorted(filter(store.has_lock, STARTER.iterdir())) if starter == STARTER_SPEC else []
+    for folder in (folder for folder in folders if not (envs / folder.name).exists()):
+        with project.cache.lock_path(envs):
+            store.write_lock(envs / folder.name, store.read_lock(folder, folder.name))
+    write_atomic(place, starter.read_bytes())
+    copied = "the starter and its locks were" if folders else "a blank one was"
     project.reporter.note(
-        f"found no spec, so the starter and its locks were copied to {project.label(envs)}/; "
-        f"add your packages to {project.label(starter_place(project))}"
+        f"found no spec, so {copied} copied to {project.label(envs)}/; add your packages to {project.label(place)}"
     )

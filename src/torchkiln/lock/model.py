@@ -94,7 +94,7 @@ class LockRecord(Record):
     added_later: ClassVar = {
         *("seals", "wider_inputs", "automatic", "as_of_is_preferred"),
         *("builds", "gpu_arch", "nvcc", "needs", "platform", "base"),
-        *("further_inputs", "variables"),
+        *("further_inputs", "variables", "infer", "inferred", "prebuilt"),
     }
 
     format: int = 3
@@ -130,6 +130,12 @@ class LockRecord(Record):
     """This is the spec's `further_digest`. A lock without one is judged by whether it has what those lines ask for."""
     variables: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = Field(default_factory=dict)
     """The image sets these. In a value, `$NAME` is another variable, and `$$` is a dollar sign."""
+    infer: bool = True
+    """This is the setting of that name."""
+    inferred: tuple[str, ...] = ()
+    """These packages were added for the README, the Dockerfile or the code, and are not among the `requested` ones."""
+    prebuilt: dict[str, str] = Field(default_factory=dict)
+    """Each of these packages has a published build in place of its source. The setting named here gave the server."""
     builds: dict[str, SourceBuild] = Field(default_factory=dict)
     """Each package that comes as source has one, unless the lock is from before they were recorded."""
     needs: dict[str, tuple[str, ...]] = Field(default_factory=dict)

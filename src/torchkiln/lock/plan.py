@@ -18,8 +18,8 @@ from torchkiln.net.urls import refuse_secret_query, stored_form, strip_credentia
 from torchkiln.project.model import Project
 from torchkiln.project.request import LockRequest, one_of
 from torchkiln.project.settings import FILE_NAME, SOURCES, conda_setting
-from torchkiln.spec.discovery import STARTER_SPEC, find_spec, is_starter, starter_place
-from torchkiln.spec.install_lines import with_install_hints
+from torchkiln.spec.discovery import STARTER_SPEC, find_spec, is_copy_of, is_starter, starter_place
+from torchkiln.spec.inferred.hints import with_install_hints
 from torchkiln.spec.loader import load_spec
 from torchkiln.spec.model import NO_DEFAULT_GROUPS, Address, PipItem, Spec
 from torchkiln.spec.neighbours import MANIFESTS
@@ -80,8 +80,10 @@ class ResolvedRequest:
     extras: tuple[str, ...] | None
     groups: tuple[str, ...] | None
     """If either is None, the lock's own are kept."""
-    read_spec: Callable[[Path | None, tuple[str, ...], tuple[str, ...]], Spec]
-    """This reads a file, or else the starter, with its extras and groups. Each is read only once."""
+    starter: Path = STARTER_SPEC
+    """This is taken if the project has no spec."""
+    read_spec: Callable[[Path, tuple[str, ...], tuple[str, ...]], Spec]
+    """This reads a file with its extras and groups. Each is read only once."""
     read_lock: Callable[[Path], Lock | None]
     """This reads the old lock in a folder, also only once."""
 
@@ -125,8 +127,8 @@ def plan_flavor(project: Project, request: ResolvedRequest, flavor_name: str) ->
     path = request.spec_file or find_spec(project, recorded)
     needs_starter = not (path or existing)
     if needs_starter:
-        path = STARTER_SPEC
-        if store.has_lock(STARTER / name):
+        path = request.starter
+        if path == STARTER_SPEC and store.has_lock(STARTER / name):
             existing = store.read_lock(STARTER / name, project.label(folder))
             old, recorded = existing.record, path
     if not path:
@@ -140,7 +142,7 @@ def plan_flavor(project: Project, request: ResolvedRequest, flavor_name: str) ->
     same = old if old and recorded and old.flavor == flavor.name and _is_same_spec(recorded, path) else None
     extras, groups = extras_and_groups(request, same if recorded == path else None)
     stored = project.relative(starter_place(project) if needs_starter else path)
-    spec = request.read_spec(None if needs_starter else path, extras, groups)
+    spec = request.read_spec(path, extras, groups)
     kept = None if asked.upgrade else same
     as_of = kept.as_of if kept and not asked.as_of else request.as_of
     is_preferred = bool(kept and kept.as_of_is_preferred and not asked.as_of)
@@ -196,9 +198,9 @@ def extras_and_groups(request: ResolvedRequest, old: LockRecord | None) -> tuple
 
 
 def spec_with_readme_hints(project: Project, spec: Spec, previous: Lock | None = None) -> Spec:
-    """Return the spec with the README's pins, unless it is the starter or its lock predates them."""
+    """Return the spec with the README's pins, unless it is the usual starter or its lock predates them."""
     predates = previous and previous.record.wider_inputs is None
-    return spec if predates or is_starter(spec.files[0]) else with_install_hints(project, spec)
+    return spec if predates or is_copy_of(STARTER_SPEC, spec.files[0]) else with_install_hints(project, spec)
 
 
 def named_spec(project: Project, given: str) -> Path | None:
@@ -232,6 +234,10 @@ def _stale_reason(project: Project, plan: LockPlan, spec: Spec) -> str | None:
         return "its flavor, date or glibc differs"
     if old.nvcc != project.settings.nvcc and plan.flavor.vendor == "nvidia":
         return "the setting nvcc has changed"
+    if old.infer != project.settings.infer and (old.inferred or not old.infer):
+        return "the setting infer has changed"
+    if setting := next((each for each in old.prebuilt.values() if not getattr(project.settings, each, True)), None):
+        return f"it has a wheel of a server that the setting {setting} turns off"
     if old.inputs != plan.inputs:
         return f"{plan.choice.path}{' or the setting conda' * bool(project.settings.conda)} has changed"
     if old.wider_inputs not in (None, spec.wider_digest):
@@ -258,11 +264,9 @@ def _check_against_spec(project: Project, plan: LockPlan, spec: Spec) -> None:
         check_named_packages(plan.existing, [item.name for item in spec.conda])
 
 
-def _read_spec(
-    project: Project, platform: Platform, path: Path | None, extras: Sequence[str], groups: Sequence[str]
-) -> Spec:
-    root = project.root if path else STARTER.parent
-    spec = load_spec(root, path or STARTER_SPEC, extras, groups, platform, project.settings.conda)
+def _read_spec(project: Project, platform: Platform, path: Path, extras: Sequence[str], groups: Sequence[str]) -> Spec:
+    root = STARTER.parent if path.parent == STARTER else project.root
+    spec = load_spec(root, path, extras, groups, platform, project.settings.conda)
     # Another tool's lock names the mirror that it was made through, which is no source of its own.
     mirror = strip_credentials(project.mirrors.pip_index).rstrip("/") if spec.hashed_in else None
     spec.addresses = [each for each in spec.addresses if not (each.only and strip_credentials(each.url) == mirror)]
@@ -275,7 +279,7 @@ def require_unchanged_spec(project: Project, plan: LockPlan) -> None:
         return
     settings, choice = project.root / FILE_NAME, plan.choice
     conda = conda_setting(read_text(settings, FILE_NAME) if settings.exists() else "")
-    root, path = (STARTER.parent, STARTER_SPEC) if plan.needs_starter else (project.root, project.root / choice.path)
+    root, path = STARTER.parent if plan.needs_starter else project.root, plan.spec.files[0]
     now, then = load_spec(root, path, choice.extras, choice.groups, plan.flavor.platform, conda), plan.spec
     if (now.digest, now.wider_digest, now.further_digest) != (then.digest, then.wider_digest, then.further_digest):
         raise InputError(f"{choice.path} or {FILE_NAME} was changed meanwhile", "run the command again")

@@ -7,6 +7,7 @@ from torchkiln.lock.conflict import Conflict, Kind
 from torchkiln.lock.solve.cutoff import Cutoff
 from torchkiln.lock.solve.package_rules import (
     with_companions,
+    with_imported,
     with_known_limits,
     with_libraries,
     with_limits,
@@ -33,6 +34,22 @@ def move_cutoff(attempt: A, outcome: Outcome) -> A | None:
 def lift_cutoff(attempt: A, outcome: Outcome) -> A | None:
     """Do without a cutoff that is only preferred."""
     return _with_cutoff(attempt, attempt.cutoff.lifted()) if _is(outcome, Kind.PIP) else None
+
+
+def compile_after_all(attempt: Attempt, outcome: Outcome) -> Attempt | None:
+    """Go back to the sources, if their published builds do not go with the other packages."""
+    if (partition := attempt.partition) and _is(outcome, Kind.PIP, Kind.CONDA, Kind.BOTH_SIDES, Kind.BROKEN):
+        compiled = partition.compiled | {each.name for each in partition.prebuilt}
+        return _with_partition(attempt, outcome, replace(partition, prebuilt=(), compiled=compiled))
+    return None
+
+
+def take_published_builds(attempt: Attempt, outcome: Outcome) -> Attempt | None:
+    """Lock the builds that others have made of what would be compiled."""
+    match attempt.goal, attempt.partition, outcome:
+        case Goal.LOCK, Partition() as partition, Solution(prebuilt=found):
+            return _with_partition(attempt, outcome, replace(partition, prebuilt=(*partition.prebuilt, *found)))
+    return None
 
 
 def fit_conda_to_pip(attempt: Attempt, outcome: Outcome) -> Attempt | None:
@@ -100,14 +117,17 @@ def ask_about_extras(attempt: Attempt, outcome: Outcome) -> Attempt | None:
 CUTOFF_REPAIRS = (repeat_unfinished, move_cutoff, lift_cutoff)
 REPAIRS = (
     *CUTOFF_REPAIRS,
-    *(fit_conda_to_pip, ask_pip_alone, drop_pins_against_torch, hold_conda_back, relax_conda_pins),
-    *(keep_one_triton, add_undeclared_needs, ask_about_extras),
+    *(compile_after_all, fit_conda_to_pip, ask_pip_alone, drop_pins_against_torch, hold_conda_back, relax_conda_pins),
+    *(keep_one_triton, add_undeclared_needs, take_published_builds, ask_about_extras),
 )
 
 
 def with_needs_of(solution: Solution, goal: Goal, partition: Partition) -> Partition:
     """Return the partition with all that a solution turns out to need. What extras bring in is never installed."""
     if goal is Goal.LOCK:
+        by_conda = {name: each.stub.version for name, each in solution.provided.items()}
+        # conda's graphviz and its like are no Python packages, and supply no module.
+        partition = with_imported(partition, by_conda | solution.wheels)
         partition = with_libraries(with_companions(partition, solution.wheels), solution.wheels, solution.versions)
         partition = with_known_limits(partition, solution.versions)
     return with_limits(partition, solution.limits)

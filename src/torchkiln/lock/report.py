@@ -14,6 +14,7 @@ from torchkiln.lock.model import Lock
 from torchkiln.lock.plan import LockPlan
 from torchkiln.lock.repairs import with_needs_of
 from torchkiln.lock.solve.diagnosis import glibc_advice, glibc_needed
+from torchkiln.lock.solve.prebuilt import server_of
 from torchkiln.lock.solve.solver import Solver
 from torchkiln.lock.torch.advice import overridden
 from torchkiln.lock.torch.sources import TITLES
@@ -51,7 +52,7 @@ def decisions(project: Project, solver: Solver, ends: Ends, lock: Lock) -> None:
         reporter.note(line)
     for problem in selection.silent:
         reporter.warn(f"{problem}; took torch {lock.record.torch['torch']} from {TITLES[selection.source]} instead")
-    for line in _about_preferences(asked.spec, step.attempt.spec):
+    for line in _about_preferences(asked.spec, step.attempt.spec, lock):
         reporter.note(line)
     if plan.flavor != asked.flavor:
         cause = "; ".join(failures(ends)[0][1].error.message.splitlines()[:3]).replace(":;", ":")
@@ -70,7 +71,11 @@ def _changes(step: Step[Attempt], solution: Solution) -> list[Note]:
         partition = with_needs_of(step.outcome, attempt.goal, partition)
     why = f"it is built for torch {partition.choice.torch.release} and this flavor"
     paired = [Note("chose", f"{name} {solution.wheels[name]}", why) for name in PAIRINGS if name in solution.wheels]
-    return [*partition.notes, *paired, *attempt.notes]
+    published = (
+        Note("chose", f"{each.name} from {server_of(each)}", "it is built for this torch, so it need not be compiled")
+        for each in partition.prebuilt
+    )
+    return [*partition.notes, *paired, *published, *attempt.notes]
 
 
 def _about_flavor_and_python(plan: LockPlan, spec: Spec, lock: Lock) -> Iterator[str]:
@@ -97,12 +102,13 @@ def _about_upgrades(plan: LockPlan, lock: Lock) -> Iterator[str]:
             yield f"{name} stays at {lock.versions[name]}, the newest that the spec and the others allow"
 
 
-def _about_preferences(asked: Spec, locked: Spec) -> Iterator[str]:
+def _about_preferences(asked: Spec, locked: Spec, lock: Lock) -> Iterator[str]:
     """Yield which preferences were followed. The GPUs' pin and a lock's list of Pythons have no line to cite."""
     named = {"torch", *(pin.name for pin in asked.torch)}
     cited = [pin for pin in asked.preferred if len(pin.ranges) == 1 and pin.origin.file]
     cited = [pin for pin in cited if pin.ranges[0] or pin.name not in named]
-    if followed := [pin for pin in cited if pin in locked.torch + locked.python]:
+    held = [*locked.python, *(pin for pin in locked.torch if pin.name in lock.record.torch or not pin.requested)]
+    if followed := [pin for pin in cited if pin in held]:
         yield f"following {', '.join(map(str, followed))}"
     for pin in (pin for pin in cited if pin not in followed):
         yield f"not following {pin}: it does not go with the spec, the flavor or the sources"

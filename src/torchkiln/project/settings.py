@@ -40,6 +40,10 @@ class Settings:
     platform: str = ""
     source: str = "auto"
     torch_index: str = "https://download.pytorch.org/whl"
+    pyg_wheels: str = "https://data.pyg.org/whl"
+    github_wheels: str = "https://github.com"
+    """Either of these is empty if that server of prebuilt extensions is turned off."""
+    infer: bool = True
     glibc: str = "2.28"
     compress: str = "gzip"
     compiler: bool = True
@@ -188,6 +192,12 @@ def _boolean(value: str) -> bool:
     raise ValueError("write true or false")
 
 
+def _server(value: str) -> str:
+    if value.lower() in ("off", "false", "no", "0", ""):
+        return ""
+    return _matching(r"https?://\S+", 'write an address with its https://, or "off"')(value)
+
+
 def _count(value: str) -> int:
     return int(_matching("[0-9]+", "write a whole number")(value))
 
@@ -233,6 +243,9 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "platform": _choice(tuple(platform.name for platform in PLATFORMS)),
     "source": _choice(SOURCES),
     "torch_index": _matching(r"(https?|file)://\S+", "write the address before /cu121/, with its https://"),
+    "pyg_wheels": _server,
+    "github_wheels": _server,
+    "infer": _boolean,
     "glibc": _matching("|".join(map(re.escape, GLIBCS)), "write 2.17, 2.28 or one of 2.31 to 2.39"),
     "compress": _choice(COMPRESSIONS),
     "compiler": _boolean,

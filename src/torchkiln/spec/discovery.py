@@ -16,6 +16,8 @@ from torchkiln.system.errors import InputError
 from torchkiln.system.text import brief, read_text
 
 STARTER_SPEC = STARTER / "environment.yml"
+BLANK_SPEC = STARTER / "blank.yml"
+"""This starter pins nothing and has no locks. It is for code that is too old for the usual one."""
 
 _USUAL = ("environment.yml", "environment.yaml", "requirements.txt")
 
@@ -25,7 +27,11 @@ def starter_place(project: Project) -> Path:
 
 
 def is_starter(path: Path) -> bool:
-    return path.is_file() and read_text(path, str(path)) == STARTER_SPEC.read_text(encoding="utf-8")
+    return is_copy_of(STARTER_SPEC, path) or is_copy_of(BLANK_SPEC, path)
+
+
+def is_copy_of(starter: Path, path: Path) -> bool:
+    return path.is_file() and read_text(path, str(path)) == starter.read_text(encoding="utf-8")
 
 
 def find_spec(project: Project, recorded: Path | None) -> Path | None:

@@ -140,6 +140,25 @@ class Note:
     origin: Origin | None = None
 
 
+@dataclass(frozen=True)
+class Addition:
+    """A package that the project is seen to need, although its spec does not ask for it. It gives way to the spec."""
+
+    kind: Literal["step", "module", "system"]
+    """A `step` of the README counts as a line of the spec. A `module` is added only if no other package brings it in.
+    A `system` package is a program or a library from conda-forge."""
+    item: CondaItem | PipItem
+    why: str
+
+    @property
+    def name(self) -> str:
+        return self.item.name
+
+    @property
+    def note(self) -> Note:
+        return Note("added", str(self.item), self.why, self.item.origin)
+
+
 @dataclass
 class Document:
     """A file and its includes as written, in one shape for all formats."""
@@ -204,6 +223,8 @@ class Spec(Document):
     cuda_tools: list[CondaItem] = field(default_factory=list)
     """These are CUDA's compiler and headers, which no wheel of torch brings."""
     hints: list[Hint] = field(default_factory=list)
+    additions: list[Addition] = field(default_factory=list)
+    """Only a spec that is being solved has these. No digest covers them, so editing code makes no lock stale."""
     on_custom_base: bool = False
     """This says whether it is locked for a build with --base."""
 

@@ -39,6 +39,17 @@ class Libraries:
     """This says whether a base that the user names is relied on to meet it."""
     if_named: bool = False
     """This says whether it is only for a wheel that the spec itself names."""
+    only_cuda: bool = False
+    """This says whether it is only for a CUDA flavor."""
+
+
+@dataclass(frozen=True)
+class Prebuilt:
+    conda: str = ""
+    """This is its name on conda-forge."""
+    pyg: bool = False
+    github: str = ""
+    """The releases of this repository have its wheels."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +66,12 @@ LIBRARIES = [Libraries(**row) for row in _TABLES["libraries"]]
 CUDA_HEADERS: list[str] = _TABLES["conda"]["cuda_headers"].split()
 COMPILER_MEMORY: dict[str, int] = _TABLES["pip"]["compiler_memory"]
 COMMON: list[str] = _TABLES["pip"]["common"].split()
-MODULES: dict[str, str] = _TABLES["pip"]["modules"]
+MODULES: dict[str, str] = {name: name.replace("_", "-").lower() for name in _TABLES["pip"]["same_name"].split()}
+MODULES |= _TABLES["pip"]["modules"]
+IMPLIED: dict[str, str] = _TABLES["pip"]["implied"]
+PROGRAMS: dict[str, str] = _TABLES["system"]["programs"]
+SIGNS: dict[str, str] = _TABLES["system"]["signs"]
+PREBUILT = {name: Prebuilt(**row) for name, row in _TABLES["prebuilt"].items()}
 OPENCV: list[str] = _TABLES["pip"]["opencv"].split()
 TRITON_FOR_TORCH: dict[str, str] = _TABLES["pip"]["tritons"]
 RENAMED: dict[str, str] = _TABLES["pip"]["renamed"]
@@ -65,6 +81,14 @@ def matches(rule: str, name: str) -> bool:
     """Return whether the name is in a list such as `conda.cuda`, and not in its `not_` list."""
     table, key = rule.split(".")
     return bool(_pattern(table, key).match(name)) and not _pattern(table, f"not_{key}").match(name)
+
+
+def conda_for_debian(name: str) -> list[str] | None:
+    """Return the conda packages that stand for a Debian package, or None if it is unknown. Many need none."""
+    for patterns, packages in _TABLES["system"]["debian"].items():
+        if any(fnmatch.fnmatch(name, pattern) for pattern in patterns.split()):
+            return list(packages.split())
+    return [] if matches("system.needless", name) else None
 
 
 def is_the_flavors(name: str) -> bool:

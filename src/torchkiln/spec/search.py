@@ -73,13 +73,18 @@ def dependency_files(project: Project) -> list[Candidate]:
             kind = len(_KINDS) if path.name in MANIFESTS else kind
             words = set(re.findall("[a-z]+[0-9]*", path.stem.lower()))
             depth = sum(not _HOLDERS.fullmatch(name) for name in relative.parts[:-1])
-            is_side_file = any(map(_SIDE_PURPOSE.fullmatch, words))
+            is_side_file = is_for_a_side_purpose(path.stem)
             fit = 0 if words <= _PLAIN else 1 if words & {"gpu", "cuda", "linux"} else 3 if "cpu" in words else 2
             is_a_source = path.suffix in (".in", ".cfg")
             found.append(
                 Candidate((is_side_file, depth, len(relative.parts), kind, fit, is_a_source), path, is_side_file)
             )
     return sorted(found)
+
+
+def is_for_a_side_purpose(name: str) -> bool:
+    """Return whether the name of a file or an extra says that it is for development, docs or another system."""
+    return any(map(_SIDE_PURPOSE.fullmatch, re.findall("[a-z]+[0-9]*", name.lower())))
 
 
 def lists_packages(project: Project, path: Path) -> bool:

@@ -33,14 +33,14 @@ from torchkiln.project.sites import Site
 from torchkiln.results.check import Check, check_image
 from torchkiln.results.store import mark_results_folder
 from torchkiln.runtime.binds import asked_mounts, without_missing_binds
-from torchkiln.spec.imports import Import, third_party_imports
+from torchkiln.spec.inferred.code import Code, Import
 from torchkiln.spec.model import Spec
 from torchkiln.spec.readers.package_metadata import require_known_versions
-from torchkiln.system.assets import is_torchkilns_own_clone
 from torchkiln.system.errors import UsageError
 from torchkiln.system.files import BUILD_FILES, ignore_in_git
 from torchkiln.workflows.gpu_targets import asked_targets, choose_targets
 from torchkiln.workflows.lock import plan_locks
+from torchkiln.workflows.readiness import Readiness, find_needs, judge_readiness
 from torchkiln.workflows.wrap import update_wrappers
 
 _MOST_EARLIER_BYTES = 10**10
@@ -55,6 +55,7 @@ class BuildResult:
     reused: bool
     seconds: float
     missing_imports: Sequence[Import]
+    readiness: Readiness
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -259,9 +260,12 @@ def _build(builds: Builds, plan: BuildPlan, start: float) -> BuildResult:
         project.reporter.note(f"building {plan.name}: {plan.lock.describe()}")
         ignore_in_git(plan.out_dir, BUILD_FILES)
         build_image(project, plan, offline=offline)
-    image, check = plan.output.open(plan.path), Check()
+    image, code, check, readiness = plan.output.open(plan.path), Code(project), Check(), Readiness()
     if not builds.request.no_check:
-        check = check_image(project, builds.place.site, image, offline=offline)
+        needs = find_needs(code, plan.project.packages if plan.project else ())
+        check = check_image(project, builds.place.site, image, needs.for_the_check, offline=offline)
+        name = project.label(plan.path) if check.status == "failed" else store.reference(plan.name, image.kind)
+        readiness = judge_readiness(project, needs, check, plan.lock, name)
     if check.status != "failed":
         image = store.make_current(project, image)
         mark_results_folder(project)
@@ -269,10 +273,8 @@ def _build(builds: Builds, plan: BuildPlan, start: float) -> BuildResult:
         if (size := earlier_bytes(plan.out_dir)) > _MOST_EARLIER_BYTES:
             where = project.label(plan.out_dir / "builds")
             project.reporter.note(f"earlier builds take {size / 1e9:.0f} GB in {where}; `torchkiln clean` removes them")
-    # In torchkiln's own clone, the code at hand is not meant for the starter.
-    modules = image.manifest.modules if image.manifest and not is_torchkilns_own_clone(project.root) else ()
-    missing = third_party_imports(project, modules) if modules else []
-    return BuildResult(plan, image, check, reused, time.monotonic() - start, missing)
+    missing = code.third_party_imports(image.manifest.modules) if image.manifest and image.manifest.modules else []
+    return BuildResult(plan, image, check, reused, time.monotonic() - start, missing, readiness)
 
 
 def _check_torch(builds: Builds, lock: Lock) -> None:

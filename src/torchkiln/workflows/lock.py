@@ -1,20 +1,27 @@
 """Planning the locks that a request names."""
 
+import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torchkiln.catalog.platforms import find_platform
 from torchkiln.cluster.compatibility import Placement, find_placement
 from torchkiln.lock import store
-from torchkiln.lock.plan import LockPlan, ResolvedRequest, plan_flavor, plan_lock, platform_of, resolve_request
+from torchkiln.lock.auto.cutoff_date import date_of_old_code
+from torchkiln.lock.auto.plan import plan_automatic_lock, plan_named_lock
+from torchkiln.lock.model import Lock
+from torchkiln.lock.plan import LockPlan, ResolvedRequest, plan_lock, platform_of, resolve_request
 from torchkiln.lock.torch.advice import conflict_error
 from torchkiln.project.model import Project
 from torchkiln.project.request import LockRequest
-from torchkiln.spec.discovery import is_starter, refuse_starter_beside_a_spec
-from torchkiln.spec.imports import third_party_imports
-from torchkiln.spec.install_lines import read_install_hints
-from torchkiln.system.assets import STARTER
+from torchkiln.spec.discovery import BLANK_SPEC, find_spec, is_starter, refuse_starter_beside_a_spec
+from torchkiln.spec.inferred.additions import find_additions, is_met, unmet_imports
+from torchkiln.spec.inferred.hints import read_install_hints
+from torchkiln.system.assets import is_torchkilns_own_clone
 from torchkiln.system.errors import NotLocked, UsageError
 from torchkiln.system.text import brief
+
+_MOST_NAMED = 20
 
 
 def plan_locks(
@@ -37,6 +44,8 @@ def plan_locks(
     if not request.platform and (named := platform_of(project, request.name)).suffix:
         place = replace(place, platform=named)
     resolved = resolve_request(project, request, place.platform)
+    if not (frozen or locked or request.spec or find_spec(project, None)) and _needs_other_versions(project):
+        resolved = replace(resolved, starter=BLANK_SPEC)
     names = names or ["" if request.name and place.platform.suffixed(request.name) in locked else "auto"]
     plans = [_plan(project, resolved, name, place, frozen) for name in names]
     for plan in plans:
@@ -44,9 +53,7 @@ def plan_locks(
             raise conflict_error(plan.spec, plan.flavor)
         if plan.spec and not (frozen or request.spec or plan.needs_starter) and is_starter(plan.spec.files[0]):
             refuse_starter_beside_a_spec(project, plan.spec.files)
-    if any(plan.needs_starter for plan in plans):
-        _name_what_the_starter_lacks(project)
-    return plans
+    return plans if frozen else [_beyond_the_starter(project, plan) for plan in plans]
 
 
 def _plans_with_the_package(project: Project, request: LockRequest, locked: list[str]) -> list[LockPlan]:
@@ -64,18 +71,36 @@ def _plans_with_the_package(project: Project, request: LockRequest, locked: list
 
 def _plan(project: Project, request: ResolvedRequest, flavor: str, place: Placement, frozen: bool) -> LockPlan:
     if flavor != "auto":
-        return plan_flavor(project, request, flavor)
+        return plan_named_lock(project, request, flavor, frozen=frozen)
     from torchkiln.cluster.host_gpus import gpus_at_hand  # slow to import
-    from torchkiln.lock.auto.plan import plan_automatic_lock
 
     return plan_automatic_lock(project, request, gpus_at_hand(place), frozen=frozen)
 
 
-def _name_what_the_starter_lacks(project: Project) -> None:
-    has = store.read_lock(STARTER / "cu121", "the starter").versions
-    if pins := [str(pin) for pin in read_install_hints(project.root, project.root).pins if any(pin.ranges)]:
-        project.reporter.warn(f"the starter does not follow {', '.join(pins)}; a requirements.txt would be followed")
-    lacking = [each for each in third_party_imports(project) if each.package.lower() not in has]
-    if lacking:
-        listed = brief([f"{each.module} ({each.origin}; from {each.package})" for each in lacking], 20)
-        project.reporter.warn(f"no dependency file was found, and the code imports what the starter lacks: {listed}")
+def _needs_other_versions(project: Project) -> bool:
+    """Return whether the project's code is too old for the usual starter, or its README names a torch."""
+    if not project.settings.infer or is_torchkilns_own_clone(project.root):
+        return False
+    pins = read_install_hints(project.root, project.root).pins
+    return any(pin.name == "torch" and any(pin.ranges) for pin in pins) or bool(date_of_old_code(project))
+
+
+def _beyond_the_starter(project: Project, plan: LockPlan) -> LockPlan:
+    """Return the plan with the starter's own lock marked as stale, if that lacks something that the project needs."""
+    if plan.needs_starter and plan.spec and plan.existing and not plan.stale_reason:
+        additions, _ = find_additions(project, plan.spec)
+        if lacking := [each.name for each in additions if not is_met(each, plan.existing.versions)]:
+            return replace(plan, stale_reason=f"no dependency file was found, and the starter lacks {brief(lacking)}")
+    return plan
+
+
+def name_unmet_imports(project: Project, locks: Sequence[Lock]) -> None:
+    """Warn of what the code imports and none of the locks is known to have."""
+    versions = {name: version for lock in locks for name, version in lock.versions.items()}
+    if unmet := unmet_imports(project, versions) if locks else []:
+        listed = brief([f"{each.module} ({each.origin})" for each in unmet], _MOST_NAMED)
+        command = shlex.join(["torchkiln", "add", *dict.fromkeys(each.package for each in unmet[:_MOST_NAMED])])
+        project.reporter.warn(
+            f"the code imports modules that no locked package is known to have: {listed}\n"
+            f"check that these are the packages' names, and then run: {command}"
+        )

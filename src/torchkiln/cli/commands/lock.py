@@ -51,12 +51,14 @@ def lock(
     torchkiln lock --upgrade-package transformers
     """
     from torchkiln.lock.ensure import ensure_locks
-    from torchkiln.workflows.lock import plan_locks
+    from torchkiln.workflows.lock import name_unmet_imports, plan_locks
 
     plans = plan_locks(project, request, frozen=check)
     as_they_are = [(plan, None if plan.stale_reason else plan.existing) for plan in plans]
+    locks = as_they_are if dry_run and not check else ensure_locks(project, plans, frozen=check)
+    name_unmet_imports(project, [found for _, found in locks if found and not check])
     reports, lines = [], []
-    for plan, found in as_they_are if dry_run and not check else ensure_locks(project, plans, frozen=check):
+    for plan, found in locks:
         status = ("locked" if found else "stale") if plan.stale_reason else "up to date"
         path = project.label(plan.folder)
         facts = {

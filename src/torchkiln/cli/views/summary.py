@@ -10,13 +10,14 @@ from torchkiln.cli.views import listings
 from torchkiln.image.store import reference
 from torchkiln.project.model import Project
 from torchkiln.runtime.apptainer import GPU_FLAGS, site_runtimes
+from torchkiln.system.text import brief
 from torchkiln.workflows.build import BuildResult
 
 _MOST_IMPORTS = 25
 
 
 def build_facts(project: Project, build: BuildResult) -> dict[str, Any]:
-    check, image = build.check, build.image
+    check, image, readiness = build.check, build.image, build.readiness
     assert image.manifest
     return {
         **image.manifest.model_dump(
@@ -37,7 +38,17 @@ def build_facts(project: Project, build: BuildResult) -> dict[str, Any]:
         ],
         "result": check.result and check.result.model_dump(mode="json", exclude={"packages"}),
         "result_path": check.saved and project.label(check.saved),
-        "next": _next_command(project, build),
+        "ready": _is_ready(build),
+        "entry_points": dict.fromkeys(readiness.ready, True) | dict.fromkeys(readiness.blocked, False),
+        "failed_imports": [
+            {"statement": str(each), "file": each.origin.file, "line": each.origin.line, "failure": cause.failure}
+            for each, cause in readiness.failures
+        ],
+        "missing_programs": [
+            {"program": name, "file": origin.file, "line": origin.line, "package": package or None}
+            for name, origin, package in readiness.absent_programs
+        ],
+        "next": _remedy(project, build) if _is_ready(build) is False else _next_command(project, build),
     }
 
 
@@ -61,12 +72,53 @@ def show_summary(project: Project, build: BuildResult) -> None:
         lines = [f"{each.module} ({each.origin}): add {each.package}" for each in missing[:_MOST_IMPORTS]]
         more = [f"and {len(missing) - _MOST_IMPORTS} more; --json lists all"] if len(missing) > _MOST_IMPORTS else []
         fields["imports"] = "\n".join(["the code imports these, which the image lacks", *lines, *more])
+    fields |= _unmet_needs(build)
     if check.result and check.saved:
         fields |= {"timings": "\n".join(listings.timing_lines(check.result)), "result": project.label(check.saved)}
-    if check.status != "failed":
+    if _is_ready(build) is not False:
         kind = f" {manifest.platform}" * build.plan.is_cross + " GPU" * _awaits_gpu(build)
         fields["next"] = (f"on a{kind} node: " if kind else "") + _next_command(project, build)
     show_fields(fields.items())
+    show(_last_line(project, build))
+
+
+def _unmet_needs(build: BuildResult) -> dict[str, str]:
+    readiness, elsewhere = build.readiness, "; it may work on another node"
+    imports = [
+        f"`{each}` ({each.origin}): {cause.failure}{elsewhere * cause.is_of_the_host}"
+        for each, cause in readiness.failures[:_MOST_IMPORTS]
+    ]
+    programs = [
+        f"{name} ({origin}): " + (f"add --conda {package}" if package else "add its conda package, or give --base")
+        for name, origin, package in readiness.absent_programs
+    ]
+    heading = ["the code starts these, which the image lacks"] if programs else []
+    fields = {"failing": imports, "programs": heading + programs}
+    return {name: "\n".join(lines) for name, lines in fields.items() if lines}
+
+
+def _is_ready(build: BuildResult) -> bool | None:
+    """Return whether the project is ready to run, or None if nothing was tried."""
+    status = build.check.status
+    return None if status == "unchecked" else status == "passed" and not build.readiness.blocked
+
+
+def _last_line(project: Project, build: BuildResult) -> str:
+    ready, blocked = build.readiness.ready, build.readiness.blocked
+    if _is_ready(build) is None:
+        return "Not checked, so it is not known whether the project is ready to run."
+    if _is_ready(build):
+        is_whole = not build.readiness.failures
+        found = f"the imports of {brief(list(ready), 3)} work{'' if is_whole else ', as far as this host can tell'}"
+        return f"Ready to run: {found if ready else 'the image works, and the project has no code to try'}."
+    problem = f"an import of {brief(list(blocked), 3)} fails" if blocked else "the check failed"
+    others = f", though those of {brief(list(ready), 3)} work" if blocked and ready else ""
+    return f"Not ready to run: {problem}{others}. Next: {_remedy(project, build)}"
+
+
+def _remedy(project: Project, build: BuildResult) -> str:
+    arguments = build.readiness.remedy or ["doctor", "--image", project.label(build.plan.path)]
+    return f"{program_name()} {shlex.join(arguments)}"
 
 
 def _awaits_gpu(build: BuildResult) -> bool:

@@ -1,4 +1,4 @@
-"""Planning the lock of `--flavor auto`."""
+"""Planning a lock with what the user has left open: the cutoff date, and under `--flavor auto` the flavor."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,7 +22,7 @@ from torchkiln.lock.torch.advice import fits, fitting_flavors
 from torchkiln.lock.torch.preferences import with_pin
 from torchkiln.project.model import Project
 from torchkiln.project.request import LockRequest
-from torchkiln.spec.discovery import find_spec, is_starter
+from torchkiln.spec.discovery import STARTER_SPEC, find_spec, is_copy_of, is_starter
 from torchkiln.spec.model import Pin, Spec
 from torchkiln.system.errors import InputError, Unsatisfiable
 from torchkiln.system.records import read_record
@@ -40,19 +40,19 @@ def plan_automatic_lock(project: Project, request: ResolvedRequest, gpus: Gpus, 
         return plan_flavor(project, request, records[0].flavor)
     own = [record for record in records if project.root / record.spec.path == path]
     extras, groups = extras_and_groups(request, own[0] if own and own[0].automatic else None)
-    spec = spec_with_readme_hints(project, request.read_spec(path, extras, groups))
-    starter = not path or is_starter(path)
+    spec = spec_with_readme_hints(project, request.read_spec(path or request.starter, extras, groups))
+    starter = is_copy_of(STARTER_SPEC, spec.files[0])
     if len(records) == len(own) == 1 and _keeps_its_flavor(request, spec, own[0]):
         project.reporter.note(f"flavor: {own[0].flavor}, going by the only lock; --flavor chooses another")
         return plan_flavor(project, replace(request, spec_file=path), own[0].flavor)
     if not own:
         _refuse_absent_builds(spec)
-    cutoff = None if starter or frozen else _preferred_cutoff(project, request.asked, spec, own)
+    cutoff = None if frozen else _preferred_cutoff(project, request.asked, spec, own)
     choices = _ranked_flavors(request, spec, gpus, cutoff)
     if not (request.asked.upgrade or request.asked.as_of):
         choices = _prefer_locked_flavor(project, request, choices, own, starter=starter)
     number = 1 + max((record.automatic for record in records), default=0)
-    spec_file = request.spec_file if starter else path
+    spec_file = request.spec_file if is_starter(spec.files[0]) else path
     settled = replace(request, spec_file=spec_file, extras=extras or request.extras, groups=groups or request.groups)
 
     def plan_for(flavor: Flavor) -> LockPlan:
@@ -74,9 +74,26 @@ def plan_automatic_lock(project: Project, request: ResolvedRequest, gpus: Gpus, 
             raise Unsatisfiable(problem, f"{remedy}; for other GPUs, give --flavor {plan.flavor.name}")
         project.reporter.note(problem)
     if cutoff and plan.as_of_is_preferred and not plan.keep_versions:
-        effect = "loose requirements get the releases of that date; --as-of today gives the newest"
-        project.reporter.note(f"as of {cutoff.date}, {cutoff.evidence}: {effect}")
+        _announce(project, cutoff)
     return plan
+
+
+def plan_named_lock(project: Project, request: ResolvedRequest, flavor: str, *, frozen: bool) -> LockPlan:
+    """Plan the lock of a flavor that the user has named. That chooses the hardware, so the cutoff date is auto's."""
+    plan = plan_flavor(project, request, flavor)
+    if frozen or plan.keep_versions or not (plan.spec and plan.stale_reason):
+        return plan
+    records = sorted(_records(project, request.asked.name, request.platform), key=lambda record: -record.automatic)
+    own = [record for record in records if record.spec.path == plan.choice.path]
+    if cutoff := _preferred_cutoff(project, request.asked, plan.spec, own):
+        _announce(project, cutoff)
+        return replace(plan, as_of=cutoff.date, as_of_is_preferred=True)
+    return plan
+
+
+def _announce(project: Project, cutoff: CutoffDate) -> None:
+    effect = "loose requirements get the releases of that date; --as-of today gives the newest"
+    project.reporter.note(f"as of {cutoff.date}, {cutoff.evidence}: {effect}")
 
 
 def _keeps_its_flavor(request: ResolvedRequest, spec: Spec, only: LockRecord) -> bool:
@@ -105,12 +122,12 @@ def _records(project: Project, name: str, platform: Platform) -> Iterator[LockRe
 
 
 def _preferred_cutoff(project: Project, request: LockRequest, spec: Spec, own: list[LockRecord]) -> CutoffDate | None:
-    """Return the cutoff date for a first lock. A lock that replaces one keeps its date."""
-    if request.as_of or request.upgrade or spec.locked or spec.exclude_newer:
+    """Return the cutoff date for a first lock. A further lock of the spec follows those that there are."""
+    if request.as_of or request.upgrade or spec.locked or spec.exclude_newer or is_copy_of(STARTER_SPEC, spec.files[0]):
         return None
-    if own and own[0].automatic:
-        return CutoffDate(own[0].as_of, "as in the last lock") if own[0].as_of and own[0].as_of_is_preferred else None
-    return None if any(record.flavor != "cpu" for record in own) else find_cutoff_date(project, spec)
+    if own:
+        return CutoffDate(own[0].as_of, "as in the last lock") if own[0].as_of else None
+    return find_cutoff_date(project, spec)
 
 
 def _ranked_flavors(request: ResolvedRequest, spec: Spec, gpus: Gpus, cutoff: CutoffDate | None) -> list[Choice]:

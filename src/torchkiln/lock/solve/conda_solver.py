@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torchkiln.conda.channels import Channels, virtual_packages
 from torchkiln.conda.lockfile import CondaPackage, parse_conda_lock
@@ -54,15 +54,16 @@ class CondaSolver:
     def _problem(self, partition: Partition) -> CondaProblem:
         inputs, specs, virtual = self.inputs(partition), partition.conda_specs(), self._virtual_packages(partition)
         if inputs not in self._problems:
-            specs = self._nearest(specs, virtual) or specs
+            specs = self._nearest(partition, virtual) or specs
             self._problems[inputs] = CondaProblem(self.project, self.channels, specs, virtual)
         return self._problems[inputs]
 
     def _virtual_packages(self, partition: Partition) -> dict[str, str]:
         return virtual_packages(self.project.platform, self.project.settings.glibc, partition.choice.torch.variant.cuda)
 
-    def _nearest(self, specs: Sequence[str], virtual: dict[str, str]) -> list[str]:
+    def _nearest(self, partition: Partition, virtual: dict[str, str]) -> list[str]:
         """Return exact specs that follow an earlier lock, or else the cutoff as far as that is possible."""
+        specs, core = partition.conda_specs(), replace(partition, libraries=(), prebuilt=()).conda_specs()
         old = {package.name: package.filename for package in self.previous.conda} if self.previous else {}
         for each in (each for each in self.spec.locked if each.conda_build):
             old[each.name] = f"{each.name}-{each.version}-{each.conda_build.strip('*')}"
@@ -75,4 +76,7 @@ class CondaSolver:
             return self.channels.nearest(specs, virtual, old)
         # Python and the libraries that we add are better for being new.
         dates = self.cutoff.later_dates() if self.spec.conda or any("torch" in spec for spec in specs) else ()
-        return next(filter(None, (self.channels.nearest(specs, virtual, {}, as_of) for as_of in dates)), [])
+        dated = next(filter(None, (self.channels.solve(core, virtual, as_of=as_of) for as_of in dates)), [])
+        # A library that is newer than the date must not take NumPy and the rest along with it.
+        files = {record.name.normalized: record.file_name for record in dated}
+        return self.channels.nearest(specs, virtual, files) if dated else []

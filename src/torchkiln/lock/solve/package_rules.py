@@ -13,6 +13,7 @@ from torchkiln.lock.model import PipPackage
 from torchkiln.lock.solve.local_index import Stub
 from torchkiln.lock.solve.partition import OURS, Partition, as_pip
 from torchkiln.spec.conda_syntax import conda_range
+from torchkiln.spec.inferred.additions import is_met
 from torchkiln.spec.model import Note, PipItem
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.spec.rules import LIBRARIES, LIMITS, OPENCV, TRITON_FOR_TORCH
@@ -73,17 +74,35 @@ def with_libraries(partition: Partition, wheels: Mapping[str, str], present: Ite
             (each.specifier, wheels[each.name]) for each in map(Requirement, rule.wheels.split()) if each.name in among
         )
         is_needed = any(not specifier or (version and version in specifier) for specifier, version in found)
-        is_met = rule.unless and (present is None or set(rule.unless.split()) & set(present))
-        if is_met or not is_needed or partition.python not in SpecifierSet(rule.python):
+        is_there = rule.unless and (present is None or set(rule.unless.split()) & set(present))
+        is_needed &= not rule.only_cuda or bool(partition.choice.torch.variant.cuda)
+        if is_there or not is_needed or partition.python not in SpecifierSet(rule.python):
             continue
-        if rule.advice:
+        if rule.unless_base and partition.spec.on_custom_base:
+            notes += (
+                [] if rule.advice else [Note("left out", rule.conda, f"{rule.why}; the base is relied on for that")]
+            )
+        elif rule.advice:
             notes.append(Note("left out", rule.advice, rule.why))
-        elif rule.unless_base and partition.spec.on_custom_base:
-            notes.append(Note("left out", rule.conda, f"{rule.why}; the base is relied on for that"))
         elif new := [each for each in map(Requirement, rule.conda.split()) if each not in libraries]:
             libraries += new
             notes.append(Note("added", ", ".join(map(str, new)), rule.why))
     return partition.changed(*notes, libraries=tuple(libraries))
+
+
+def with_system_packages(partition: Partition) -> Partition:
+    """Return the partition with the programs and libraries that the project's Dockerfile and code call for."""
+    named = {item.name for item in partition.conda}
+    new = [each for each in partition.spec.additions if each.kind == "system" and each.name not in named]
+    libraries = (*partition.libraries, *(Requirement(str(each.item)) for each in new))
+    return partition.changed(*(each.note for each in new), libraries=libraries)
+
+
+def with_imported(partition: Partition, versions: Mapping[str, str]) -> Partition:
+    """Return the partition with the packages that the project's code imports, and that these ones do not include."""
+    lacking = (each for each in partition.spec.additions if each.kind == "module" and not is_met(each, versions))
+    new = [each for each in lacking if each.name not in CORE and each.item not in partition.pip]
+    return partition.changed(*(each.note for each in new), pip=(*partition.pip, *(each.item for each in new)))
 
 
 def with_known_limits(partition: Partition, versions: Mapping[str, str]) -> Partition:

@@ -29,6 +29,16 @@ _ARM_VARIANT = "arm-variant"
 
 
 @dataclass(frozen=True)
+class PublishedBuild:
+    """A build of an extension for just this torch, which takes the place of its source."""
+
+    name: str
+    item: CondaItem | PipItem
+    setting: str = ""
+    """This setting gives the server of a wheel."""
+
+
+@dataclass(frozen=True)
 class Partition:
     """Two partitions are equal if they ask the solvers for the same, so a change calls for solving again."""
 
@@ -53,6 +63,9 @@ class Partition:
     """torch's own Triton stands in for these."""
     for_conda_torch: tuple[PipItem, ...] = ()
     """conda's torch needs these wheels, but does not ask for them."""
+    prebuilt: tuple[PublishedBuild, ...] = ()
+    compiled: frozenset[str] = frozenset()
+    """The published builds of these packages have led to a conflict."""
     is_rearranged: bool = field(default=False, compare=False)
     """This says whether the conda side is no longer as a person wrote it, so that a conflict may not be theirs."""
     notes: tuple[Note, ...] = field(default=(), compare=False)
@@ -68,11 +81,14 @@ class Partition:
     def conda_specs(self) -> list[str]:
         ranges: dict[str, list[str]] = {}
         for library in self.libraries:
-            ranges.setdefault(library.name, []).append(str(library.specifier))
+            if not any(item.name == library.name and item.version for item in self.conda):  # the user's pin wins
+                ranges.setdefault(library.name, []).append(str(library.specifier))
         builds = {}
         for item in map(self._from_its_channel, self.conda):
             ranges.setdefault(item.name, []).append(item.version)
             builds[item.name] = item.build
+        for published in (each.item for each in self.prebuilt if isinstance(each.item, CondaItem)):
+            ranges[published.name], builds[published.name] = [published.version], published.build
         for name, cap in self.caps:
             ranges.setdefault(name, []).append(cap)
         if self.conda_owns_torch:
@@ -94,8 +110,9 @@ class Partition:
             return [*self.for_conda_torch, *self.pip]
         # Much research code, and Triton, imports setuptools without asking for it.
         added = [*(name for name in CORE if name in self.family), "pip", "setuptools"]
+        wheels = [each.item for each in self.prebuilt if isinstance(each.item, PipItem)]
         origins = {pin.name: pin.origin for pin in self.spec.torch if pin.requested}
-        return [PipItem(name, "", origins.get(name, OURS)) for name in added] + list(self.pip)
+        return [PipItem(name, "", origins.get(name, OURS)) for name in added] + [*self.pip, *wheels]
 
     def with_caps(self, caps: Sequence[tuple[str, str]]) -> "Partition":
         capped = replace(self, caps=tuple(dict.fromkeys([*self.caps, *caps])), is_rearranged=True)

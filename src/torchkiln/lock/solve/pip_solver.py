@@ -28,7 +28,7 @@ from torchkiln.net.urls import file_name, refuse_secret_query, stored_form
 from torchkiln.project.model import Project
 from torchkiln.project.uv import BUILD_CONSTRAINT, run_uv
 from torchkiln.spec.model import LockedVersion, PipItem, Spec, applies
-from torchkiln.spec.rules import is_the_flavors, pypi_name
+from torchkiln.spec.rules import PREBUILT, is_the_flavors, pypi_name
 from torchkiln.system.errors import Unavailable, Unsatisfiable
 from torchkiln.system.process import ProcessResult
 from torchkiln.system.text import read_text
@@ -111,6 +111,8 @@ class PipSolver:
     def _preferences(self, problem: PipProblem) -> str:
         """Return the versions to keep as an output file, since uv keeps those wherever it can."""
         versions = {package.name: package.version for package in problem.kept if not package.url}
+        # A published build is kept by keeping the release whose source it stands for.
+        versions |= {p.name: p.version.partition("+")[0] for p in problem.kept if p.url and p.name in PREBUILT}
         for each in self.locked:
             if each.version and not each.url and applies(each.marker, problem.python, problem.target.platform):
                 versions[pypi_name(each.name) if each.conda_build else each.name] = each.version

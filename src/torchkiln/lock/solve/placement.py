@@ -8,9 +8,15 @@ import rattler
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from torchkiln.catalog.flavors import CORE
 from torchkiln.conda.channels import Channels
 from torchkiln.lock.solve.cuda_tools import cuda_tools_for
-from torchkiln.lock.solve.package_rules import with_known_limits, with_libraries, with_missing_triton
+from torchkiln.lock.solve.package_rules import (
+    with_known_limits,
+    with_libraries,
+    with_missing_triton,
+    with_system_packages,
+)
 from torchkiln.lock.solve.partition import Partition, as_pip
 from torchkiln.lock.torch.candidates import CandidateSet, wanted
 from torchkiln.net.urls import redact, strip_credentials
@@ -49,7 +55,7 @@ def first_partition(
         pip=tuple(item for item in spec.pip if applies(item.marker, choice.python, spec.platform)),
         constraints=tuple(i for i in spec.constraints if applies(i.marker, choice.python, spec.platform) and not i.url),
         is_rearranged=spec.exported,
-        notes=notes,
+        notes=(*notes, *(each.note for each in spec.additions if each.kind == "step" or each.name in CORE)),
     )
     for item in conda:
         partition = _placing(partition, item)
@@ -57,7 +63,7 @@ def first_partition(
     caps = (("cuda-version", f"{choice.torch.variant.cuda}.*"),) if tools else ()
     partition = partition.changed(*said, libraries=tuple(map(Requirement, tools)), caps=caps)
     partition = with_missing_triton(with_known_limits(partition, {"torch": str(choice.torch.release)}))
-    return with_libraries(partition, {item.name: "" for item in partition.pip})
+    return with_libraries(with_system_packages(partition), {item.name: "" for item in partition.pip})
 
 
 def without_second_torch(partition: Partition, names: Collection[str]) -> Partition:

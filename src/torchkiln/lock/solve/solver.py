@@ -28,6 +28,7 @@ from torchkiln.lock.solve.package_rules import (
 from torchkiln.lock.solve.partition import Partition
 from torchkiln.lock.solve.pip_solver import PipSolver
 from torchkiln.lock.solve.placement import first_partition
+from torchkiln.lock.solve.prebuilt import PrebuiltFinder
 from torchkiln.lock.solve.provided import Provided, provided_by
 from torchkiln.lock.solve.working_copies import working_copy_stubs
 from torchkiln.lock.torch.candidates import Candidate, CandidateSet
@@ -36,7 +37,8 @@ from torchkiln.lock.torch.selection import select_source
 from torchkiln.lock.torch.sources import family_links
 from torchkiln.net.index import Link
 from torchkiln.project.model import Project
-from torchkiln.spec.model import CondaItem, summarize
+from torchkiln.spec.inferred.additions import with_additions
+from torchkiln.spec.model import Addition, CondaItem, summarize
 from torchkiln.spec.pairings import limit_for
 from torchkiln.spec.rewrite import drop_site_tags
 from torchkiln.spec.rules import PAIRINGS
@@ -50,13 +52,14 @@ def search_for_lock(
     work: Path,
     relays: ExitStack,
     fall_back: Callable[[Sequence[Step[Attempt]]], Attempt | None] = lambda ends: None,
+    additions: Sequence[Addition] = (),
 ) -> tuple[list[Step[Attempt]], "Solver"]:
     """Search with the real solvers. Return the ends, and the solver of the last flavor and spec that were tried."""
     solvers: list[Solver] = []
 
     def run(attempt: Attempt) -> Step[Attempt]:
         if not attempt.selection:
-            solvers.append(Solver(project, attempt, work, relays))
+            solvers.append(Solver(project, attempt, work, relays, additions))
         return solvers[-1].run(attempt)
 
     return search(first, run, REPAIRS, fall_back), solvers[-1]
@@ -65,8 +68,10 @@ def search_for_lock(
 class Solver:
     """Runs the attempts for one flavor and one spec, and keeps what it has fetched for the next of them."""
 
-    def __init__(self, project: Project, first: Attempt, work: Path, relays: ExitStack) -> None:
-        plan, spec = first.plan, first.spec
+    def __init__(
+        self, project: Project, first: Attempt, work: Path, relays: ExitStack, additions: Sequence[Addition]
+    ) -> None:
+        plan, spec = first.plan, with_additions(first.spec, additions, first.plan.flavor)
         names = [item.name for item in spec.pip if item.name and not item.url]
         indexes = spec.of_kind("index", "links")
         self.project, self.others = project, OtherIndexes(project, indexes, [*names, *CORE], spec.without_pypi)
@@ -83,6 +88,7 @@ class Solver:
         self._working_copies = working_copy_stubs(project, self.spec)
         self._kept = [p for p in plan.previous.record.pip if p.name not in plan.upgraded] if plan.previous else []
         self._family_links = cache(partial(family_links, project))
+        self._prebuilt = PrebuiltFinder(project, plan.previous)
         self._hashed: dict[str, Link] = {}
 
     def run(self, attempt: Attempt) -> Step[Attempt]:
@@ -144,7 +150,9 @@ class Solver:
         )
         unproven = undeclared.unproven(pip, [*self.spec.locked, *self._kept]) if partition.pip else []
         limits = undeclared.limit_on_numpy(self.pip, outcome)
-        return Step(replace(attempt, partition=partition), replace(outcome, unproven=unproven, limits=limits))
+        prebuilt = self._prebuilt.builds_for(partition, pip, problem.target)
+        outcome = replace(outcome, unproven=unproven, limits=limits, prebuilt=prebuilt)
+        return Step(replace(attempt, partition=partition), outcome)
 
     def _problem(self, attempt: Attempt, partition: Partition, provided: Mapping[str, Provided]) -> PipProblem:
         """Return the pip side, with torch and its companions limited to the attempt's choices."""

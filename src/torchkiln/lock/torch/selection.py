@@ -1,6 +1,6 @@
 """Finding the source to take torch from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 
 from torchkiln.catalog.flavors import Flavor, unknown_flavor
@@ -14,6 +14,7 @@ from torchkiln.net.mirrors import MIRROR_HINT
 from torchkiln.net.urls import redact
 from torchkiln.project.model import Project
 from torchkiln.spec.model import Spec
+from torchkiln.spec.rewrite import COMMUNITY
 from torchkiln.system.errors import KilnError, Unavailable, Unsatisfiable
 from torchkiln.system.text import brief
 
@@ -50,7 +51,8 @@ def select_source(project: Project, spec: Spec, plan: LockPlan, channels: Channe
             outcomes.append(silent[-1])
             continue
         usable = [candidate for candidate in candidates if all(map(candidate.variant.runs, bound))]
-        if found := candidate_sets(with_allowed_hashes(usable, spec), spec):
+        pinned = _without_boilerplate(spec, plan) if name == COMMUNITY else spec
+        if found := candidate_sets(with_allowed_hashes(usable, spec), pinned):
             return Selection(name, _best_first(found, plan), silent)
         if unhashed := candidate_sets(usable, spec):
             mismatch = mismatch or _hash_mismatch(spec, flavor, unhashed[0])
@@ -62,13 +64,21 @@ def select_source(project: Project, spec: Spec, plan: LockPlan, channels: Channe
     raise mismatch or _failure(spec, flavor, source, outcomes, silent)
 
 
+def _without_boilerplate(spec: Spec, plan: LockPlan) -> Spec:
+    """Return the spec without a torchaudio that only the README names, as most do whether they need it or not.
+
+    conda-forge has it only for recent releases, so it would take an old project away from its torch.
+    """
+    hinted = [pin for pin in plan.spec.preferred if pin.name == "torchaudio"] if plan.spec else []
+    return replace(spec, torch=[pin for pin in spec.torch if pin not in hinted])
+
+
 def _best_first(choices: list[CandidateSet], plan: LockPlan) -> list[CandidateSet]:
-    """Return the choices led by the old lock's torch and Python. Under `auto`, the others go by the cutoff date."""
+    """Return the choices led by the old lock's torch and Python. The others go by the cutoff date."""
     previous = plan.previous
     if previous and "torch" in plan.upgraded:
         return sorted(choices, key=lambda choice: choice.python != previous.python_series)
-    if plan.automatic or plan.as_of_is_preferred:
-        choices = ordered_for_date(choices, plan.as_of or date.today())
+    choices = ordered_for_date(choices, plan.as_of or date.today())
     if not previous:
         return choices
     old = previous.record.variant, previous.record.torch["torch"].partition("+")[0], previous.python_series

@@ -1,7 +1,6 @@
-"""What a README's install lines and a Dockerfile say about torch, Python and CUDA. They are read, and never run."""
+"""What a README and a Dockerfile say about the versions of torch, Python and CUDA."""
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -11,24 +10,21 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from torchkiln.catalog.flavors import CORE, SERIES, release_date
 from torchkiln.project.model import Project
+from torchkiln.spec.inferred.instructions import Line, instructions
 from torchkiln.spec.model import Hint, Pin, Spec, python_pin
 from torchkiln.spec.rewrite import variant_in
-from torchkiln.system.errors import InputError
-from torchkiln.system.text import Origin, read_text
 
-_FILES = (
-    "[Rr][Ee][Aa][Dd][Mm][Ee]*",
-    "INSTALL*",
-    "doc*/[Ii][Nn][Ss][Tt][Aa][Ll][Ll]*",
-    "Dockerfile*",
-    "[Dd]ocker/Dockerfile*",
-)
 _COMMAND = re.compile(r"\b(pip3?|conda|mamba|micromamba) +(install|create)\b(.*)")
 _TORCH = re.compile(
     r"(?<![\w/.-])(?<!-c )(?<!-n )(?:py)?(torch(?:vision|audio)?)"
     r"((?:,?(?:[<>=]=?|[!~]=)\d+(?:\.\d+)*(?:\.\*)?)*)(?![\w.-])"
 )
-_WARNS = re.compile(r"(?i)\b(not|never|avoid|instead of)\b|n't\b")
+# "torch==1.12" and "PyTorch 1.12.1" are exact. "PyTorch 1.12" and "1.12.1 or later" are not.
+_EXACT = re.compile(
+    r"(?i)(?<![\w/.-])(?<!least )(?:py)?(?P<name>torch(?:vision|audio)?)[`*]*"
+    r"(?: *==? *(?P<pinned>\d+\.\d+(?:\.\d+)?)|:? +\(?(?:version |v)?[`*]*(?P<named>\d+\.\d+\.\d+))"
+    r"(?!\.?\w|\+(?!cu)|[`* (,]*(?:or|and) (?:later|newer|higher|above|greater|up))"
+)
 _PYTHON = re.compile(r"(?<![\w-])python==?(3\.\d+)")
 _CUDA = re.compile(r"(?:cudatoolkit|pytorch-cuda|cuda-version)==?(\d+\.\d)|(?:\+|whl/(?:nightly/)?)(cu\d+)")
 _FROM = re.compile(r"(?i)^\s*FROM\s+(?:--\S+\s+)?(\S+)")
@@ -42,29 +38,37 @@ class InstallHints:
 
 def with_install_hints(project: Project, spec: Spec) -> Spec:
     """Return the spec with those hints as its weakest preferences. Another tool's lock leaves them nothing to say."""
-    folder = spec.files[0].parent
-    if spec.locked or not folder.is_relative_to(project.root):
+    if spec.locked or not project.settings.infer:
         return spec
-    found = read_install_hints(project.root, folder)
+    found = read_install_hints(project.root, spec.files[0].parent)
     return replace(spec, preferred=spec.preferred + found.pins, hints=spec.hints + ([] if spec.hints else found.hints))
 
 
 def read_install_hints(root: Path, folder: Path) -> InstallHints:
     """Return the first statement on each subject. Lines for the CPU or for ROCm are only ever alternatives."""
-    found = InstallHints()
-    paths = (path for top in dict.fromkeys((folder, root)) for pattern in _FILES for path in sorted(top.glob(pattern)))
-    for path in filter(Path.is_file, paths):
-        with suppress(InputError):  # a README that cannot be read says nothing
-            label = str(path.relative_to(root))
-            for number, line in _lines(read_text(path, label, markdown=True)):
-                _read_line(found, line, Origin(label, number))
+    found, lines = InstallHints(), list(instructions(root, folder))
+    for line in lines:
+        _read_command(found, line)
+    for line in lines:  # a command says more than a sentence does
+        _read_sentence(found, line)
     return found
 
 
-def _read_line(found: InstallHints, line: str, origin: Origin) -> None:
-    if base := _FROM.match(line):
+def _read_sentence(found: InstallHints, line: Line) -> None:
+    if any(pin.name == "torch" and any(pin.ranges) for pin in found.pins) or _COMMAND.search(line.text):
+        return
+    stated = [each for each in _EXACT.finditer(line.text) if not (line.is_optional or line.warns_of(each.start()))]
+    versions = {each["name"].lower(): each["pinned"] or each["named"] for each in reversed(stated)}
+    for name in (name for name in CORE if name in versions and "torch" in versions):
+        release = versions[name] + ".*" * (versions[name].count(".") == 1)
+        found.pins.append(Pin(name, (f"=={release}",), line.origin))
+
+
+def _read_command(found: InstallHints, whole: Line) -> None:
+    origin = whole.origin
+    if base := _FROM.match(whole.text):
         line = _as_install_line(base[1])
-    elif (command := _COMMAND.search(line)) and not _WARNS.search(re.split(r"[,.:;] ", line[: command.start()])[-1]):
+    elif (command := _COMMAND.search(whole.text)) and not whole.warns_of(command.start()):
         line = command[3].partition(" #")[0].partition("`")[0]
     else:
         return
@@ -104,14 +108,3 @@ def _as_install_line(image: str) -> str:
     pattern, words = next((each for key, each in patterns.items() if f"/{name}".endswith(f"/{key}")), ("$^", ""))
     matched = re.fullmatch(pattern, tag)
     return matched.expand(words) if matched else ""
-
-
-def _lines(text: str) -> Iterator[tuple[int, str]]:
-    """Yield lines joined at backslashes, with the defaults of a Dockerfile's ARGs filled in."""
-    arguments = dict(re.findall(r"""(?m)^ARG +(\w+)=["']?([^\s"']+)""", text))
-    start, joined = 1, ""
-    for number, line in enumerate(text.split("\n"), 1):
-        joined += line.rstrip().removesuffix("\\") + " "
-        if not line.rstrip().endswith("\\"):
-            yield start, re.sub(r"\$\{?(\w+)\}?", lambda found: arguments.get(found[1], found[0]), joined)
-            start, joined = number + 1, ""
