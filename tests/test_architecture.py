@@ -12,7 +12,7 @@ from tests.support.user import REPOSITORY
 PACKAGE = REPOSITORY / "src/torchkiln"
 STEPS = [
     *("__init__", "system", "catalog", "net", "project", "conda", "spec", "lock", "dockerfile", "image"),
-    *("runtime", "results", "cluster", "workflows", "cli", "__main__"),
+    *("runtime", "results", "watch", "cluster", "workflows", "cli", "__main__"),
 ]
 ONLY_IN = {"invoke", "subprocess", "torch", "bench"}
 MODULES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
@@ -73,3 +73,8 @@ def test_the_files_that_the_architecture_page_names_exist():
 @pytest.mark.parametrize("path", sorted((REPOSITORY / "bench").rglob("*.py")), ids=lambda path: path.name)
 def test_bench_needs_only_the_standard_library_and_torch(path):
     assert {parts[0] for parts in imports(path)} <= {*sys.stdlib_module_names, "torch"}
+
+
+def test_the_watcher_needs_only_the_standard_library():
+    files = (PACKAGE / "watch").rglob("*.py")
+    assert {parts[0] for path in files for parts in imports(path)} <= sys.stdlib_module_names
