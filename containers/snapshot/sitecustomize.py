@@ -92,7 +92,15 @@ def _open_code(path):
     return open(copy if os.path.isfile(copy) else path, "rb")
 
 
+def _start_the_probe():
+    """Do the work of the watcher's hook, since Python itself runs only this one."""
+    path = os.environ.get("TORCHKILN_PROBE", "")
+    if sys.hexversion >= 0x030700F0 and os.path.isfile(path):
+        exec(compile(_content(path), path, "exec"), {"__name__": "_torchkiln_probe"})
+
+
 _run_the_copy_of_the_script()
+_start_the_probe()
 io.open_code = _open_code
 sys.path_hooks.insert(0, _Finder)
 sys.path_importer_cache.clear()

@@ -39,7 +39,7 @@ JOBS = {
         Work(kind="distributed"),
         TRAIN[1:],
     ),
-    "marbec": ("cu121", ResourceRequest(cpus=16, mem="64G", after=("12",)), Work(monitor=True), TRAIN),
+    "marbec": ("cu121", ResourceRequest(cpus=16, mem="64G", after=("12",)), Work(watch=("on=1", "cpus=16")), TRAIN),
     "lumi": (
         "rocm6.2",
         ResourceRequest(gpus=2, account="project_1"),

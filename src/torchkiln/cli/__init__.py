@@ -26,7 +26,7 @@ GROUPS = {
     "Build an image": (build.build, lock.lock, lock.flavors, init.init),
     "Change its packages": (packages.add, packages.remove, packages.why, packages.diff),
     "Work in it": (run.run, run.wrap, run.kernel, bench.doctor),
-    "Work on a cluster": (submit.submit, submit.jobs, submit.logs, run.shell, init.download, bench.fit),
+    "Work on a cluster": (submit.submit, submit.jobs, submit.logs, submit.explain, run.shell, init.download, bench.fit),
     "Time it": (bench.bench, compare.compare, compare.report),
     "Hand it over, or tidy up": (
         push.push,

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from torchkiln.cluster.slurm import Status
 from torchkiln.system.files import write_atomic
+from torchkiln.watch.findings.case import last_run
+from torchkiln.watch.findings.failures import SLURM_KILLED_FOR_MEMORY
 
 RECORDS = ".jobs"
 """This folder, beside the logs, has a record of each job and a folder for its script."""
-_TAIL_BYTES = 1 << 20
-_OUT_OF_MEMORY = r"(?im)^\S*\s*(slurmstepd|srun|error)\S*: .*(oom.kill event|: Out Of Memory$|exceeded .*memory limit)"
 _KILLED = {
     137: "it was killed with SIGKILL, as happens when memory runs out",
     138: "it had no handler for SIGUSR1, which --warn sends",
@@ -42,7 +42,7 @@ def ending(log: Path, slurms_word: Status | None = None) -> Status:
     if recorded and recorded.state in ("TIMEOUT", "PREEMPTED") and end.state == "FAILED":
         end = recorded
     # Slurm blames memory only if the batch shell itself was killed for it, and the program is in a step.
-    if end.state in ("FAILED", "CANCELLED", "UNKNOWN") and re.search(_OUT_OF_MEMORY, _last_run(log)):
+    if end.state in ("FAILED", "CANCELLED", "UNKNOWN") and SLURM_KILLED_FOR_MEMORY.search(last_run(log)):
         end = Status("OUT_OF_MEMORY", code=end.code)
     if slurms_word and not (recorded and (end.state, end.code) == (recorded.state, recorded.code)):
         with suppress(OSError):
@@ -52,7 +52,7 @@ def ending(log: Path, slurms_word: Status | None = None) -> Status:
 
 def _from_the_log(log: Path, recorded: Status | None) -> Status:
     """Read the ending from the log, for a script that was killed outright or that the first release wrote."""
-    tail = _last_run(log)
+    tail = last_run(log)
     if stopped := re.search(r"\*\*\* JOB \d+ ON .* CANCELLED AT .*", tail):
         causes = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL", "REQUEUE": ""}
         if state := next((state for words, state in causes.items() if words in stopped[0]), "CANCELLED"):
@@ -60,10 +60,3 @@ def _from_the_log(log: Path, recorded: Status | None) -> Status:
     if not recorded and (ended := re.findall(r"job \d+ ended with exit code (\d+)", tail)):
         return Status("FAILED" if int(ended[-1]) else "COMPLETED", code=int(ended[-1]))
     return Status("UNKNOWN", _NO_LAST_WORD.get(recorded.state if recorded else "", "Slurm has forgotten it"))
-
-
-def _last_run(log: Path) -> str:
-    with suppress(OSError), log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
-        return re.split(r"(?m)^job \S+ starts run ", file.read().decode(errors="replace"))[-1]
-    return ""

@@ -29,6 +29,7 @@ kiln_job() {
     rm -f "$kiln_state"/{started,warned,code,requeue} "$kiln_state"/handled-*
     : >"$kiln_state/signals"
     echo RUNNING >"$kiln_state/ending"
+    kiln_begin_watching
     echo "job $kiln_id starts run $((kiln_restarts + 1)) with $kiln_origin$(kiln_code_as_found)" >&2
     for signal in HUP INT TERM USR1 USR2; do
         # shellcheck disable=SC2064
@@ -211,9 +212,11 @@ kiln_finish() {
         if ((code)); then ending=FAILED; else ending=COMPLETED; fi
         echo "$ending $code" >"$kiln_state/ending"
         echo "job $kiln_id ended with exit code $code"
+        kiln_give_verdict
         exit "$code"
     fi
     ending=$(<"$kiln_state/ending")
     echo "job $kiln_id was stopped: $ending"
+    kiln_give_verdict
     [[ $ending == TIMEOUT ]] && exit 124 || exit 143
 }

@@ -11,7 +11,7 @@ from torchkiln.cluster.slurm import Status, Tasks
 from torchkiln.cluster.status import overall, statuses
 from torchkiln.project.model import Project
 from torchkiln.system.errors import ToolFailed
-from torchkiln.system.files import read_chunks
+from torchkiln.system.files import CHUNK, read_chunks
 
 # A controller serves the whole cluster, so it is asked less and less often.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.3, 15.0
@@ -27,6 +27,11 @@ class LogReader:
         self._decoders = {task: codecs.getincrementaldecoder("utf-8")(errors="replace") for task in logs}
         self._last: Path | None = None
 
+    def skip_to_the_last(self, lines: int) -> None:
+        for task, log in self.logs.items():
+            with suppress(FileNotFoundError):
+                self._positions[task] = _start_of_the_last(lines, log)
+
     def read(self, tasks: Iterable[int | None]) -> None:
         for task in tasks:
             log = self.logs[task]
@@ -37,6 +42,21 @@ class LogReader:
                     self._last = log
                     self._positions[task] += len(chunk)
                     self.write(self._decoders[task].decode(chunk))
+
+
+def _start_of_the_last(lines: int, log: Path) -> int:
+    """Return where a log's last lines begin. It is read from its end, since it may hold gigabytes."""
+    position = log.stat().st_size
+    if not lines:
+        return position
+    position -= 1  # a line break at the very end starts no line
+    while position > 0:
+        start = max(0, position - CHUNK)
+        pieces = b"".join(read_chunks(log, start, position - start)).rsplit(b"\n", lines)
+        if len(pieces) > lines:
+            return start + len(pieces[0]) + 1
+        lines, position = lines - len(pieces) + 1, start
+    return 0
 
 
 def follow(job: Job, reader: LogReader) -> Tasks:

@@ -8,6 +8,7 @@ from typing import Literal
 from torchkiln.cluster.allocation import Allocation
 from torchkiln.cluster.endings import RECORDS
 from torchkiln.cluster.snapshot import Snapshot
+from torchkiln.cluster.watching import store_watcher, watcher_name
 from torchkiln.runtime.library import assign, assignments, library_text, quote
 from torchkiln.runtime.run_spec import ImageRef, RunSpec
 from torchkiln.system.files import sha256, write_atomic
@@ -15,7 +16,7 @@ from torchkiln.system.records import Model
 
 Kind = Literal["command", "line", "each", "distributed", "bench"]
 
-_PARTS = [Path(__file__).with_name(name) for name in ("job.sh", "work.sh", "supervisor.sh", "monitor.sh")]
+_PARTS = [Path(__file__).with_name(name) for name in ("job.sh", "work.sh", "supervisor.sh", "watch.sh")]
 
 
 class Work(Model):
@@ -23,7 +24,8 @@ class Work(Model):
 
     kind: Kind = "command"
     """This names a function of work.sh. A sweep's command is its lines, and the benchmark's is its options."""
-    monitor: bool = False
+    watch: tuple[str, ...] = ()
+    """These are the watcher's settings. Work that has none is not watched."""
     mpi: str = ""
     """srun starts the command with this plugin."""
     starts_own_ranks: bool = False
@@ -82,9 +84,9 @@ def job_script(spec: RunSpec, batch: Batch, library: Path | None = None) -> str:
             master_suffix=resources.master_suffix if has_ranks else "",
             mpi=work.mpi not in ("", "none") and resources.tasks > 1,
             own_ranks=work.starts_own_ranks,
-            monitor=work.monitor,
+            watch=work.watch,
         ),
-        f"source {quote(str(library))} || exit 3" if library else f"\n{library_text(*_PARTS)}",
+        f"source {quote(str(library))} || exit 3" if library else f"\n{_library()}",
         separator.join(["kiln_job", *map(quote, spec.command)]),
     ]
     return "".join(f"{line}\n" for line in lines if line)
@@ -92,11 +94,16 @@ def job_script(spec: RunSpec, batch: Batch, library: Path | None = None) -> str:
 
 def store_library(logs: Path) -> Path:
     """Copy the library beside the logs, under its hash, so that no upgrade changes a queued job."""
-    text = library_text(*_PARTS).encode()
+    text = _library().encode()
     path = logs / RECORDS / "lib" / f"{sha256([text])[:12]}.sh"
     if not (path.exists() and path.read_bytes() == text):
         write_atomic(path, text)
+    store_watcher(path.parent)
     return path
+
+
+def _library() -> str:
+    return f"{library_text(*_PARTS)}\n{assign(watcher=watcher_name())}\n"
 
 
 def _origin(batch: Batch) -> str:

@@ -8,6 +8,7 @@ kiln_prepare_supervisor() {
     # Each start compares afresh, except under pyxis, where srun has made the mounts already.
     [[ ! $kiln_snapshot || $kiln_runtime == kiln_pyxis ]] || kiln_mount_snapshot
     kiln_supervisor=(sh -c "$(declare -f kiln_supervise kiln_processes kiln_handles kiln_relay_signals)
+        $(declare -f kiln_start_watcher kiln_stop_watcher kiln_was_idle && kiln_watch_assignments)
         kiln_ranks=$kiln_ranks kiln_warn=$kiln_warn kiln_passed=${1:-0}"'
         kiln_supervise "$@"' torchkiln "$kiln_state" "$kiln_cache" "$kiln_snapshot")
 }
@@ -20,23 +21,30 @@ kiln_supervise() {
     ln -sn "$kiln_state/bin" "$kiln_cache/bin" 2>/dev/null # PATH cannot hold a project's path that has a colon
     kiln_relay_signals </dev/null >/dev/null 2>&1 &
     kiln_relay=$!
+    kiln_start_watcher
     (
         # TORCHKILN_TASK marks the program's processes, and setproctitle is asked not to erase it.
         export PATH="$PATH:$kiln_cache/bin" TORCHKILN_TASK=$$. SPT_NOENV=1
-        if [ -n "$kiln_snapshot" ] && [ -n "$PYTHONNOUSERSITE" ]; then
+        [ -z "$kiln_watcher" ] || export TORCHKILN_WATCH="$kiln_notes" TORCHKILN_PROBE="$kiln_watcher/_torchkiln_watch/probe.py"
+        # Python takes one hook as it starts. The snapshot's goes on to run the watcher's.
+        kiln_hook=$kiln_watcher
+        [ -z "$kiln_snapshot" ] || kiln_hook=$kiln_snapshot/python
+        if [ -n "$kiln_hook" ] && [ -n "$PYTHONNOUSERSITE" ]; then
             # The image uses no user's folder of Python's, so ours can take that place, whatever PYTHONPATH becomes.
             unset PYTHONNOUSERSITE
-            export PYTHONUSERBASE="$kiln_snapshot/python"
-        elif [ -n "$kiln_snapshot" ]; then
-            export PYTHONPATH="$kiln_snapshot/python${PYTHONPATH:+:$PYTHONPATH}"
+            export PYTHONUSERBASE="$kiln_hook"
+        elif [ -n "$kiln_hook" ]; then
+            export PYTHONPATH="$kiln_hook${PYTHONPATH:+:$PYTHONPATH}"
         fi
         exec "$@"
     )
     set -- $?
-    [ ! -s "$kiln_state/signals" ] || kiln_signalled=1
+    [ ! -s "$kiln_state/signals" ] && ! kiln_was_idle || kiln_signalled=1
     # A shell or a launcher dies of a signal while its children are still saving, and the image ends with us.
     while [ -n "$kiln_signalled" ] && [ "$1" -gt 128 ] && [ -n "$(kiln_processes)" ]; do sleep 1; done
     kill -s ALRM "$kiln_relay" && wait "$kiln_relay" 2>/dev/null
+    kiln_stop_watcher 2>/dev/null
+    ! kiln_was_idle || set -- 143 # a program that saves and exits with 0 has still not finished
     [ -n "$kiln_signalled" ] && [ -n "$kiln_ranks" ] || return "$1"
     # srun and torchrun answer a failure by killing the other ranks, which may be saving too.
     [ "$1" = 0 ] || echo "$1" >"$kiln_state/code"

@@ -1,18 +1,17 @@
-# shellcheck shell=bash disable=SC2016,SC2154
+# shellcheck shell=bash disable=SC2016,SC2034,SC2154
 # The kinds of work that a job can do. Each has a function for the batch shell, and one for its task on a node.
 # Besides those of job.sh, they read these variables:
 #
 #   kiln_work_options   Further options for srun, for work that has several tasks on a node or needs MPI.
 #   kiln_mpi            Set if several tasks talk through MPI.
 #   kiln_own_ranks      Set if the one task has several GPUs, and Lightning is to start a process for each.
-#   kiln_monitor        Set if the GPUs' use is to be sampled.
 
 # Starts the function $1 as the task of each node, with the other arguments in kiln_argv.
 kiln_start_tasks() {
     local +x check=''
     kiln_argv=("${@:2}")
     [[ $kiln_runtime != kiln_pyxis ]] || check='if ((!SLURM_LOCALID)); then kiln_check_node; fi; '
-    kiln_step "$check${kiln_monitor:+kiln_monitored }$1" "${kiln_work_options[@]}"
+    kiln_step "$check${kiln_watcher:+kiln_watch_gpus; }$1" "${kiln_work_options[@]}"
 }
 
 # One command.
@@ -119,6 +118,7 @@ kiln_take_lines() {
         mkdir "$kiln_lines/.taken/$n" 2>/dev/null || continue
         echo "command $n starts on $SLURMD_NODENAME${1:+, GPU $1}"
         (
+            kiln_sweep_line=$n
             kiln_prepare_supervisor "$(wc -w <"$kiln_state/signals")" # those signals were for earlier lines
             kiln_exec "${kiln_supervisor[@]}" sh -c "$(<"$kiln_lines/$n.sh")"
         ) </dev/null >>"$kiln_lines/$n.log" 2>&1 && code=0 || code=$?

@@ -4,9 +4,9 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -67,17 +67,6 @@ def capture_words(argv: Argv, *, env: Mapping[str, str]) -> ProcessResult:
     """Run a quick tool that prints paths and arguments, and keep every byte of them."""
     done = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     return ProcessResult(done.returncode, os.fsdecode(done.stdout), os.fsdecode(done.stderr))
-
-
-@contextmanager
-def run_in_background(argv: Argv) -> Iterator[None]:
-    """Keep a silent helper running for as long as the block lasts."""
-    quiet = subprocess.DEVNULL
-    with _start(argv, None, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True) as child:
-        try:
-            yield
-        finally:
-            _kill(child)
 
 
 def _kill(child: "subprocess.Popen[str]") -> None:

@@ -23,6 +23,7 @@ from torchkiln.cluster.resources import parse_job_resources, parse_resources
 from torchkiln.cluster.script import Batch, JobPlan, Kind, Work
 from torchkiln.cluster.sinfo import draft_profile
 from torchkiln.cluster.snapshot import Snapshot, take_snapshot
+from torchkiln.cluster.watching import watch_settings
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.project import working_copy
 from torchkiln.image.store import resolve_store_path
@@ -57,9 +58,10 @@ def plan_submission(project: Project, request: JobRequest, command: Sequence[str
     if kind == "line":
         _check_lines(project, request.each, len(argv), resources.indices)
     mpi = checked("--mpi", request.mpi, r"\w*", "see `srun --mpi=list`")
+    watch = watch_settings(request, resources)
     resources = without_finished_jobs(project, resources)
     image = image_for_a_job(project, request.image, request.allocation, dry_run=dry_run)
-    work = Work(kind=kind, monitor=request.monitor, mpi=mpi)
+    work = Work(kind=kind, watch=watch, mpi=mpi)
     return plan_job(
         project, request.allocation, [image], resources, work, argv, name=name, snapshot=not request.no_snapshot
     )

@@ -22,6 +22,6 @@ kiln_local_dir=/tmp
 kiln_name=cu121 kiln_logs=/project/logs kiln_origin=cu121-0.sif
 kiln_doctor=(cuda)
 kiln_nodes=1 kiln_gpus=1 kiln_step_options=(--nodes=1 --ntasks=1 --ntasks-per-node=1 --cpus-per-task=16 --gres=gpu:1)
-kiln_work=kiln_command kiln_monitor=1
+kiln_work=kiln_command kiln_watch=(on=1 cpus=16)
 source /project/logs/.jobs/lib/HASH.sh || exit 3
 kiln_job python train.py --note 'it'"'"'s $HOME'

@@ -1,5 +1,7 @@
 """Submitting a planned job while telling the user about it, and showing jobs and their logs."""
 
+import re
+import shlex
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -10,16 +12,21 @@ from torchkiln.cli.terminal import show, show_json, show_table
 from torchkiln.cluster import jobs, status, submission
 from torchkiln.cluster.arrays import format_indices
 from torchkiln.cluster.cost import cost_of
+from torchkiln.cluster.explaining import explain_job, progress
 from torchkiln.cluster.logs import LogReader, follow
 from torchkiln.cluster.script import JobPlan, job_script
 from torchkiln.cluster.slurm import Tasks
 from torchkiln.project.model import Project
+from torchkiln.system.durations import format_duration
+from torchkiln.watch.findings.case import last_run
+from torchkiln.watch.wording import counted, duration
 
 _REMEDIES = {
     "TIMEOUT": "ask for more with --time, or let it go on with --requeue",
     "OUT_OF_MEMORY": "ask for more with --mem",
     "PREEMPTED": "--requeue lets it go on",
 }
+_LONGEST_COMMAND = 60
 
 
 def submit_job(project: Project, plan: JobPlan, *, script_only: bool, wait: bool, json: bool, dry_run: bool) -> int:
@@ -40,7 +47,7 @@ def submit_job(project: Project, plan: JobPlan, *, script_only: bool, wait: bool
         write = partial(print, end="", file=sys.stderr if json else None, flush=True)
         tasks = _follow(project, job, LogReader(project, job.logs(project), write))
         code = status.overall(tasks).exit_code
-        facts |= _status_facts(tasks) | {"exit_code": code}
+        facts |= _status_facts(tasks) | {"exit_code": code, "findings": _tell_verdict(project, job, tasks)}
     if json:
         show_json(facts)
     elif not wait:
@@ -48,7 +55,17 @@ def submit_job(project: Project, plan: JobPlan, *, script_only: bool, wait: bool
     return code
 
 
-def show_logs(project: Project, wanted: str, *, following: bool) -> None:
+def _tell_verdict(project: Project, job: jobs.Job, tasks: Tasks) -> list[dict[str, object]]:
+    """Say the verdict unless the log has just ended with it, and return the findings."""
+    verdict = explain_job(project, job, tasks).verdict
+    is_watched = bool(job.batch and job.batch.work.watch)
+    was_shown = not job.array and f"verdict on job {job.id}: " in last_run(project.root / job.log)
+    if is_watched and not was_shown:
+        project.reporter.note("\n".join(verdict.lines(job.id)))
+    return [finding.as_json() for finding in verdict.findings]
+
+
+def show_logs(project: Project, wanted: str, *, following: bool, tail: int | None = None) -> None:
     number, _, line = wanted.partition("_")
     job = jobs.find_job(project, number)[0]
     logs: dict[int | None, Path]
@@ -58,6 +75,8 @@ def show_logs(project: Project, wanted: str, *, following: bool) -> None:
         task = jobs.find_job(project, wanted)[1]
         logs = {index: log for index, log in job.logs(project).items() if task in (index, None)}
     reader = LogReader(project, logs, partial(print, end="", flush=True))
+    if tail is not None:
+        reader.skip_to_the_last(tail)
     if following:
         _follow(project, job, reader)
     elif any(log.exists() for log in logs.values()):
@@ -79,7 +98,9 @@ def _follow(project: Project, job: jobs.Job, reader: LogReader) -> Tasks:
 
 def show_jobs(project: Project, ours: Sequence[jobs.Job], *, json: bool) -> None:
     found = zip(ours, status.statuses(project, ours), strict=True)
-    listed = [_job_facts(project, job) | _status_facts(tasks) for job, tasks in found]
+    listed = [
+        _job_facts(project, job) | _status_facts(tasks) | _progress_facts(project, job, tasks) for job, tasks in found
+    ]
     if json:
         show_json({"jobs": listed})
     elif listed:
@@ -87,10 +108,41 @@ def show_jobs(project: Project, ours: Sequence[jobs.Job], *, json: bool) -> None
             if job["state"] == "FAILED" and (lines := record.failed_lines(project)):
                 job["reason"] = f"command {format_indices(lines)} failed; see torchkiln logs {record.id}_{lines[0]}"
             job["reason"] = job["reason"] or (f"exit code {job['exit_code']}" if job["exit_code"] else "")
-        rows = [[job[key] for key in ("id", "name", "state", "reason", "log")] for job in listed]
-        show_table(("job", "name", "state", "reason", "log"), rows)
+        header = ("job", "name", "state", "elapsed", "requeues", "last output", "command", "reason", "log")
+        show_table(header, map(_row, listed))
     else:
         show("no job has been submitted from here")
+
+
+def command_of(job: jobs.Job) -> str:
+    """Return a job's command as it would be typed. A record of the first release has none."""
+    words, kind = job.spec.command if job.spec else (), job.batch.work.kind if job.batch else ""
+    if kind in ("each", "line"):
+        return f"{counted(len(words), 'command')}: {words[0]}"
+    return shlex.join(["torchkiln-bench", *words] if kind == "bench" else words)
+
+
+def _row(job: dict[str, Any]) -> list[str]:
+    command = re.sub(r"\s+", " ", job["command"]).encode(errors="replace").decode()
+    if len(command) > _LONGEST_COMMAND:  # the runs of one script differ in their last words
+        command = f"{command[: _LONGEST_COMMAND // 2]}...{command[-_LONGEST_COMMAND // 2 :]}"
+    return [
+        job["id"],
+        job["name"],
+        job["state"] + (f" ({job['mark']})" if job["mark"] else ""),
+        "" if job["elapsed_s"] is None else format_duration(job["elapsed_s"]),
+        "" if job["requeues"] is None else str(job["requeues"]),
+        "" if job["output_age_s"] is None else f"{duration(job['output_age_s'])} ago",
+        command,
+        job["reason"],
+        job["log"],
+    ]
+
+
+def _progress_facts(project: Project, job: jobs.Job, tasks: Tasks) -> dict[str, Any]:
+    now = progress(project, job, tasks)
+    times = {"elapsed_s": now.elapsed, "output_age_s": now.output_age}
+    return {"command": command_of(job), "requeues": now.requeues, "mark": now.mark, **times}
 
 
 def _status_facts(tasks: Tasks) -> dict[str, Any]:
