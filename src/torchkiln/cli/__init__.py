@@ -17,6 +17,7 @@ from torchkiln.cli.commands import (
     packages,
     push,
     run,
+    runs,
     submit,
 )
 
@@ -27,6 +28,7 @@ GROUPS = {
     "Change its packages": (packages.add, packages.remove, packages.why, packages.diff),
     "Work in it": (run.run, run.wrap, run.kernel, bench.doctor),
     "Work on a cluster": (submit.submit, submit.jobs, submit.logs, submit.explain, run.shell, init.download, bench.fit),
+    "Make a result again": (runs.runs, runs.replay, runs.archive),
     "Time it": (bench.bench, compare.compare, compare.report),
     "Hand it over, or tidy up": (
         push.push,

@@ -41,6 +41,7 @@ kiln_job() {
     # Slurm must not requeue the last run either. It can be slow to answer, so it is asked only after the traps are set.
     [[ ! $kiln_requeues ]] || ((kiln_restarts < kiln_requeues)) || scontrol update JobId="$kiln_id" Requeue=0
 
+    kiln_record_job
     kiln_prepare
     [[ ! $kiln_snapshot || -d $kiln_snapshot ]] || kiln_fail 2 "the snapshot $kiln_snapshot is gone" "submit the job again"
     [[ ${kiln_images[*]} ]] || kiln_images=("$kiln_image") kiln_tags=("$kiln_tag")
@@ -213,10 +214,12 @@ kiln_finish() {
         echo "$ending $code" >"$kiln_state/ending"
         echo "job $kiln_id ended with exit code $code"
         kiln_give_verdict
+        kiln_record_job_end "$ending" "$code"
         exit "$code"
     fi
     ending=$(<"$kiln_state/ending")
     echo "job $kiln_id was stopped: $ending"
     kiln_give_verdict
+    [[ $ending == REQUEUED ]] || kiln_record_job_end "$ending"
     [[ $ending == TIMEOUT ]] && exit 124 || exit 143
 }

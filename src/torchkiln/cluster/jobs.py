@@ -1,7 +1,5 @@
 """The records of the jobs that were submitted from this project."""
 
-import json
-from datetime import datetime
 from pathlib import Path
 
 from pydantic import AwareDatetime
@@ -12,10 +10,10 @@ from torchkiln.cluster.script import Batch
 from torchkiln.project.model import Project
 from torchkiln.runtime.run_spec import RunSpec
 from torchkiln.system.errors import InputError
-from torchkiln.system.records import Record, read_record
+from torchkiln.system.records import VerbatimRecord, read_record
 
 
-class Job(Record):
+class Job(VerbatimRecord):
     id: str
     name: str
     site: str
@@ -39,10 +37,6 @@ class Job(Record):
     spec: RunSpec | None = None
     batch: Batch | None = None
     """With `spec`, this gives the job's script again. An older record has neither."""
-
-    def to_json(self) -> str:
-        # pydantic's own writer refuses the bytes that a path or an argument may hold.
-        return json.dumps(self.model_dump(), indent=2, default=datetime.isoformat) + "\n"
 
     def is_known_to(self, controller: str) -> bool:
         """Return whether the job's id means this job to the Slurm that has this controller."""

@@ -1,6 +1,7 @@
 """Batch scripts that a person can read, keep and edit. A script only sets variables and calls the bash library."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,12 +12,14 @@ from torchkiln.cluster.snapshot import Snapshot
 from torchkiln.cluster.watching import store_watcher, watcher_name
 from torchkiln.runtime.library import assign, assignments, library_text, quote
 from torchkiln.runtime.run_spec import ImageRef, RunSpec
+from torchkiln.system.assets import RECORD_LIBRARY
 from torchkiln.system.files import sha256, write_atomic
 from torchkiln.system.records import Model
 
 Kind = Literal["command", "line", "each", "distributed", "bench"]
 
 _PARTS = [Path(__file__).with_name(name) for name in ("job.sh", "work.sh", "supervisor.sh", "watch.sh")]
+_PARTS += [RECORD_LIBRARY]
 
 
 class Work(Model):
@@ -53,6 +56,8 @@ class JobPlan:
     batch: Batch
     allocation: Allocation
     snapshot: Snapshot | None = None
+    save_record: Callable[[str], None] | None = None
+    """This saves the record of the run, given the job's id. A script that is only printed has none yet."""
 
 
 def job_script(spec: RunSpec, batch: Batch, library: Path | None = None) -> str:

@@ -46,6 +46,8 @@ def submit(project: Project, plan: JobPlan) -> Job:
         _set_aside(project, job, path, earlier)
         write_atomic(project.root / job.script, script)
         write_atomic(path, job.to_json())
+        if plan.save_record:
+            plan.save_record(number)
     except BaseException as error:
         outcome = f"job {number} is in the queue with no record, and `scancel {number}` ends it"
         with suppress(KilnError):

@@ -37,6 +37,16 @@ def tool_package(project: Project, name: str, *, offline: bool) -> CondaPackage:
     return next(package for package in packages if package.name == name)
 
 
+def toolchain_downloads(project: Project, *, offline: bool = False) -> list[Path]:
+    """Return the toolchain's packages in the download cache, in the order of its lock."""
+    from torchkiln.conda.install import conda_artifact  # slow to import
+    from torchkiln.net.downloads import fetch
+
+    packages = read_conda_lock(own_lock(project, "toolchain", host_platform(), offline=offline))
+    artifacts = [conda_artifact(project, package) for package in packages]
+    return fetch(project.http, project.cache, artifacts, "Downloading the toolchain", offline=offline)
+
+
 def toolchain_prefix(project: Project) -> Path:
     home, lock = project.cache.path(Bucket.TOOLCHAIN), own_lock_place(project, "toolchain", own_platform())
     # The programs have their own path written into them, so a moved cache gets a new copy.
@@ -63,13 +73,10 @@ def _is_whole(prefix: Path) -> bool:
 
 
 def _install(project: Project, lock: Path, prefix: Path, offline: bool) -> None:
-    from torchkiln.conda.install import conda_artifact, install_conda, limit_threads  # slow to import
-    from torchkiln.net.downloads import fetch
+    from torchkiln.conda.install import install_conda, limit_threads  # slow to import
 
     limit_threads(project.jobs)
-    packages = read_conda_lock(lock)
-    artifacts = [conda_artifact(project, package) for package in packages]
-    archives = fetch(project.http, project.cache, artifacts, "Downloading the toolchain", offline=offline)
+    packages, archives = read_conda_lock(lock), toolchain_downloads(project, offline=offline)
     with scratch(prefix.parent) as work, project.reporter.stage("Installing the toolchain"):
         install_conda(packages, archives, work / "new", prefix, work / "unpacked")
         (work / "new" / _COMPLETE).touch()

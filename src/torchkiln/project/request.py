@@ -71,9 +71,16 @@ class AllocationRequest:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DataRequest:
+    reads: Sequence[str] = _flag("Record this file or folder as an input; may be repeated.", ())
+    writes: Sequence[str] = _flag("Record what the program writes to this file or folder; may be repeated.", ())
+
+
+@dataclass(frozen=True, kw_only=True)
 class JobRequest:
     image: str = ""
     allocation: AllocationRequest = field(default_factory=AllocationRequest)
+    declared: DataRequest = field(default_factory=DataRequest)
     nodes: str = _flag("How many nodes.", "")
     after: Sequence[str] = _flag("Start when this job has succeeded, and never if it fails; may be repeated.", ())
     after_any: Sequence[str] = _flag("Start when this job has ended, however it ends; may be repeated.", ())
@@ -90,6 +97,18 @@ class JobRequest:
     monitor: bool = False
     no_watch: bool = _flag("Do not sample the job. `explain` then has only its log to go by.", False)
     stop_if_idle: str = _flag("End the job once it has stalled, or left all its GPUs idle, for this many minutes.", "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayRequest:
+    rtol: str = _flag("Take numbers for the same if they differ by at most this share of the original, as in 1e-5.", "")
+    atol: str = _flag("Take numbers for the same if they differ by at most this much. It adds to --rtol.", "")
+    ignore: Sequence[str] = _flag("Pass over the files and values that match, as in '*runtime'; may be repeated.", ())
+    trust: bool = _flag("Run the program in an archive.", False)
+    bind: Sequence[str] = _flag("Also show this folder, read-only, such as an input that was not declared.", ())
+    env: Sequence[str] = ()
+    submit: bool = _flag("Replay as a job with the recorded resources, and wait for it.", False)
+    allocation: AllocationRequest = field(default_factory=AllocationRequest)
 
 
 @dataclass(frozen=True, kw_only=True)

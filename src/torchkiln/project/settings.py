@@ -35,6 +35,7 @@ class Settings:
     out_dir: Path
     results_dir: Path
     logs_dir: Path
+    runs_dir: Path
     models_dir: Path
     flavor: str = ""
     platform: str = ""
@@ -57,6 +58,8 @@ class Settings:
     project_version: str = ""
     allow_pypi: tuple[Entry, ...] = ()
     binds: tuple[Entry, ...] = ()
+    reads: tuple[Entry, ...] = ()
+    writes: tuple[Entry, ...] = ()
     conda: tuple[Entry, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     build_env: Mapping[str, str] = field(default_factory=dict)
@@ -72,6 +75,7 @@ def load_settings(root: Path, environ: Mapping[str, str]) -> Settings:
         "out_dir": Path("out"),
         "results_dir": Path("results"),
         "logs_dir": Path("logs"),
+        "runs_dir": Path(".runs"),
     }
     given, structured = _parse(read_text(root / FILE_NAME, FILE_NAME) if (root / FILE_NAME).exists() else "")
     values |= structured
@@ -220,7 +224,13 @@ def parse_variables(table: object) -> dict[str, str]:
 
 
 # Lists and tables have no variable, since their values are not plain text.
-_LISTS = {"binds": '["/data", "/far/away:/far"]', "conda": '["ffmpeg"]', "allow_pypi": '["numpy"]'}
+_LISTS = {
+    "binds": '["/data", "/far/away:/far"]',
+    "conda": '["ffmpeg"]',
+    "allow_pypi": '["numpy"]',
+    "reads": '["data"]',
+    "writes": '["checkpoints"]',
+}
 _STRUCTURED: dict[str, Callable[[object], object]] = {
     "sites": _sites,
     "env": parse_variables,
@@ -235,6 +245,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "out_dir": _path,
     "results_dir": _path,
     "logs_dir": _path,
+    "runs_dir": _path,
     "models_dir": _path,
     "site": str,
     "image": str,

@@ -4,12 +4,13 @@ import os
 import re
 import secrets
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from torchkiln.runtime.run_spec import WAYS, Mount, RunSpec
 from torchkiln.runtime.runtimes import RUNTIMES
-from torchkiln.system.assets import START_LIBRARY
+from torchkiln.system import process
+from torchkiln.system.assets import RECORD_LIBRARY, START_LIBRARY
 from torchkiln.system.files import write_private
 
 Value = str | int | Path | Sequence[str | Path] | None
@@ -24,7 +25,7 @@ def assignments(spec: RunSpec) -> list[str]:
         assign(runtime=RUNTIMES[runtime.name].function, program=runtime.program, options=runtime.options),
         assign(program_dir=runtime.program_dir, image_dir=runtime.image_dir),
         assign(modules=spec.modules, login=bool(spec.modules) and traits.on_a_compute_node, libraries=spec.libraries),
-        assign(workdir=spec.workdir, project=spec.project),
+        assign(workdir=spec.workdir, inner_workdir=spec.inner_workdir, project=spec.project),
         assign(mounts=[_written(mount) for mount in spec.mounts if not (mount.on_node or mount.required)]),
         assign(
             node_mounts=[_written(mount) for mount in spec.mounts if mount.on_node],
@@ -33,8 +34,23 @@ def assignments(spec: RunSpec) -> list[str]:
         assign(site_env=[f"{name}={value}" for name, value in spec.site_env.items()], env_file=spec.env_file),
         assign(models=spec.models, offline=traits.on_a_compute_node),
         assign(local_dir=spec.local_dir if traits.on_a_compute_node else "", uses=spec.uses),
+        *_recording_assignments(spec),
     )
     return list(filter(None, lines))
+
+
+def _recording_assignments(spec: RunSpec) -> Iterator[str]:
+    if recording := spec.recording:
+        yield assign(record=recording.path, build=spec.image.id, commit=recording.commit)
+        yield assign(reads=recording.reads, stamps=recording.stamps, writes=recording.writes, ignored=recording.ignored)
+        yield assign(hub_folders=recording.models, code=recording.code, code_in=recording.root)
+
+
+def call_record_library(function: str, *arguments: str | Path, spec: RunSpec | None = None) -> str:
+    """Run a function of record.sh on this host, and return what it prints."""
+    script = "\n".join([*(assignments(spec) if spec else ()), 'source "$0"', '"$@"'])
+    done = process.capture(["/bin/bash", "--norc", "-pc", script, RECORD_LIBRARY, function, *arguments])
+    return done.require("recording the run").stdout.strip()
 
 
 def assign(**values: Value) -> str:

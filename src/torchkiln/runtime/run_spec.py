@@ -1,12 +1,11 @@
 """The one description of a run, which every way of starting an image takes. It holds plain data and can be stored."""
 
-import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import Field
 
-from torchkiln.system.records import Model, Record
+from torchkiln.system.records import Model, VerbatimRecord
 
 Way = Literal["run", "wrapper", "kernel", "shell", "job"]
 
@@ -82,7 +81,21 @@ class Resources(Model):
     master_suffix: str = ""
 
 
-class RunSpec(Record):
+class Recording(Model):
+    """What record.sh needs in order to write a run's outcome. Its heading describes each of these."""
+
+    path: str
+    commit: str = ""
+    reads: tuple[str, ...] = ()
+    stamps: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    root: str = ""
+    code: str = ""
+
+
+class RunSpec(VerbatimRecord):
     way: Way
     image: ImageRef
     runtime: RuntimeChoice
@@ -91,6 +104,8 @@ class RunSpec(Record):
     command: tuple[str, ...] = ()
     workdir: str = ""
     """An empty one stands for the caller's folder."""
+    inner_workdir: str = ""
+    """The command moves here once it is inside. A runtime would mount the host's folder of that name as `workdir`."""
     project: str = ""
     """The project's own package is imported from this folder."""
     mounts: tuple[Mount, ...] = ()
@@ -109,13 +124,10 @@ class RunSpec(Record):
     uses: str = ""
     """A run inside a job that torchkiln did not submit leaves a note in this folder, for `clean`."""
     resources: Resources | None = None
+    recording: Recording | None = None
 
     def changed(self, **fields: Any) -> "RunSpec":
         return self.model_copy(update=fields)
 
     def with_mount(self, source: object, target: str = "", *, read_only: bool = False) -> "RunSpec":
         return self.changed(mounts=(*self.mounts, Mount(source=str(source), target=target, read_only=read_only)))
-
-    def to_json(self) -> str:
-        # pydantic's own writer refuses the bytes that a path or an argument may hold.
-        return json.dumps(self.model_dump(), indent=2) + "\n"

@@ -15,6 +15,8 @@
 #   kiln_binds                  The same, for what the user asked for, which must exist.
 #   kiln_libraries              The site's library folders and files, to mount and search. They may have $VARIABLES and *.
 #   kiln_workdir, kiln_project  Where the command starts, and where the project's own package is imported from.
+#   kiln_inner_workdir          Where the command moves once it is inside, if another folder is mounted there.
+#   kiln_record                 The path of a recorded run's record. kiln_build and kiln_commit come with it.
 #   kiln_site_env               NAME=VALUE for each variable that the site sets unless the user has.
 #   kiln_env_file, KILN_ENV     The values of --env, in a private file or in octal. They never enter a command line.
 #   kiln_local_dir              The node's own disk, if compiled kernels are to be cached there.
@@ -64,13 +66,16 @@ kiln_exec() {
     cd -P -- "${kiln_workdir:-.}" || exit 2 # a runtime starts in $PWD, which may lead through a link
     kiln_set_variables
     kiln_find_libraries
-    if [[ $KILN_ENV || $kiln_project || $kiln_library_path ]]; then
+    local +x told=(${kiln_project:+"TORCHKILN_PROJECT=$kiln_project"})
+    [[ ! $kiln_record ]] || told+=("TORCHKILN_RUN=${kiln_record##*/}" "TORCHKILN_BUILD=$kiln_build" "TORCHKILN_COMMIT=$kiln_commit")
+    [[ ! $kiln_inner_workdir ]] || set -- /bin/sh -c 'cd "$1" && shift && exec "$@"' sh "$kiln_inner_workdir" "$@"
+    if [[ $KILN_ENV || ${told[*]} || $kiln_library_path ]]; then
         # These are set inside, where no runtime can expand, split or replace a value. The driver's folder stays last.
         local +x inside='[ -z "$KILN_ENV" ] || eval "$(printf "$(printf \\\\%s $KILN_ENV)")"; unset KILN_ENV
             [ -z "$1" ] || case :$LD_LIBRARY_PATH: in *:"$1":*) ;; *)
                 export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$1" ;; esac; shift; exec "$@"'
         [[ $kiln_runtime == kiln_plain_environment ]] || kiln_library_path+=:/.singularity.d/libs
-        set -- ${kiln_project:+env "TORCHKILN_PROJECT=$kiln_project"} /bin/sh -c "$inside" sh "${kiln_library_path#:}" "$@"
+        set -- ${told:+env} "${told[@]}" /bin/sh -c "$inside" sh "${kiln_library_path#:}" "$@"
     fi
     "$kiln_runtime" "$@"
 }

@@ -9,6 +9,7 @@ BENCH = _TOP / "bench"
 CONTAINERS = _TOP / "containers"
 STARTER = _TOP / "envs"
 START_LIBRARY = _PACKAGE / "runtime/start.sh"
+RECORD_LIBRARY = _PACKAGE / "runtime/record.sh"
 
 
 def is_torchkilns_own_clone(folder: Path) -> bool:

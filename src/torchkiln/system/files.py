@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 import sys
@@ -17,6 +18,7 @@ CHUNK = 1 << 20
 BUILD_FILES = (
     "/builds/",
     "/export/",
+    "/replays/",
     "/*.sif",
     "/*.sqsh",
     "/*.oci.tar",
@@ -119,6 +121,14 @@ def checksum_line(digest: str, path: str | Path) -> bytes:
     name = os.fsencode(path)
     escaped = name.replace(b"\\", b"\\\\").replace(b"\n", b"\\n")
     return b"\\" * (escaped != name) + digest.encode() + b"  " + escaped + b"\n"
+
+
+def parse_checksum_line(line: str) -> tuple[str, str] | None:
+    """Return the path and the digest in a line that sha256sum has printed."""
+    if not (found := re.fullmatch(r"(?s)(\\?)([0-9a-f]{64})  (.+)", line)):
+        return None
+    escapes = {r"\\": "\\", r"\n": "\n", r"\r": "\r"}
+    return re.sub(r"\\[\\nr]", lambda each: escapes[each[0]], found[3]) if found[1] else found[3], found[2]
 
 
 def fingerprint(value: object) -> str:

@@ -1,6 +1,7 @@
 """JSON files that users keep: each carries a format number and is validated when read."""
 
 import json
+from datetime import datetime
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
@@ -28,6 +29,13 @@ class Record(Model):
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=2, exclude=self.absent_fields) + "\n"
+
+
+class VerbatimRecord(Record):
+    """A record that holds paths or arguments. Those may have any bytes, which pydantic's own writer refuses."""
+
+    def to_json(self) -> str:
+        return json.dumps(self.model_dump(exclude=self.absent_fields), indent=2, default=datetime.isoformat) + "\n"
 
 
 R = TypeVar("R", bound=Record)

@@ -15,6 +15,8 @@ from torchkiln.conda.toolchain import toolchain_prefix
 from torchkiln.image.in_use import old_marks, user_of
 from torchkiln.image.store import OUTPUTS, current_path
 from torchkiln.project.model import Project
+from torchkiln.runs.builds import builds_in_records
+from torchkiln.runs.recording import REPLAYS
 from torchkiln.system.cache import Bucket
 from torchkiln.system.claims import abandoned_scratch
 from torchkiln.system.errors import KilnError, ToolFailed
@@ -32,6 +34,8 @@ class Usage:
     """This is the reason why it stays, if it does."""
     remove: Callable[[], None] | None = None
     size: int = 0
+    is_recorded: bool = False
+    """Recorded runs have used this build."""
 
 
 def clean(project: Project, *, builds: bool, caches: bool, dry_run: bool) -> Iterator[Usage]:
@@ -66,7 +70,7 @@ def _caches(project: Project, jobs: dict[str, str]) -> Iterator[Usage]:
 
 
 def _builds(project: Project, jobs: dict[str, str]) -> Iterator[Usage]:
-    folder = project.settings.out_dir / "builds"
+    folder, recorded = project.settings.out_dir / "builds", builds_in_records(project.settings.runs_dir)
     for path in _entries(folder, _STORED_BUILD.pattern):
         name, kind = _STORED_BUILD.findall(path.name)[0]
         current = current_path(project, name, kind)
@@ -75,7 +79,10 @@ def _builds(project: Project, jobs: dict[str, str]) -> Iterator[Usage]:
         with suppress(KilnError):
             image = OUTPUTS[kind].open(path)
             if image.manifest or (path / "conda-meta").is_dir():
-                yield Usage(project.label(path), (path,), spared, image.remove)
+                is_recorded = bool(image.manifest and image.manifest.id in recorded)
+                yield Usage(project.label(path), (path,), spared, image.remove, is_recorded=is_recorded)
+    for path in _entries(folder.parent / REPLAYS, r"[0-9a-f]{12}\w*-\d+|archive-[0-9a-f]{12}"):
+        yield Usage(project.label(path), (path,), _job_naming(path, jobs))
     yield Usage("interrupted builds", tuple(abandoned_scratch(folder)))
     yield from _left_by_jobs(project, jobs)
 

@@ -18,7 +18,7 @@ from torchkiln.cluster.cost import cost_of
 from torchkiln.cluster.dependencies import without_finished_jobs
 from torchkiln.cluster.endings import RECORDS
 from torchkiln.cluster.launchers import fitted_to_frameworks, idle_resources
-from torchkiln.cluster.models import MODELS_MARKER, hub_cache, incomplete_models
+from torchkiln.cluster.models import require_locked_models, tell_about_models
 from torchkiln.cluster.resources import parse_job_resources, parse_resources
 from torchkiln.cluster.script import Batch, JobPlan, Kind, Work
 from torchkiln.cluster.sinfo import draft_profile
@@ -30,6 +30,7 @@ from torchkiln.image.store import resolve_store_path
 from torchkiln.project.model import Project
 from torchkiln.project.request import AllocationRequest, JobRequest, checked
 from torchkiln.project.sites import Site, find_site
+from torchkiln.runs.recording import declared_data, draft_record
 from torchkiln.runtime.describe import describe_run, gpu_vendor, image_ref
 from torchkiln.runtime.library import env_variable, quote, standalone_script
 from torchkiln.runtime.mounts import expand
@@ -62,9 +63,16 @@ def plan_submission(project: Project, request: JobRequest, command: Sequence[str
     resources = without_finished_jobs(project, resources)
     image = image_for_a_job(project, request.image, request.allocation, dry_run=dry_run)
     work = Work(kind=kind, watch=watch, mpi=mpi)
-    return plan_job(
+    data = declared_data(project, request.declared, follows_a_job=bool(resources.after or resources.after_any))
+    if not request.allocation.no_check:
+        require_locked_models(project)
+    plan = plan_job(
         project, request.allocation, [image], resources, work, argv, name=name, snapshot=not request.no_snapshot
     )
+    if dry_run:
+        return plan
+    draft = draft_record(project, plan.spec, image, data, snapshot=plan.snapshot, job=(request, plan.batch.work))
+    return replace(plan, spec=draft.spec, save_record=draft.save)
 
 
 def _check_lines(project: Project, file: str, count: int, indices: Sequence[int]) -> None:
@@ -116,7 +124,7 @@ def plan_job(
     elif not request.no_check:
         reporter.note("an image that torchkiln did not build has no doctor, so the job does not check its node")
     spec = _describe(project, job, images, "job").changed(command=tuple(command), resources=job.as_resources())
-    _tell_about_models(project, job.site)
+    tell_about_models(project, job.site)
     if re.search(r"[\x00-\x1f\\]", f"{project.cwd}{logs}"):
         raise InputError("Slurm cannot take a folder whose path has a line break or a backslash", "rename the folder")
     commit = working_copy.head_commit(project)
@@ -129,24 +137,10 @@ def plan_job(
         images=tuple(image_ref(project, image, spec.runtime) for image in images),
         doctor=doctor,
         commit=commit,
-        clean=not working_copy.has_edits(project) if commit else None,
+        clean=not working_copy.edited_files(project) if commit else None,
         snapshot=str(code.folder) if code else "",
     )
     return JobPlan(spec, batch, job, code)
-
-
-def _tell_about_models(project: Project, site: Site) -> None:
-    reporter, models = project.reporter, hub_cache(project)
-    is_filled = any((folder / MODELS_MARKER).exists() for folder in (models, models.parent))
-    if is_filled and "HF_HUB_OFFLINE" not in os.environ:
-        reporter.note(f"the job uses the models in {models}, offline; HF_HUB_OFFLINE=0 lets it connect")
-    elif site.offline:
-        reporter.note(
-            f"the nodes of {site.title} have no internet, so fetch models first: torchkiln download --model NAME"
-        )
-    for name in incomplete_models(models):
-        finish = f"torchkiln download --model {name}"
-        reporter.warn(f"the model {name} is incomplete, so it cannot be loaded offline; finish it: {finish}")
 
 
 def plan_shell(

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from torchkiln.image.outputs.image import Image
 from torchkiln.project.model import Project
 from torchkiln.project.root import root_markers
 from torchkiln.project.settings import FILE_NAME
@@ -24,6 +25,7 @@ from torchkiln.workflows.images import image_to_run
 @dataclass(frozen=True)
 class RunPlan:
     spec: RunSpec
+    image: Image
     states: dict[str, State]
     """These are the files and folders that decided the spec."""
     notices: list[str]
@@ -37,7 +39,7 @@ def plan_run(project: Project, image: str) -> RunPlan:
         recorded = replace(project, reporter=recorder)
         site, found = find_site(recorded), image_to_run(recorded, image)
         watch(found.path, project.cwd / image)
-        return RunPlan(describe_run(project, site, found), states, recorder.lines)
+        return RunPlan(describe_run(project, site, found), found, states, recorder.lines)
 
 
 def cache_start(project: Project, plan: RunPlan, launcher: LibraryLauncher, words: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ from torchkiln.project.model import Project
 def clean(
     project: Project, builds: bool = False, caches: bool = False, json: bool = False, dry_run: bool = False
 ) -> None:
-    """Free what caches and old builds take. Current builds, those that jobs name, and results stay.
+    """Free what caches, old builds and replays take. Current builds, those that jobs name, results and records stay.
 
     torchkiln clean --dry-run
     """
@@ -25,6 +25,11 @@ def clean(
             (each.what, filesize.decimal(each.size), f"stays: {each.spared}" if each.spared else gone) for each in found
         ]
         show_table(("what", "size", ""), rows)
-    items = [{"what": each.what, "bytes": each.size, "spared": each.spared or None} for each in found]
+    for each in (each for each in found if each.is_recorded and not each.spared):
+        project.reporter.note(f"recorded runs used {each.what}; `torchkiln replay` builds it again from their lock")
+    items = [
+        {"what": each.what, "bytes": each.size, "spared": each.spared or None, "recorded": each.is_recorded}
+        for each in found
+    ]
     total = f"{'would free' if dry_run else 'freed'} {filesize.decimal(freed)}"
     show_result(json, {"items": items, "freed": freed, "dry_run": dry_run}, total)

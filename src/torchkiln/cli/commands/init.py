@@ -6,7 +6,6 @@ from torchkiln.cli.command import Trait, command
 from torchkiln.cli.terminal import show, show_json, show_result
 from torchkiln.project.model import Project
 from torchkiln.project.request import checked
-from torchkiln.system.errors import UsageError
 
 
 @command(
@@ -54,30 +53,30 @@ def init(project: Project, site: str = "", json: bool = False, dry_run: bool = F
 
 @command(
     model="A model on the Hugging Face hub, as in distilbert/distilgpt2; may be repeated.",
+    dataset="A data set on that hub; may be repeated.",
     revision="A branch, tag or commit.",
     include="Take only the files that match this pattern; may be repeated.",
 )
 def download(
     project: Project,
     model: Sequence[str] = (),
+    dataset: Sequence[str] = (),
     revision: str = "",
     include: Sequence[str] = (),
     json: bool = False,
     dry_run: bool = False,
 ) -> None:
-    """Fetch models on a node with a network. Jobs then load them from the same cache, offline.
+    """Fetch models and data sets for offline jobs, and lock their commits. With no name, fetch the locked ones.
 
     torchkiln download --model distilbert/distilgpt2
+    torchkiln download
     """
-    from torchkiln.cluster.huggingface import download_model
+    from torchkiln.workflows.download import download
 
-    if not model:
-        raise UsageError("which model?", "add --model, as in --model distilbert/distilgpt2")
-    models = []
-    for name in model:
-        folder = project.settings.models_dir if dry_run else download_model(project, name, revision, include)
-        models.append({"name": name, "path": str(folder)})
+    listed: dict[str, list[dict[str, str | None]]] = {"models": [], "datasets": []}
+    for each in download(project, {"model": model, "dataset": dataset}, revision, include, dry_run=dry_run):
+        listed[f"{each.kind}s"].append({"name": each.name, "commit": each.commit, "path": str(each.folder)})
         if not json:
-            show(f"{name} {'would go' if dry_run else 'is'} in {folder}")
+            show(f"{each.name} {'would go' if dry_run else 'is'} in {each.folder}")
     if json:
-        show_json({"models": models})
+        show_json(listed)

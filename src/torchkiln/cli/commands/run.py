@@ -7,16 +7,25 @@ from contextlib import nullcontext
 from torchkiln.cli.command import Handover, Trait, command, passthrough_args
 from torchkiln.cli.terminal import show, show_result
 from torchkiln.project.model import Project
-from torchkiln.project.request import AllocationRequest
+from torchkiln.project.request import AllocationRequest, DataRequest
 from torchkiln.system.errors import UsageError
 
 
-@command(traits=Trait.STARTS_A_CONTAINER)
-def run(project: Project, image: str = "", monitor: bool = False, dry_run: bool = False) -> int | Handover:
+@command(traits=Trait.STARTS_A_CONTAINER, record="Record the run, as every job is. --reads and --writes imply this.")
+def run(
+    project: Project,
+    image: str = "",
+    *,
+    record: bool = False,
+    declared: DataRequest,
+    monitor: bool = False,
+    dry_run: bool = False,
+) -> int | Handover:
     """Run a command in an image, with its GPU flag.
 
     torchkiln run -- python train.py
     torchkiln run --image cu121 --bind /data --env SEED=1 -- pytest
+    torchkiln run --reads data --writes checkpoints -- python train.py
     """
     from torchkiln.cluster.monitor import monitoring
     from torchkiln.runtime.launch import LibraryLauncher, can_replace_this_process, launcher
@@ -25,7 +34,12 @@ def run(project: Project, image: str = "", monitor: bool = False, dry_run: bool 
     argv = passthrough_args()
     if not argv:
         raise UsageError("there is no command to run", "put it after two dashes: run --image cpu -- python train.py")
-    plan = plan_run(project, image)
+    plan, settings = plan_run(project, image), project.settings
+    if (record or declared.reads or declared.writes or settings.reads or settings.writes) and not dry_run:
+        from torchkiln.runs.recording import run_recorded
+
+        with monitoring(project) if monitor else nullcontext():
+            return run_recorded(project, plan.spec.changed(command=tuple(argv)), plan.image, declared)
     with launcher(project, plan.spec) as found:
         if dry_run:
             show(shlex.join(found.command_line(argv)))

@@ -34,6 +34,8 @@ def submit_job(project: Project, plan: JobPlan, *, script_only: bool, wait: bool
     facts: dict[str, object] = {"cost": cost and {"amount": cost.amount, "unit": cost.unit}}
     plan = submission.prepare(project, plan, dry_run=dry_run)
     if script_only or dry_run:
+        if plan.save_record:
+            plan.save_record("")
         script = job_script(plan.spec, plan.batch)
         if json:
             show_json(facts | {"text": script})
@@ -53,6 +55,14 @@ def submit_job(project: Project, plan: JobPlan, *, script_only: bool, wait: bool
     elif not wait:
         show(job.id)
     return code
+
+
+def await_job(project: Project, plan: JobPlan, *, quiet: bool) -> None:
+    """Submit a job, and show its log until it is over. A quiet one leaves the standard output to the caller."""
+    job = submission.submit(project, submission.prepare(project, plan))
+    project.reporter.note(f"submitted job {job.id}; its log is {project.label(project.root / job.log)}")
+    write = partial(print, end="", file=sys.stderr if quiet else None, flush=True)
+    _follow(project, job, LogReader(project, job.logs(project), write))
 
 
 def _tell_verdict(project: Project, job: jobs.Job, tasks: Tasks) -> list[dict[str, object]]:
@@ -162,5 +172,5 @@ def _job_facts(project: Project, job: jobs.Job) -> dict[str, Any]:
     return (
         job.model_dump(mode="json", exclude={"spec", "batch", "controller", "superseded", "user"})
         | paths
-        | {"images": images}
+        | {"images": images, "run": Path(job.spec.recording.path).name if job.spec and job.spec.recording else None}
     )

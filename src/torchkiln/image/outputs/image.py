@@ -1,7 +1,7 @@
 """What every output has in common. Each output is a subclass, and is listed in image/store.py."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +60,10 @@ class Image(ABC):
     @abstractmethod
     def files(self, project: Project, work: Path, *, offline: bool) -> Iterator[File]:
         """Yield all of the image's files. `work` is an empty folder for unpacking them."""
+
+    def some_files(self, project: Project, work: Path, paths: Sequence[str]) -> Iterator[File]:
+        """Yield at least the files at or below these paths."""
+        return self.files(project, work, offline=False)
 
     @property
     def size(self) -> int:

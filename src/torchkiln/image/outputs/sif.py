@@ -40,6 +40,9 @@ class SifImage(Image):
     def files(self, project: Project, work: Path, *, offline: bool) -> Iterator[File]:
         return unsquash(project, self.path, sif.file_system_start(self.path) or 0, work, offline=offline)
 
+    def some_files(self, project: Project, work: Path, paths: Sequence[str]) -> Iterator[File]:
+        return unsquash(project, self.path, sif.file_system_start(self.path) or 0, work, offline=False, only=paths)
+
 
 def write_sif(
     reporter: Reporter, tree: Tree, items: Sequence[sif.Item], identity: str, platform: Platform, target: Path

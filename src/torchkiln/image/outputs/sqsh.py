@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,6 +47,9 @@ class SqshImage(Image):
 
     def files(self, project: Project, work: Path, *, offline: bool) -> Iterator[File]:
         return unsquash(project, self.path, 0, work, offline=offline)
+
+    def some_files(self, project: Project, work: Path, paths: Sequence[str]) -> Iterator[File]:
+        return unsquash(project, self.path, 0, work, offline=False, only=paths)
 
 
 def is_squashfs(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """The squashfs inside a SIF or a .sqsh file. It is the layers' data, one after another, with new tables."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -66,11 +66,13 @@ def _copy(source: int, target: int, count: int, source_offset: int, target_offse
     return os.pwrite(target, os.pread(source, count, source_offset), target_offset)
 
 
-def unsquash(project: Project, image: Path, start: int, work: Path, *, offline: bool) -> Iterator[File]:
+def unsquash(
+    project: Project, image: Path, start: int, work: Path, *, offline: bool, only: Sequence[str] = ()
+) -> Iterator[File]:
     # A damaged block leaves its file short, which then shows as a difference.
-    options = ["-no-xattrs", "-no-progress", "-ignore-errors", "-processors", str(project.jobs)]
+    options = ["-no-xattrs", "-no-wildcards", "-no-progress", "-ignore-errors", "-processors", str(project.jobs)]
     options += ["-offset", str(start), "-force", "-dest"]
-    done = process.capture([tool(project, "unsquashfs", offline=offline), *options, work, image])
+    done = process.capture([tool(project, "unsquashfs", offline=offline), *options, work, image, *only])
     if "No space left" in done.stderr:
         raise ToolFailed("there is no room to unpack the image", "move TORCHKILN_CACHE", done.tail)
     return walk_folder(work)

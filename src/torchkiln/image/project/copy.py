@@ -20,7 +20,7 @@ def included_project(project: Project, packages: tuple[OwnPackage, ...]) -> tupl
         raise InputError(message, "drop the -e from its line in the spec, and it is installed like any other package")
     commit = working_copy.head_commit(project)
     files = working_copy.within_limits(project, _wanted(project, packages))
-    clean = working_copy.tracked_files(project) >= set(files) and not working_copy.has_edits(project)
+    clean = working_copy.tracked_files(project) >= set(files) and not working_copy.edited_files(project)
     record = ProjectRecord(packages=packages, included=True, commit=commit, clean=clean if commit else None)
     return record, {f"{ENVIRONMENT}/project/{path.relative_to(root)}": path.read_bytes() for path in files}
 

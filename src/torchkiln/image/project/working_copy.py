@@ -24,10 +24,22 @@ def head_commit(project: Project) -> str | None:
     return "".join(_git(project.root, "rev-parse", "--verify", "--quiet", "HEAD")).strip() or None
 
 
-def has_edits(project: Project) -> bool:
-    """Return whether a file that git tracks differs from the last commit."""
-    changed = _git(project.root, "diff", "-z", "--name-only", "--relative", "--no-ext-diff", "HEAD")
-    return not all(_is_ours(project, project.root / name) for name in changed)
+def edited_files(project: Project) -> set[Path]:
+    """Return the user's files that git tracks and that differ from the last commit."""
+    changed = _git(project.root, "diff", "-z", "--name-only", "--relative", "--no-ext-diff", "--no-renames", "HEAD")
+    return {path for name in changed if not is_ours(project, path := project.root / name)}
+
+
+def check_out(project: Project, commit: str, folder: Path) -> bool:
+    """Write the project's files as a commit has them into a folder, and return whether git has that commit."""
+    prefix = "".join(_git(project.root, "rev-parse", "--show-prefix")).removesuffix("\n")
+    git_folder = "".join(_git(project.root, "rev-parse", "--absolute-git-dir")).removesuffix("\n")
+    if not git_folder:
+        return False
+    with project.cache.scratch() as work:  # an index of its own leaves the user's alone
+        git = ["git", "-C", str(folder), f"--git-dir={git_folder}", "--work-tree=."]
+        argv = [*git, "read-tree", "--reset", "-u", "--no-recurse-submodules", f"{commit}:{prefix}"]
+        return process.capture(argv, env=os.environ | {"GIT_INDEX_FILE": str(work / "index")}).code == 0
 
 
 def tracked_files(project: Project) -> set[Path]:
@@ -45,7 +57,7 @@ def own_files(
     tops = (init.parent for each in packages for top in each.folders for init in (root / top).glob("*/__init__.py"))
     built = (path for top in tops for path in _walk(project, top, _BUILT_MODULE.fullmatch))
     for listing in (_listed(project, root, wanted), built):
-        yield from (path for path in listing if not _is_ours(project, path))
+        yield from (path for path in listing if not is_ours(project, path))
 
 
 def _listed(project: Project, folder: Path, wanted: Callable[[str], object]) -> Iterator[Path]:
@@ -78,14 +90,15 @@ def _walk(project: Project, folder: Path, wanted: Callable[[str], object]) -> It
             continue
         if not entry.is_dir(follow_symlinks=False):
             yield from [Path(entry)] if wanted(entry.path.removeprefix(f"{project.root}/")) else []
-        elif not _is_ours(project, Path(entry)):
+        elif not is_ours(project, Path(entry)):
             yield from _walk(project, Path(entry), wanted)
 
 
-def _is_ours(project: Project, path: Path) -> bool:
+def is_ours(project: Project, path: Path) -> bool:
     """Return whether a path is a lock, an image or another thing that torchkiln wrote."""
     settings = project.settings
-    ours = (settings.out_dir, settings.logs_dir, settings.results_dir, settings.cache, settings.models_dir)
+    ours = [settings.out_dir, settings.logs_dir, settings.results_dir, settings.runs_dir]
+    ours += [settings.cache, settings.models_dir]
     in_a_lock = path.parent.parent == settings.envs_dir and path.with_name("lock.json").exists()
     return in_a_lock or any(path.is_relative_to(folder) for folder in ours if folder != project.root)
 

@@ -47,6 +47,11 @@ class RecordedInputs:
         """Return those of torchkiln's own files and of the lock's that lack the recorded sha256."""
         return [path for path, digest in self._digests.items() if sha256([self._read(path)]) != digest]
 
+    @property
+    def paths(self) -> list[str]:
+        """Return the paths of the image's files that `plan` reads."""
+        return [INPUTS_PATH, *(f"{_LOCK}/{name}" for name in FILES), *self._digests]
+
     def unusable_files(self) -> list[str]:
         """Return the altered files without which the image cannot be made again."""
         if self.inputs and self.inputs.id != self.manifest.id:

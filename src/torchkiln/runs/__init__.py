@@ -1,0 +1,1 @@
+"""Records of runs: making them, finding them, replaying them and archiving them."""

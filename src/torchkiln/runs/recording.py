@@ -1,0 +1,219 @@
+"""Making the record of a run that is about to start, and telling the library what to add to it on the node."""
+
+import glob
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+from secrets import token_hex
+
+from torchkiln.cluster.endings import RECORDS
+from torchkiln.cluster.models import hub_cache, locked_repositories
+from torchkiln.cluster.script import Work
+from torchkiln.cluster.snapshot import Snapshot, take_snapshot
+from torchkiln.image.outputs.image import Image
+from torchkiln.project.model import Project
+from torchkiln.project.request import DataRequest, JobRequest
+from torchkiln.runs.builds import store_build
+from torchkiln.runs.code import code_of, store_code
+from torchkiln.runs.digests import combined, file_digests, listing
+from torchkiln.runs.masking import Secrets, find_secrets
+from torchkiln.runs.record import RunRecord, Tree
+from torchkiln.runs.store import Store
+from torchkiln.runtime.launch import launcher
+from torchkiln.runtime.library import call_record_library
+from torchkiln.runtime.mounts import can_mount
+from torchkiln.runtime.run_spec import Recording, RunSpec
+from torchkiln.system.errors import InputError
+
+REPLAYS = "replays"
+"""This folder of out/ has a folder for each replay."""
+_LARGEST_LISTING = 1 << 20
+
+
+@dataclass(frozen=True)
+class Data:
+    """The inputs and the outputs of a run, as absolute paths."""
+
+    reads: tuple[Path, ...]
+    writes: tuple[Path, ...]
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A record that is not saved yet, with the spec that makes the node add to it."""
+
+    store: Store
+    record: RunRecord
+    spec: RunSpec
+
+    def save(self, job: str = "") -> None:
+        self.store.save(self.record.model_copy(update={"job": job}))
+
+
+def declared_data(project: Project, request: DataRequest, *, follows_a_job: bool = False) -> Data:
+    """Return what the flags and the settings name. A job that this one follows may still write an input."""
+    reads = _paths(project, request.reads, "reads")
+    writes = _paths(project, request.writes, "writes")
+    for path, origin in list(reads.items()):
+        label = project.label(path)
+        if inner := next((each for each in writes if each.is_relative_to(path)), None):
+            message = f"the output {project.label(inner)} lies in the input {label} ({origin}), which it would change"
+            raise InputError(message, "name only the files or folders that the program reads and leaves as they are")
+        if project.settings.runs_dir.is_relative_to(path):
+            raise InputError(f"the input {label} holds the project itself ({origin})", "name its data, as in data/")
+        if not (follows_a_job or os.path.exists(path)):  # noqa: PTH110
+            if origin == "--reads":
+                raise InputError(f"the input {label} does not exist ({origin})", "correct the path")
+            project.reporter.note(f"{label} does not exist ({origin}), so it is no input of this run")
+            del reads[path]
+    return Data(tuple(reads), tuple(writes))
+
+
+def draft_record(
+    project: Project,
+    spec: RunSpec,
+    image: Image,
+    data: Data,
+    *,
+    snapshot: Snapshot | None = None,
+    job: tuple[JobRequest, Work] | None = None,
+) -> Draft:
+    """Store the code and the image's lock, hash the inputs, and return the record that names them."""
+    store, root = Store(project.settings.runs_dir), project.root
+    secrets = find_secrets(spec.env, [*spec.command, *(job[0].allocation.sbatch if job else ())])
+    stamps = [call_record_library("kiln_stamp", path) for path in data.reads if job]  # before a file can change unseen
+    tree = _stored_code(project, store, image, spec.command, snapshot, secrets, data)
+    words = {"command": spec.command, "env": spec.env}
+    if job and spec.resources:
+        words |= {"request": asdict(job[0]), "resources": spec.resources.model_dump()}
+    record = RunRecord(
+        id=new_id(),
+        created=datetime.now(timezone.utc),
+        root=str(root),
+        workdir=str(project.subfolder),
+        binds=tuple(mount for mount in spec.mounts if mount.required),
+        code=code_of(project, store.put_tree(tree) if tree else None),
+        image=store_build(project, store, image),
+        reads={_place(project, path): _stored_digest(project, store, path) for path in data.reads},
+        writes=tuple(_place(project, path) for path in data.writes),
+        models=locked_repositories(project),
+        work=job[1] if job else None,
+        **secrets.masked(words),
+    )
+    recording = Recording(
+        path=str(store.folder / record.id),
+        commit=record.code.commit or "",
+        reads=tuple(map(str, data.reads if job else ())),
+        stamps=tuple(stamps),
+        writes=tuple(map(str, data.writes)),
+        ignored=_own_files(project, data.writes),
+        models=tuple(str(hub_cache(project) / each.folder) for each in record.models),
+        root=str(root) if job and tree and not snapshot else "",
+        code=str(store.object_path(store.put(listing(tree.files)))) if job and tree and not snapshot else "",
+    )
+    return Draft(store, record, _with_data_mounted(project, spec, data).changed(recording=recording))
+
+
+def new_id() -> str:
+    """Return an id that starts with a letter, so that it is never taken for a job's."""
+    return "abcdef"[int(token_hex(1), 16) % 6] + token_hex(6)[1:]
+
+
+def run_recorded(project: Project, spec: RunSpec, image: Image, declared: DataRequest) -> int:
+    """Record a run on this host, and return the program's exit code."""
+    draft = draft_record(project, spec, image, declared_data(project, declared))
+    code = run_here(project, draft, spec.command)
+    project.reporter.note(f"recorded as run {draft.record.id}")
+    return code
+
+
+def run_here(project: Project, draft: Draft, command: Sequence[str]) -> int:
+    """Save a record, run its command on this host, and write its outcome."""
+    with launcher(project, draft.spec) as found, project.cache.scratch() as work:
+        draft.save()
+        outcome, before = draft.store.outcome_path(draft.record.id), work / "before"
+        call_record_library("kiln_record_start", outcome, before, spec=draft.spec)
+        ending = ["CANCELLED"]
+        try:
+            code = found.run_attached(command)
+            ending = ["FAILED" if code else "COMPLETED", str(code)]
+        finally:
+            with project.reporter.stage("Hashing the outputs"):
+                call_record_library("kiln_record_end", outcome, before, *ending, spec=draft.spec)
+    return code
+
+
+def _paths(project: Project, given: Sequence[str], name: str) -> dict[Path, str]:
+    """Return the paths of a setting and of its flag, each with the place where it was written."""
+    entries = [(project.root, each.text, str(each.origin)) for each in getattr(project.settings, name)]
+    paths = {}
+    for start, text, origin in (*entries, *((project.cwd, text, f"--{name}") for text in given)):
+        if not (text and text.isprintable()):
+            raise InputError(f"{text!r} is not a path ({origin})", "name a file or a folder")
+        path = Path(os.path.normpath(start / (text if origin[0] == "-" else _filled_in(text))))
+        # The shell may have come to the project through a link.
+        real = (Path(os.path.realpath(each), path.relative_to(each)) for each in reversed([path, *path.parents]))
+        path = next((each for each in real if each.is_relative_to(project.root)), path)
+        if not can_mount(str(path)) or (project.root.is_relative_to(path) and path != project.root):
+            raise InputError(f"{path} is too wide a folder to record ({origin})", "name the data's own folder")
+        paths[path] = origin
+    return paths
+
+
+def _filled_in(text: str) -> str:
+    return os.path.expanduser(os.path.expandvars(text))  # noqa: PTH111
+
+
+def _place(project: Project, path: Path) -> str:
+    return project.relative(path) if path.is_relative_to(project.root) else str(path)
+
+
+def _stored_code(
+    project: Project,
+    store: Store,
+    image: Image,
+    command: Sequence[str],
+    snapshot: Snapshot | None,
+    secrets: Secrets,
+    data: Data,
+) -> Tree | None:
+    own = image.manifest.project if image.manifest else None
+    try:
+        snapshot = snapshot or take_snapshot(project, Path(), own.packages if own else (), command, follows_a_job=False)
+    except InputError as error:
+        project.reporter.warn(f"the record names the commit, and has no copy of the code: {error.message}")
+        return None
+    return store_code(project, store, snapshot.files, secrets, (*data.reads, *data.writes))
+
+
+def _stored_digest(project: Project, store: Store, path: Path) -> str:
+    """Return an input's digest. A small folder's listing is stored, so that a replay can say which file has changed."""
+    if not path.exists():
+        return ""
+    digests = file_digests(project, path)
+    if path.is_dir() and len(text := listing(digests)) <= _LARGEST_LISTING:
+        store.put(text)
+    return combined(digests)
+
+
+def _own_files(project: Project, writes: Sequence[Path]) -> tuple[str, ...]:
+    """Return patterns for what lies among the outputs, and is written by torchkiln, git or Python itself."""
+    settings, out = project.settings, project.settings.out_dir
+    folders = (project.root / ".git", settings.runs_dir, settings.cache, settings.logs_dir / RECORDS, out / REPLAYS)
+    patterns = [(folder, "") for folder in (*folders, out / "builds", out / ".in-use")]
+    patterns += [(settings.logs_dir, f"/*-[0-9]*.{suffix}") for suffix in ("log", "sh")]
+    among = ((folder, rest) for folder, rest in patterns if any(map(folder.is_relative_to, writes)))
+    return tuple(glob.escape(str(folder)) + rest for folder, rest in among)
+
+
+def _with_data_mounted(project: Project, spec: RunSpec, data: Data) -> RunSpec:
+    """Let the program see its inputs and outputs outside the project. A new output needs the folder around it."""
+    for path in (*data.reads, *data.writes):
+        with suppress(StopIteration):
+            folder = next(each for each in (path, *path.parents) if each.is_dir() and can_mount(str(each)))
+            if not any(folder.is_relative_to(mount.source) and not mount.target for mount in spec.mounts):
+                spec = spec.changed(mounts=(*spec.with_mount(folder).mounts[-1:], *spec.mounts))
+    return spec
