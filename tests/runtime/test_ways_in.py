@@ -24,7 +24,9 @@ DIFFERENCES = {
     "kernel": (ON_A_NODE, [r"/torchkiln-\d+-7$", r"/connection$"]),
     "shell": (ON_A_NODE, [r"/torchkiln-\d+-7$"]),
     "job": (
-        {"TORCHKILN_RUN", "TORCHKILN_BUILD", "TORCHKILN_COMMIT"} | ON_A_NODE | {"TORCHKILN_TASK", "SPT_NOENV", "PYTHONUSERBASE", "PYTHONNOUSERSITE"},
+        {"TORCHKILN_RUN", "TORCHKILN_BUILD", "TORCHKILN_COMMIT"}
+        | ON_A_NODE
+        | {"TORCHKILN_TASK", "SPT_NOENV", "PYTHONUSERBASE", "PYTHONNOUSERSITE"},
         [r"/torchkiln-\d+-7$", r"/ipykernel_launcher.py$", r"/snapshots/\w+/python$"],
     ),
 }

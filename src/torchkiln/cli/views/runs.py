@@ -40,12 +40,21 @@ def show_run(run: Run) -> None:
 def facts_of(run: Run) -> dict[str, Any]:
     record, outcome = run.record, run.outcome
     return {
-        "id": run.id, "created": record.created.isoformat(), "command": run.command, "folder": record.workdir,
-        "state": outcome.state, "exit_code": outcome.exit_code, "seconds": outcome.seconds,
-        "job": outcome.last("job") or record.job or None, "build": record.image.id, "image": record.image.path,
-        "commit": record.code.commit, "clean": record.code.clean,
+        "id": run.id,
+        "created": record.created.isoformat(),
+        "command": run.command,
+        "folder": record.workdir,
+        "state": outcome.state,
+        "exit_code": outcome.exit_code,
+        "seconds": outcome.seconds,
+        "job": outcome.last("job") or record.job or None,
+        "build": record.image.id,
+        "image": record.image.path,
+        "commit": record.code.commit,
+        "clean": record.code.clean,
         **{kind: FACTS[kind](run) for kind in ("inputs", "outputs", "models", "resources", "hardware")},
-        "variables": run.variables, "packages": manifest.packages if (manifest := manifest_of(run)) else {},
+        "variables": run.variables,
+        "packages": manifest.packages if (manifest := manifest_of(run)) else {},
     }
 
 
