@@ -101,6 +101,7 @@ def test_no_dependency_file(case):
     lock, said = locked(case, flavor="cu121")
     assert "no dependency file was found" in said
     assert {"scikit-image", "pyyaml"} <= set(lock.record.inferred)
+    assert [each.name for each in (case.folder / "envs").iterdir() if each.is_dir()] == ["cu121"]
 
 
 def test_no_flavor_hint(case):

@@ -42,7 +42,7 @@ def ensure_locks(project: Project, plans: Sequence[LockPlan], *, frozen: bool = 
     if frozen:
         return [(plan, require_fresh(project, plan)) for plan in plans]
     if starter := next((plan.spec for plan in plans if plan.needs_starter), None):
-        copy_starter(project, starter.files[0])
+        copy_starter(project, starter.files[0], with_locks=not any(plan.outgrows_starter for plan in plans))
     return _side_by_side(project, [partial(_ensure_lock, project, plan) for plan in plans])
 
 
@@ -94,14 +94,15 @@ def save_lock(project: Project, plan: LockPlan, lock: Lock) -> None:
         store.write_lock(plan.folder, lock)
 
 
-def copy_starter(project: Project, starter: Path = STARTER_SPEC) -> None:
+def copy_starter(project: Project, starter: Path = STARTER_SPEC, *, with_locks: bool = True) -> None:
     envs, place = project.settings.envs_dir, starter_place(project)
-    folders = sorted(filter(store.has_lock, STARTER.iterdir())) if starter == STARTER_SPEC else []
+    folders = sorted(filter(store.has_lock, STARTER.iterdir())) if with_locks and starter == STARTER_SPEC else []
     for folder in (folder for folder in folders if not (envs / folder.name).exists()):
         with project.cache.lock_path(envs):
             store.write_lock(envs / folder.name, store.read_lock(folder, folder.name))
     write_atomic(place, starter.read_bytes())
-    copied = "the starter and its locks were" if folders else "a blank one was"
+    spec = "the starter" if starter == STARTER_SPEC else "a blank one"
+    copied = f"{spec} and its locks were" if folders else f"{spec} was"
     project.reporter.note(
         f"found no spec, so {copied} copied to {project.label(envs)}/; add your packages to {project.label(place)}"
     )

@@ -49,6 +49,8 @@ class LockPlan:
     """These packages move all the same."""
     stale_reason: str | None = None
     needs_starter: bool = False
+    outgrows_starter: bool = False
+    """This says whether the starter's own locks lack something that the project needs."""
     automatic: "Automatic | None" = None
 
     @property

@@ -14,10 +14,10 @@ from torchkiln.lock.plan import LockPlan, ResolvedRequest, plan_lock, platform_o
 from torchkiln.lock.torch.advice import conflict_error
 from torchkiln.project.model import Project
 from torchkiln.project.request import LockRequest
-from torchkiln.spec.discovery import BLANK_SPEC, find_spec, is_starter, refuse_starter_beside_a_spec
+from torchkiln.spec.discovery import BLANK_SPEC, STARTER_SPEC, find_spec, is_starter, refuse_starter_beside_a_spec
 from torchkiln.spec.inferred.additions import find_additions, is_met, unmet_imports
 from torchkiln.spec.inferred.hints import read_install_hints
-from torchkiln.system.assets import is_torchkilns_own_clone
+from torchkiln.system.assets import STARTER, is_torchkilns_own_clone
 from torchkiln.system.errors import NotLocked, UsageError
 from torchkiln.system.text import brief
 
@@ -87,10 +87,12 @@ def _needs_other_versions(project: Project) -> bool:
 
 def _beyond_the_starter(project: Project, plan: LockPlan) -> LockPlan:
     """Return the plan with the starter's own lock marked as stale, if that lacks something that the project needs."""
-    if plan.needs_starter and plan.spec and plan.existing and not plan.stale_reason:
+    if plan.needs_starter and plan.spec and plan.spec.files[0] == STARTER_SPEC:
         additions, _ = find_additions(project, plan.spec)
-        if lacking := [each.name for each in additions if not is_met(each, plan.existing.versions)]:
-            return replace(plan, stale_reason=f"no dependency file was found, and the starter lacks {brief(lacking)}")
+        has = (plan.existing or store.read_lock(STARTER / "cpu", "the starter")).versions
+        if lacking := [each.name for each in additions if not is_met(each, has)]:
+            reason = f"no dependency file was found, and the starter lacks {brief(lacking)}"
+            return replace(plan, stale_reason=reason, outgrows_starter=True)
     return plan
 
 
