@@ -1,11 +1,11 @@
-"""ReadContext a node: made-up /sys and /dev trees, a stand-in nvidia-smi, and made-up packages."""
+"""Reading a node: made-up /sys and /dev trees, a stand-in nvidia-smi, and made-up packages."""
 
 import os
 import sys
 
 import pytest
 from packaging.version import Version
-from torchkiln_bench import facts, gpus, hardware, masks, surroundings
+from torchkiln_bench import facts, gpus, hardware, masks, probe, surroundings
 
 from torchkiln.catalog.flavors import FLAVORS, Variant
 
@@ -121,3 +121,11 @@ def test_each_runtime_is_known_by_its_own_signs(user, variable, file, runtime):
     for name in (file, ".singularity.d/runscript"):
         user.write(name, "")
     assert facts.container({variable: "1"}, user.folder) == runtime
+
+
+def test_a_package_is_not_blamed_for_its_neighbour(user, monkeypatch):
+    user.write("first.py", "import os\nos.environ['DRAW_WITH'] = 'egl'")
+    user.write("second.py", "import os\nassert 'DRAW_WITH' not in os.environ")
+    monkeypatch.setenv("PYTHONPATH", str(user.folder))
+    tried = probe._try_imports(["first", "second", "first:gone"], 60)
+    assert [name for name, failure in tried.items() if failure] == ["first:gone"]

@@ -143,3 +143,19 @@ def test_who_keeps_a_module_that_two_packages_install(packages, left_out):
     assert settle_clashes(Reporter(), SimpleNamespace(lock=lock, project=None), layers) == left_out
     kept = [entry.path for each in without(layers, left_out).values() for entry in each.entries]
     assert (len(kept) == len(set(kept))) == bool(left_out)
+
+
+def test_conda_packages_that_overwrite_each_other_are_named():
+    lock = read_lock(STARTER / "cpu", "")
+    first, second = (package.name for package in lock.conda[:2])
+    layers = {
+        name: Layer(
+            None, 0, [Entry(f"opt/env/{path}", 0o100644, size) for path in ("lib/libxcb.so", "share/man/a")], []
+        )
+        for name, size in ((first, 1), (second, 2))
+    }
+    said = []
+    settle_clashes(SimpleNamespace(warn=said.append), SimpleNamespace(lock=lock, project=None), layers)
+    assert [line.partition(";")[0] for line in said] == [
+        f"the conda package {second} overwrites files of {first}: lib/libxcb.so"
+    ]

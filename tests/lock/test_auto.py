@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tests.support.user import git_repository, pip_side
+from torchkiln.system.assets import STARTER
 
 
 def with_gpu(user, answer):
@@ -125,3 +126,9 @@ def test_the_default_flavor_says_when_it_cannot_use_a_v100(user, pin, lacks):
 def test_torch_2_15_keeps_cu130(user):
     user.write("requirements.txt", "torch==2.15.0+cu130\n")
     assert "flavor: cu130" in user("lock", "--dry-run").stderr
+
+
+def test_the_only_lock_decides_the_flavor_even_if_it_is_cpu(user):
+    for name in ("environment.yml", "cpu/conda-lock.yml", "cpu/requirements.txt", "cpu/lock.json"):
+        user.write(f"envs/{name}", (STARTER / name).read_text())
+    assert "flavor: cpu, going by the only lock" in user("lock", "--check").stderr

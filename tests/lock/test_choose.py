@@ -8,7 +8,8 @@ from torchkiln.catalog.platforms import DEFAULT_PLATFORM
 from torchkiln.catalog.target import Target
 from torchkiln.lock.auto.flavor import Gpus, rank_flavors
 from torchkiln.lock.torch.advice import fitting_flavors
-from torchkiln.lock.torch.candidates import candidate_sets, known_candidates
+from torchkiln.lock.torch.candidates import Candidate, candidate_sets, known_candidates
+from torchkiln.lock.torch.preferences import ordered_for_date
 from torchkiln.spec.loader import load_spec
 from torchkiln.system.errors import InputError
 
@@ -120,3 +121,20 @@ def test_the_target_and_not_the_host_decides_which_wheel_fits():
     assert Target(DEFAULT_PLATFORM, "3.10", "2.28").best_wheel(wheels) == wheels[1]
     assert Target(DEFAULT_PLATFORM, "3.10", "2.34").best_wheel(wheels) == wheels[0]
     assert Target(DEFAULT_PLATFORM, "3.12", "2.28").best_wheel(wheels) is None
+
+
+def test_condas_companion_must_accept_the_very_torch(spec):
+    def built(name, version, torches=""):
+        return Candidate(name, Version(version), Variant("cpu"), "3.10", build="cpu*", torches=frozenset([torches]))
+
+    listed = [
+        built("torch", "1.13.0"),
+        built("torchvision", "0.14.1", ">=1.13.1"),
+        built("torchvision", "0.14.0", "1.13.*"),
+    ]
+    assert candidate_sets(listed, spec("torchvision"))[0].companions == (listed[2],)
+
+
+def test_old_code_gets_a_python_that_the_check_runs_on(spec):
+    choices = candidate_sets(known_candidates(FLAVORS["cpu"]), spec("torch"))
+    assert ordered_for_date(choices, date(2019, 2, 25))[0].python == "3.7"

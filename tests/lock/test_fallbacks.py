@@ -57,6 +57,13 @@ def test_other_torch(from_conda, outcomes, expected):
     assert torches(searched(plan(Spec()), offered, outcomes)[0]) == expected
 
 
+def test_the_best_torch_with_a_companion_that_a_package_needs():
+    bare = replace(choice("2.4", "3.10", from_conda=True), companions=())
+    offered = [bare, choice("2.4", "3.11", from_conda=True), choice("2.5", "3.10", from_conda=True)]
+    attempts, _ = searched(plan(Spec()), offered, [conflict(Kind.PIP, packages={"timm", "torchvision"}), FINE])
+    assert torches(attempts) == "2.4/3.10 2.4/3.11"
+
+
 def test_only_six_other_torches_are_tried():
     offered = [choice("2.5", f"3.{minor}") for minor in range(14, 6, -1)]
     attempts, _ = searched(plan(Spec()), offered, [FAILS, FINE, *[FINE, FAILS] * 6])

@@ -6,14 +6,17 @@ import pytest
 
 from tests.lock import made_up
 from tests.lock.made_up import EXPORT, locked, provided, solution
+from torchkiln.conda.lockfile import parse_conda_lock
 from torchkiln.lock.conflict import Kind
 from torchkiln.lock.solve.conda_conflicts import broken_limits_in, second_torch_in
+from torchkiln.lock.solve.conda_problem import without_replaced
 from torchkiln.lock.solve.package_rules import (
     with_known_limits,
     with_libraries,
     with_one_opencv,
 )
 from torchkiln.spec.model import summarize
+from torchkiln.system.assets import STARTER
 from torchkiln.system.errors import InputError, Unsatisfiable
 
 
@@ -126,3 +129,13 @@ def test_what_a_wheel_starts_or_loads_is_added_or_named(split, wheel, on_conda, 
 def test_old_transformers_gets_a_protobuf_that_accepts_it(split, version, limits):
     limited = with_known_limits(split(pip="protobuf"), {"transformers": version})
     assert list(map(str, limited.constraints)) == limits
+
+
+def test_a_wheel_replaces_a_conda_package_only_if_the_others_accept_it():
+    text = (STARTER / "cpu/conda-lock.yml").read_text()
+    specs = [package.name for package in parse_conda_lock(text, "") if package.name in ("python", "torchvision")]
+    left = parse_conda_lock(without_replaced(text, specs, {"pillow": "9.3.0"}), "")
+    assert {"torchvision", "numpy"} <= (names := {package.name for package in left})
+    assert not {"pillow", "lcms2"} & names.union(*(package.depends for package in left))
+    with pytest.raises(Unsatisfiable, match=r"conda's torchvision .* needs pillow .*, not 8.3.0"):
+        without_replaced(text, specs, {"pillow": "8.3.0"})

@@ -153,6 +153,18 @@ def test_relax_conda_pins(attempt, conda, goal, outcome, expected):
 
 
 @pytest.mark.parametrize(
+    ("pin", "from_conda", "replaced"),
+    [("==1.12", True, (("sympy", "1.12"),)), ("<1.13", True, None), ("==1.12", False, None)],
+)
+def test_take_pinned_wheels(attempt, pin, from_conda, replaced):
+    before = attempt("", f"sympy{pin}, numpy==1.26.4", from_conda=from_conda)
+    before = replace(before, partition=before.partition.with_caps([("sympy", pin), ("numpy", "==1.26.4")]))
+    after = repairs.take_pinned_wheels(before, conflict(Kind.CONDA, packages={"sympy", "numpy"}))
+    assert (after and after.partition.replaced) == replaced
+    assert not after or after.partition.caps == (("numpy", "==1.26.4"),)
+
+
+@pytest.mark.parametrize(
     ("solved", "expected"), [("pytorch-triton-rocm==3 triton==3.1", "| no pytorch-triton-rocm"), ("triton==3.1", None)]
 )
 def test_keep_one_triton(attempt, solved, expected):

@@ -185,8 +185,12 @@ def is_python_package(record: rattler.RepoDataRecord) -> bool:
 
 def accepts(record: rattler.RepoDataRecord, name: str, version: str) -> bool:
     """Return whether the record's dependencies allow this version of another package."""
-    ranges = [words[1] for words in map(str.split, record.depends) if words[0] == name and len(words) > 1]
-    return all(rattler.VersionSpec(each).matches(rattler.Version(version)) for each in ranges)
+    return all(rattler.VersionSpec(each).matches(rattler.Version(version)) for each in ranges_of(record, name))
+
+
+def ranges_of(record: rattler.RepoDataRecord, name: str) -> list[str]:
+    """Return the ranges to which the record's dependencies hold another package."""
+    return sorted(words[1] for words in map(str.split, record.depends) if words[0] == name and len(words) > 1)
 
 
 def runs_on(record: rattler.RepoDataRecord, python: str) -> bool:

@@ -9,6 +9,7 @@ from itertools import groupby
 
 from packaging.version import Version
 
+from torchkiln.catalog.flavors import COMPANIONS
 from torchkiln.lock.attempt import Attempt, Goal, Solution, Step, first_attempt, verdict
 from torchkiln.lock.auto.flavor import is_on_pypi
 from torchkiln.lock.conflict import Conflict, Kind
@@ -30,7 +31,9 @@ def fall_back(ends: Ends) -> Attempt | None:
     last = verdict(ends[-1])
     if isinstance(last, Conflict) and last.kind is Kind.BROKEN:
         return None
-    return older_python(ends) if solved(ends) else other_torch(ends) or other_flavor(ends) or drop_preferences(ends)
+    if solved(ends):
+        return older_python(ends)
+    return torch_with_companion(ends) or other_torch(ends) or other_flavor(ends) or drop_preferences(ends)
 
 
 def older_python(ends: Ends) -> Attempt | None:
@@ -54,6 +57,22 @@ def older_python(ends: Ends) -> Attempt | None:
         return None
     why = f"Python {torch.python} has no wheel of {', '.join(f'{name} {solution.wheels[name]}' for name in compiled)}"
     return _with_torch(ends[-1], untried[:1], Goal.LOCK, Note("added", f"python={untried[0].python}", why))
+
+
+def torch_with_companion(ends: Ends) -> Attempt | None:
+    """Take the best torch that has the companion which a package needs. conda-forge has built them only for some."""
+    attempt, last = ends[-1].attempt, verdict(ends[-1])
+    if not (attempt.selection and isinstance(last, Conflict) and attempt.choices[0].torch.build):
+        return None
+    lacking = (last.packages & set(COMPANIONS)) - {each.name for each in attempt.choices[0].companions}
+    fitting = [choice for choice in attempt.selection.choices if lacking <= {each.name for each in choice.companions}]
+    if attempt.goal is Goal.ANY_TORCH or not (lacking and fitting):
+        return None
+    first, best = attempt.choices[0].torch, fitting[0].torch
+    why = f"conda-forge has no {' or '.join(sorted(lacking))} for torch {first.release} on Python {first.python}"
+    return _with_torch(
+        ends[-1], fitting[:1], Goal.LOCK, Note("chose", f"torch {best.release} on Python {best.python}", why)
+    )
 
 
 def other_torch(ends: Ends) -> Attempt | None:

@@ -14,7 +14,7 @@ from torchkiln.lock import fidelity, report, store
 from torchkiln.lock.attempt import Attempt, Solution, Step, verdict
 from torchkiln.lock.builds.solver import solve_builds
 from torchkiln.lock.conflict import Conflict, Kind
-from torchkiln.lock.fallbacks import Ends, failures, fall_back, following_preferences, solved
+from torchkiln.lock.fallbacks import Ends, failures, fall_back, following_preferences, solved, torch_with_companion
 from torchkiln.lock.model import Lock, LockRecord
 from torchkiln.lock.plan import LockPlan
 from torchkiln.lock.remedy import with_remedy
@@ -60,10 +60,10 @@ def new_lock(project: Project, plan: LockPlan, work: Path) -> tuple[LockPlan, Lo
 
 def _lock_with(project: Project, plan: LockPlan, additions: Sequence[Addition], work: Path) -> tuple[LockPlan, Lock]:
     def unless_blamed(ends: Ends) -> Attempt | None:
-        """Fall back, unless an addition is in the way. None of those is worth another torch or flavor."""
+        """Fall back, unless an addition is in the way. That is worth no other flavor, and no torch of another time."""
         last = verdict(ends[-1])
         is_blamed = isinstance(last, Conflict) and not solved(ends) and _named_in(last.error, of_no_torch)
-        return None if is_blamed else fall_back(ends)
+        return torch_with_companion(ends) if is_blamed else fall_back(ends)
 
     of_no_torch = [each for each in additions if each.name not in CORE]
     with ExitStack() as relays:

@@ -14,7 +14,7 @@ from torchkiln.lock.solve.package_rules import (
     with_one_triton,
 )
 from torchkiln.lock.solve.partition import Partition
-from torchkiln.lock.solve.placement import relaxed, without_exported_pins, without_second_torch
+from torchkiln.lock.solve.placement import relaxed, with_wheels_for, without_exported_pins, without_second_torch
 
 
 def repeat_unfinished(attempt: A, outcome: Outcome) -> A | None:
@@ -91,6 +91,14 @@ def relax_conda_pins(attempt: Attempt, outcome: Outcome) -> Attempt | None:
     return None
 
 
+def take_pinned_wheels(attempt: Attempt, outcome: Outcome) -> Attempt | None:
+    """Let a wheel replace a package that conda's torch brings in, if conda cannot meet the spec's pin on it."""
+    match attempt.partition, outcome:
+        case Partition() as partition, Conflict(kind=Kind.CONDA, packages=names):
+            return _with_partition(attempt, outcome, with_wheels_for(partition, names))
+    return None
+
+
 def keep_one_triton(attempt: Attempt, outcome: Outcome) -> Attempt | None:
     """Let torch's own Triton stand in for the others, since all of them install the same folder."""
     match attempt.goal, attempt.partition, outcome:
@@ -118,7 +126,7 @@ CUTOFF_REPAIRS = (repeat_unfinished, move_cutoff, lift_cutoff)
 REPAIRS = (
     *CUTOFF_REPAIRS,
     *(compile_after_all, fit_conda_to_pip, ask_pip_alone, drop_pins_against_torch, hold_conda_back, relax_conda_pins),
-    *(keep_one_triton, add_undeclared_needs, take_published_builds, ask_about_extras),
+    *(take_pinned_wheels, keep_one_triton, add_undeclared_needs, take_published_builds, ask_about_extras),
 )
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from tempfile import TemporaryDirectory
 
@@ -12,13 +12,17 @@ import yaml
 from torchkiln.conda.channels import Channels
 from torchkiln.conda.lockfile import CondaPackage, dependency_closure, parse_conda_lock
 from torchkiln.conda.toolchain import tool
-from torchkiln.lock.conflict import read_conda_lock_failure
+from torchkiln.lock.conflict import CondaConflict, Conflict, Kind, read_conda_lock_failure
 from torchkiln.lock.model import CONDA_FILE
 from torchkiln.project.memo import memoize_on_disk
 from torchkiln.project.model import Project
+from torchkiln.spec.conda_syntax import is_within
 from torchkiln.system import process
 from torchkiln.system.cache import Bucket
+from torchkiln.system.errors import Unsatisfiable
 from torchkiln.system.text import Origin
+
+_BLOCK = re.compile(r"(?m)^(?=- name: )")
 
 
 class CondaProblem:
@@ -98,8 +102,24 @@ def _stored(channels: Channels, url: str) -> str:
 
 def _without_implied_pip(text: str, specs: Sequence[str]) -> str:
     """Return the lock without the pip that micromamba adds to Python. A freeze would rather pin what that brings."""
-    header, *blocks = re.split(r"(?m)^(?=- name: )", text)
+    header, *blocks = _BLOCK.split(text)
     blocks = [block.replace("    pip: ''\n", "") if block.startswith("- name: python\n") else block for block in blocks]
-    packages = parse_conda_lock(header + "".join(blocks), CONDA_FILE)
+    return _pruned(header + "".join(blocks), specs)
+
+
+def without_replaced(text: str, specs: Sequence[str], replaced: Mapping[str, str]) -> str:
+    """Return the lock without the packages that wheels of these versions replace, if all the others accept those."""
+    for package in parse_conda_lock(text, CONDA_FILE):
+        for name in package.depends.keys() & replaced.keys():
+            if not is_within(replaced[name], needed := package.depends[name].partition(" ")[0]):
+                message = f"conda's {package.name} {package.version} needs {name} {needed}, not {replaced[name]}"
+                raise CondaConflict(Conflict(Kind.CONDA, Unsatisfiable(message, "loosen the pin"), concerns_torch=True))
+    return _pruned(re.sub(rf"(?m)^    ({'|'.join(map(re.escape, replaced))}): .*\n", "", text), specs)
+
+
+def _pruned(text: str, specs: Sequence[str]) -> str:
+    """Return the lock with only the packages that the specs lead to."""
+    header, *blocks = _BLOCK.split(text)
+    packages = parse_conda_lock(text, CONDA_FILE)
     needed = dependency_closure((re.split(r"[ <>=!~]", spec)[0] for spec in specs), packages)
     return header + "".join(block for block, package in zip(blocks, packages, strict=True) if package in needed)

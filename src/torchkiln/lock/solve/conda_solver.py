@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from torchkiln.conda.channels import Channels, virtual_packages
 from torchkiln.conda.lockfile import CondaPackage, parse_conda_lock
 from torchkiln.lock.model import CONDA_FILE, Lock
-from torchkiln.lock.solve.conda_problem import CondaProblem
+from torchkiln.lock.solve.conda_problem import CondaProblem, without_replaced
 from torchkiln.lock.solve.cutoff import Cutoff
 from torchkiln.lock.solve.partition import Partition
 from torchkiln.project.model import Project
@@ -35,13 +35,16 @@ class CondaSolver:
     def solve(self, partition: Partition) -> tuple[CondaPackage, ...]:
         inputs = self.inputs(partition)
         if inputs not in self.locks:
-            self.locks[inputs] = self._problem(partition).solve()
+            text, replaced = self._problem(partition).solve(), dict(partition.replaced)
+            self.locks[inputs] = without_replaced(text, partition.conda_specs(), replaced) if replaced else text
         return parse_conda_lock(self.locks[inputs], "the new conda lock")
 
     @contextmanager
     def head_start(self, partition: Partition) -> Iterator[Sequence[CondaPackage]]:
         """Run conda-lock during the block and yield its expected answer. A known answer needs neither."""
-        expected = () if self.inputs(partition) in self.locks else self._problem(partition).expected
+        expected = (
+            () if self.inputs(partition) in self.locks or partition.replaced else self._problem(partition).expected
+        )
         expected = expected if all(package.sha256 for package in expected) else ()
         with head_start(lambda: self.solve(partition)) if expected else nullcontext():
             yield expected
@@ -49,7 +52,8 @@ class CondaSolver:
     def inputs(self, partition: Partition) -> str:
         """Return a hash of all that the conda side is asked for."""
         theirs = [[each.name, each.version] for each in self.spec.locked if each.conda_build]
-        return fingerprint([partition.conda_specs(), self._virtual_packages(partition), self.channels.stored, *theirs])
+        asked = [partition.conda_specs(), self._virtual_packages(partition), self.channels.stored]
+        return fingerprint([*asked, *theirs, *partition.replaced])
 
     def _problem(self, partition: Partition) -> CondaProblem:
         inputs, specs, virtual = self.inputs(partition), partition.conda_specs(), self._virtual_packages(partition)

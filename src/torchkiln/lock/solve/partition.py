@@ -58,6 +58,8 @@ class Partition:
     constraints: tuple[PipItem, ...]
     caps: tuple[tuple[str, str], ...] = ()
     """conda is held to these ranges, if it takes these packages at all."""
+    replaced: tuple[tuple[str, str], ...] = ()
+    """conda's torch brings in these packages, and the wheels of these versions take their place."""
     libraries: tuple[Requirement, ...] = ()
     tritons: tuple[Stub, ...] = ()
     """torch's own Triton stands in for these."""

@@ -94,6 +94,24 @@ def relaxed(partition: Partition, *, always: bool = False) -> Partition:
     return partition.changed(*(Note("dropped", f"the pin {item}", why, item.origin) for item in pinned), conda=loose)
 
 
+def with_wheels_for(partition: Partition, names: Collection[str]) -> Partition:
+    """Return the partition in which pip supplies those of the spec's exact pins that conda cannot meet.
+
+    conda's torchvision brings in Pillow, of which the channel lacks some releases and has others for an older libjpeg.
+    """
+    on_conda = {item.name for item in partition.conda}
+    pinned = [item for item in partition.pip if item.name in names and re.fullmatch(r"==[\d.]+", item.specifier)]
+    capped = {name for name, _ in partition.caps} - on_conda if partition.conda_owns_torch else set()
+    items = [item for item in pinned if item.name in capped and partition.pip_has(item)]
+    replaced = {item.name: item.specifier.removeprefix("==") for item in items}
+    why = "as a wheel, since conda has no build of that version that goes with its torch"
+    return partition.changed(
+        *(Note("chose", str(item), why, item.origin) for item in items),
+        caps=tuple(cap for cap in partition.caps if cap[0] not in replaced),
+        replaced=(*partition.replaced, *replaced.items()),
+    )
+
+
 def _placing(partition: Partition, item: CondaItem) -> Partition:
     """Return the partition with one of the spec's conda items on the side where it can be had."""
     available, others = bool(partition.usable(item)), tuple(each for each in partition.conda if each is not item)

@@ -9,6 +9,7 @@ from packaging.version import Version
 from torchkiln.catalog.flavors import COMPANIONS, Flavor, Variant, companion_range
 from torchkiln.catalog.target import PYTHONS
 from torchkiln.net.index import Link
+from torchkiln.spec.conda_syntax import is_within
 from torchkiln.spec.model import Pin, Spec, applies
 
 
@@ -23,10 +24,15 @@ class Candidate:
     link: Link | None = None
     """This is the wheel. A conda package has a `build` pattern instead."""
     build: str = ""
+    torches: frozenset[str] = frozenset([""])
+    """Each build of a conda package takes a torch in one of these ranges."""
 
     @property
     def release(self) -> Version:
         return Version(self.version.public)
+
+    def accepts(self, torch: "Candidate") -> bool:
+        return any(not each or is_within(str(torch.release), each) for each in self.torches)
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,8 @@ def candidate_sets(candidates: Sequence[Candidate], spec: Spec) -> list[Candidat
         for name in COMPANIONS:
             matching = companion_range(name, torch.release, any_patch=bool(torch.build))
             shelf = shelves.get((name, torch.variant, torch.python), [])
-            companions += [candidate for candidate in shelf if candidate.release in matching][:1]
+            of_the_series = (each for each in shelf if each.release in matching)
+            companions += [each for each in of_the_series if each.accepts(torch)][:1]
         if wanted(spec, torch.python) <= {"torch", *(candidate.name for candidate in companions)}:
             found.append(CandidateSet(torch, tuple(companions)))
     found.sort(key=lambda choice: (choice.torch.version, Version(choice.python)), reverse=True)

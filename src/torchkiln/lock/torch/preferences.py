@@ -13,6 +13,8 @@ from torchkiln.spec.model import Pin, Spec
 
 # Packages take about this long to have wheels for a new Python.
 _PYTHON_SETTLES = timedelta(days=450)
+_OLDEST_CHECKED = 7
+"""The build's check needs Python 3.7, so an older one is taken only for a pin or a wheel that needs it."""
 
 
 def with_preferences(spec: Spec, flavors: Sequence[Flavor]) -> Spec:
@@ -38,7 +40,7 @@ def ordered_for_date(choices: Iterable[CandidateSet], as_of: date) -> list[Candi
     def distance(choice: CandidateSet) -> tuple[object, ...]:
         torch, minor = choice.torch.release, Version(choice.python).minor
         late = release_date(torch) > as_of
-        too_new = python_release_date(minor) + _PYTHON_SETTLES > as_of
+        too_new = minor > _OLDEST_CHECKED and python_release_date(minor) + _PYTHON_SETTLES > as_of
         # A series' later releases only mend it, so going forward ends at the last of the first series.
         of_torch = (torch.major, torch.minor, -torch.micro) if late else (-torch.major, -torch.minor, -torch.micro)
         return late, of_torch, too_new, minor if too_new else -minor

@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 from torchkiln.catalog.flavors import CONDA_NAMES, CORE, EXTENSIONS, TRITONS, Flavor, Variant
 from torchkiln.catalog.platforms import DEFAULT_PLATFORM
 from torchkiln.catalog.target import PYTHONS, Target
-from torchkiln.conda.channels import Channels, runs_on
+from torchkiln.conda.channels import Channels, ranges_of, runs_on
 from torchkiln.lock.torch.candidates import Candidate
 from torchkiln.lock.torch.family import is_variants_own
 from torchkiln.lock.validation import conda_variant, wheel_fits
@@ -92,7 +92,10 @@ def _conda_candidates(channels: Channels, flavor: Flavor) -> Iterator[Candidate]
                     # The solver may choose among the builds, unless the name lumps in another variant's.
                     stem = best.partition("py")[0].partition("_mkl")[0].partition("_generic")[0].rstrip("_")
                     mixed = any(str(r.build).startswith(stem) for r in built if r not in right)
-                    yield Candidate(name, version, variant, python, build=best if mixed else f"{stem}*")
+                    torches = frozenset(",".join(ranges_of(record, "pytorch")) for record in right)
+                    yield Candidate(
+                        name, version, variant, python, build=best if mixed else f"{stem}*", torches=torches
+                    )
 
 
 def _released_by(project: Project, candidates: Sequence[Candidate], as_of: date) -> list[Candidate]:
