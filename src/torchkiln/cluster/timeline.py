@@ -16,7 +16,7 @@ from torchkiln.watch.verdict import ACTIVITIES
 from torchkiln.watch.wording import size
 
 # Readers with any common kind of colour blindness can tell these apart.
-_COLOURS = dict(zip(ACTIVITIES, ("#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#999999"), strict=True))
+_COLOURS = dict(zip(ACTIVITIES, ("#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#999999", "#f0e442"), strict=True))
 _BLUE = "#0072b2"
 _MOST_RUNS, _MOST_TASKS, _TICKS = 8, 16, 5
 

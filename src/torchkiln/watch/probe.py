@@ -88,7 +88,7 @@ class Probe:
         self.path = os.path.join(folder, str(self.pid))
         self.seconds: dict[str, float] = {}
         self.stack: list[tuple[str, int, str]] = []
-        self.activity, self.trains = "importing", False
+        self.activity, self.trains, self.had_a_batch = "importing", False, False
         self.started = self.moved = time()
         self.workers = self.rank = self.dump = self.thread = -1
         self.wanted, self.running = _thread.allocate_lock(), _thread.allocate_lock()
@@ -134,11 +134,19 @@ class Probe:
         if stack and stack != self.stack:
             self.stack, self.moved, self.activity = stack, time(), activity_of(stack)
             self.trains = self.trains or any(name == "backward" for _, _, name in stack[:4])
-        self.seconds[self.activity] = self.seconds.get(self.activity, 0) + seconds
-        if self.activity == "loader" and (closely or self.workers < 0):
-            for frame in frames:
-                if frame.f_code.co_name == "__next__" and frame.f_code.co_filename.endswith("dataloader.py"):
-                    self.workers = int(getattr(frame.f_locals.get("self"), "_num_workers", self.workers))
+        if self.activity != "loader":
+            self.had_a_batch = self.had_a_batch or self.workers >= 0
+        elif closely or not self.had_a_batch:
+            self.look_at_the_loader(frames)
+        spent_on = "starting" if self.activity == "loader" and not self.had_a_batch else self.activity
+        self.seconds[spent_on] = self.seconds.get(spent_on, 0) + seconds
+
+    def look_at_the_loader(self, frames: list[FrameType]) -> None:
+        for frame in frames:
+            if frame.f_code.co_name == "__next__" and frame.f_code.co_filename.endswith("dataloader.py"):
+                loader = frame.f_locals.get("self")
+                self.workers = int(getattr(loader, "_num_workers", self.workers))
+                self.had_a_batch = self.had_a_batch or getattr(loader, "_num_yielded", 1) > 0
 
     def prepare_dump(self) -> None:
         """Let the watcher ask for the stack while compiled code holds the GIL, and this thread cannot run.

@@ -25,6 +25,7 @@ ACTIVITIES = {
     "collective": "in collectives",
     "saving": "saving",
     "importing": "importing",
+    "starting": "waiting for the first batch",
 }
 _ENDINGS = {
     "PENDING": "it has not started yet",
