@@ -12,7 +12,7 @@ from tests.support.user import REPOSITORY
 PACKAGE = REPOSITORY / "src/torchkiln"
 STEPS = [
     *("__init__", "system", "catalog", "net", "project", "conda", "spec", "lock", "dockerfile", "image"),
-    *("runtime", "results", "watch", "cluster", "runs", "workflows", "cli", "__main__"),
+    *("packs", "runtime", "results", "watch", "cluster", "runs", "workflows", "cli", "__main__"),
 ]
 ONLY_IN = {"invoke", "subprocess", "torch", "bench"}
 MODULES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}

@@ -145,3 +145,20 @@ def with_pretend_slurm(user):
     user.write(folder / "srun", '#!/bin/bash\nexec "${@: -3}"\n').chmod(0o755)
     user.env["PATH"] = f"{folder}:{os.environ['PATH']}"
     return user
+
+
+JOB = 10_000_000 + os.getpid()  # jobs with one id would share a folder in /tmp
+
+
+def with_a_pretend_node(user):
+    """Give a user a pretend Slurm whose first job has the id JOB, for `run_job`."""
+    with_pretend_slurm(user).write("../slurm/last", str(JOB - 1))
+    return user
+
+
+def run_job(user, *words, code=0, **env):
+    """Submit a job and run its script here, and return its log."""
+    job = user.json("submit", "--no-check", *words)
+    start = ("sh", "-c", 'exec bash "$0" >>"$1" 2>&1', job["script"], job["log"])
+    user.shell(*start, code=code, SLURM_JOB_ID=job["id"], SLURMD_NODENAME="n1", SLURM_CPUS_ON_NODE="2", **env)
+    return (user.folder / job["log"]).read_text()

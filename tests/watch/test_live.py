@@ -1,31 +1,17 @@
 """The watcher inside real job scripts, which are started here in a small real image."""
 
-import os
 import re
 
 import pytest
 
-from tests.support.slurm import with_pretend_slurm
+from tests.support.slurm import JOB, run_job, with_a_pretend_node
 from tests.watch.test_gpus import IDLE, nvidia_smi
 from torchkiln.cluster.logs import LogReader
-
-JOB = 10_000_000 + os.getpid()  # jobs with one id would share a folder in /tmp
-ON_A_NODE = {"SLURMD_NODENAME": "n1", "SLURM_CPUS_ON_NODE": "2"}
 
 
 @pytest.fixture
 def user(tiny, tmp_path):
-    user = with_pretend_slurm(tiny(tmp_path / "it's $a project"))
-    user.write("../slurm/last", str(JOB - 1))
-    return user
-
-
-def run_job(user, *words, code=0, **env):
-    """Submit a job and run its script, and return its log."""
-    job = user.json("submit", "--no-check", *words)
-    start = ("sh", "-c", 'exec bash "$0" >>"$1" 2>&1', job["script"], job["log"])
-    user.shell(*start, code=code, SLURM_JOB_ID=job["id"], **ON_A_NODE, **env)
-    return (user.folder / job["log"]).read_text()
+    return with_a_pretend_node(tiny(tmp_path / "it's $a project"))
 
 
 OWN_SIGNALS = """

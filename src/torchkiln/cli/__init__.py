@@ -14,6 +14,7 @@ from torchkiln.cli.commands import (
     init,
     inspect,
     lock,
+    pack,
     packages,
     push,
     run,
@@ -26,7 +27,7 @@ __all__ = ["collection"]
 GROUPS = {
     "Build an image": (build.build, lock.lock, lock.flavors, init.init),
     "Change its packages": (packages.add, packages.remove, packages.why, packages.diff),
-    "Work in it": (run.run, run.wrap, run.kernel, bench.doctor),
+    "Work in it": (run.run, run.wrap, run.kernel, pack.pack, bench.doctor),
     "Work on a cluster": (submit.submit, submit.jobs, submit.logs, submit.explain, run.shell, init.download, bench.fit),
     "Make a result again": (runs.runs, runs.replay, runs.archive),
     "Time it": (bench.bench, compare.compare, compare.report),

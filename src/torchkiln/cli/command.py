@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from enum import Flag, auto
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from torchkiln.cli.streams import command_streams
 from torchkiln.cli.terminal import COMMAND_NAMES, Terminal
 from torchkiln.project.model import Project
 from torchkiln.project.root import find_root
-from torchkiln.project.settings import load_settings, with_container_flags
+from torchkiln.project.settings import load_settings, with_container_flags, with_data_flags
 from torchkiln.runtime.quick_start import replace_this_process
 from torchkiln.system import process
 from torchkiln.system.errors import InputError, KilnError, ToolFailed
@@ -45,6 +45,7 @@ _COMMON_HELP = {
     "dry_run": "Say what would be done, and change nothing.",
     "image": "An image's path, or a build's name: F, F:FORMAT or F~1. The default is the setting, or the only one.",
     "bind": "Show a folder in the container: /data, /far/away:/far or /data:/data:ro; may be repeated.",
+    "data": "Show a file from `pack` as a read-only folder: birds.sqfs:/data/birds; may be repeated.",
     "env": "NAME=VALUE for the program; may be repeated.",
     "site": "The cluster's profile: a shipped one, such as lumi or perlmutter, or generic, or your own.",
     "platform": "linux-x86_64 or linux-aarch64 (Arm). The default is the site's, or else this host's.",
@@ -61,6 +62,8 @@ class Trait(Flag):
     PLAIN = 0
     STARTS_A_CONTAINER = auto()
     """It takes --bind and --env, which reach it as settings."""
+    READS_DATA = auto()
+    """It takes --data, and heeds the setting `data`."""
     MAY_START_A_PROJECT = auto()
     """A subfolder with a dependency file of its own is its project."""
 
@@ -77,9 +80,9 @@ class Command(Task[Body]):
     def __init__(self, body: Body, help: dict[str, str], positional: tuple[str, ...], traits: Trait) -> None:
         self._traits, self._parameters = traits, list(inspect.signature(body).parameters.values())[1:]
         flags = list(_flags(self._parameters))
-        if Trait.STARTS_A_CONTAINER in traits:
-            kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-            flags += [(inspect.Parameter(name, kind, default=()), "") for name in _CONTAINER_FLAGS]
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        for trait, names in (Trait.STARTS_A_CONTAINER, _CONTAINER_FLAGS), (Trait.READS_DATA, ("data",)):
+            flags += [(inspect.Parameter(name, kind, default=()), "") for name in names if trait in traits]
         self._signature = inspect.Signature([flag for flag, _ in flags])
         texts = {flag.name: help.get(flag.name) or text or _COMMON_HELP[flag.name] for flag, text in flags}
         repeatable = [flag.name for flag, _ in flags if flag.default == ()]
@@ -149,6 +152,8 @@ class Command(Task[Body]):
             terminal.note(f"project: {root}")
         flags = {name: given.get(name) or () for name in _CONTAINER_FLAGS}
         settings = with_container_flags(load_settings(root, os.environ), **flags)
+        reads_data = Trait.READS_DATA in self._traits
+        settings = with_data_flags(settings, given.get("data") or ()) if reads_data else replace(settings, data=())
         return Project(root, settings, terminal, subfolder=cwd.relative_to(root))
 
 

@@ -18,7 +18,7 @@ from torchkiln.system.records import Model
 
 Kind = Literal["command", "line", "each", "distributed", "bench"]
 
-_PARTS = [Path(__file__).with_name(name) for name in ("job.sh", "work.sh", "supervisor.sh", "watch.sh")]
+_PARTS = [Path(__file__).with_name(name) for name in ("job.sh", "work.sh", "supervisor.sh", "watch.sh", "stage.sh")]
 _PARTS += [RECORD_LIBRARY]
 
 
@@ -29,6 +29,8 @@ class Work(Model):
     """This names a function of work.sh. A sweep's command is its lines, and the benchmark's is its options."""
     watch: tuple[str, ...] = ()
     """These are the watcher's settings. Work that has none is not watched."""
+    stage: bool = False
+    """The packs are copied to each node's own disk first."""
     mpi: str = ""
     """srun starts the command with this plugin."""
     starts_own_ranks: bool = False
@@ -90,6 +92,7 @@ def job_script(spec: RunSpec, batch: Batch, library: Path | None = None) -> str:
             mpi=work.mpi not in ("", "none") and resources.tasks > 1,
             own_ranks=work.starts_own_ranks,
             watch=work.watch,
+            stage=work.stage,
         ),
         f"source {quote(str(library))} || exit 3" if library else f"\n{_library()}",
         separator.join(["kiln_job", *map(quote, spec.command)]),

@@ -16,7 +16,7 @@ _PACKAGE = Path(watch.__file__).parent
 _UNITS = {"K": 10, "M": 20, "G": 30, "T": 40}
 
 
-def watch_settings(request: JobRequest, resources: ResourceRequest) -> tuple[str, ...]:
+def watch_settings(request: JobRequest, resources: ResourceRequest, *, has_packs: bool) -> tuple[str, ...]:
     """Return the words of kiln_watch. They name only the resources that the user chose, and so could ask less of."""
     if request.no_watch:
         if request.monitor or request.stop_if_idle:
@@ -28,6 +28,7 @@ def watch_settings(request: JobRequest, resources: ResourceRequest) -> tuple[str
         "on": 1,
         "monitor": int(request.monitor),
         "stop": _idle_seconds(request.stop_if_idle) if request.stop_if_idle else 0,
+        "data": "staged" if request.stage else "packed" if has_packs else "",
         "mem": int(mem.rstrip("KMGT")) << _UNITS.get(mem[-1], _UNITS["M"]),
         "cpus": resources.cpus,
         "time": 0 if resources.warn else resources.seconds,  # the last run of a requeued job says nothing of that

@@ -11,7 +11,7 @@ kiln_start_tasks() {
     local +x check=''
     kiln_argv=("${@:2}")
     [[ $kiln_runtime != kiln_pyxis ]] || check='if ((!SLURM_LOCALID)); then kiln_check_node; fi; '
-    kiln_step "$check${kiln_watcher:+kiln_watch_gpus; }$1" "${kiln_work_options[@]}"
+    kiln_step "$check${kiln_stage:+kiln_stage_data; }${kiln_watcher:+kiln_watch_gpus; }$1" "${kiln_work_options[@]}"
 }
 
 # One command.

@@ -95,6 +95,7 @@ class JobRequest:
     snapshot: bool = _flag("Run the code as it is now, whatever is edited later. This is the default.", False)
     no_snapshot: bool = _flag("Run the code that is there when each run starts, and log its commit.", False)
     monitor: bool = False
+    stage: bool = _flag("Copy the files of --data to each node's own disk before the program starts.", False)
     no_watch: bool = _flag("Do not sample the job. `explain` then has only its log to go by.", False)
     stop_if_idle: str = _flag("End the job once it has stalled, or left all its GPUs idle, for this many minutes.", "")
 

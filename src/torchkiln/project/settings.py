@@ -13,7 +13,7 @@ from torchkiln.system.errors import InputError, suggest
 from torchkiln.system.text import Origin, line_of, parse_toml, read_text
 
 FILE_NAME = "torchkiln.toml"
-BIND_FLAG = "--bind"
+BIND_FLAG, DATA_FLAG = "--bind", "--data"
 SOURCES = ("auto", "pytorch", "pypi", "conda-forge")
 COMPRESSIONS = ("gzip", "zstd")
 GLIBCS = ("2.17", "2.28", *(f"2.{minor}" for minor in range(31, 40)))
@@ -60,6 +60,7 @@ class Settings:
     binds: tuple[Entry, ...] = ()
     reads: tuple[Entry, ...] = ()
     writes: tuple[Entry, ...] = ()
+    data: tuple[Entry, ...] = ()
     conda: tuple[Entry, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     build_env: Mapping[str, str] = field(default_factory=dict)
@@ -104,6 +105,10 @@ def with_container_flags(settings: Settings, bind: Sequence[str] = (), env: Sequ
         raise InputError("--env is not written as it should be", str(error)) from error
     binds = (Entry(text, Origin(BIND_FLAG)) for text in bind)
     return replace(settings, binds=(*settings.binds, *binds), env={**settings.env, **variables})
+
+
+def with_data_flags(settings: Settings, data: Sequence[str]) -> Settings:
+    return replace(settings, data=(*settings.data, *(Entry(text, Origin(DATA_FLAG)) for text in data)))
 
 
 def conda_setting(text: str) -> tuple[Entry, ...]:
@@ -230,6 +235,7 @@ _LISTS = {
     "allow_pypi": '["numpy"]',
     "reads": '["data"]',
     "writes": '["checkpoints"]',
+    "data": '["birds.sqfs:/data/birds"]',
 }
 _STRUCTURED: dict[str, Callable[[object], object]] = {
     "sites": _sites,

@@ -22,12 +22,13 @@ def asked_mounts(project: Project) -> Iterator[Mount]:
 
 
 def without_missing_binds(project: Project) -> Project:
-    """Return the project without the settings' binds that this host lacks, as a machine that only builds may."""
+    """Return the project without the settings' binds that this host lacks, and without any pack, for a build."""
 
     def is_kept(entry: Entry) -> bool:
         return entry.origin.file == BIND_FLAG or os.path.exists(_parse(project, entry).source)  # noqa: PTH110
 
-    return replace(project, settings=replace(project.settings, binds=tuple(filter(is_kept, project.settings.binds))))
+    binds = tuple(filter(is_kept, project.settings.binds))
+    return replace(project, settings=replace(project.settings, binds=binds, data=()))
 
 
 def _parse(project: Project, entry: Entry) -> Mount:

@@ -11,6 +11,7 @@ from torchkiln.project.model import Project
 from torchkiln.project.sites import Site
 from torchkiln.runtime.apptainer import refuse_another_cpu
 from torchkiln.runtime.binds import asked_mounts
+from torchkiln.runtime.data import asked_data, refuse_a_runtime_that_cannot_mount
 from torchkiln.runtime.mounts import can_mount, filled_in, link_targets, parse_bind, path_variables
 from torchkiln.runtime.run_spec import WAYS, ImageRef, Mount, RunSpec, RuntimeChoice, Way
 from torchkiln.runtime.runtimes import RUNTIMES, Situation, choose_runtime, for_apptainer
@@ -27,6 +28,8 @@ def describe_run(
     runtime = choose_runtime(Situation(project, site, image, way, offline))
     mounts = _mounts(project, site, account)
     _refuse_what_cannot_be_mounted(runtime, mounts)
+    if data := asked_data(project):
+        refuse_a_runtime_that_cannot_mount(project, site, image, way, runtime, data[0])
     is_editable = manifest and manifest.project and not manifest.project.included
     follows_the_caller = way in ("wrapper", "kernel") or not can_mount(str(project.root))
     return RunSpec(
@@ -37,6 +40,7 @@ def describe_run(
         workdir="" if follows_the_caller else str(project.cwd),
         project=str(project.root) if is_editable else "",
         mounts=mounts,
+        data=data,
         modules=site.modules if traits.loads_modules else (),
         libraries=site.libraries,
         site_env=site.env,

@@ -31,6 +31,7 @@ def assignments(spec: RunSpec) -> list[str]:
             node_mounts=[_written(mount) for mount in spec.mounts if mount.on_node],
             binds=[_written(mount) for mount in spec.mounts if mount.required],
         ),
+        assign(data=[pack.source for pack in spec.data], data_targets=[pack.target for pack in spec.data]),
         assign(site_env=[f"{name}={value}" for name, value in spec.site_env.items()], env_file=spec.env_file),
         assign(models=spec.models, offline=traits.on_a_compute_node),
         assign(local_dir=spec.local_dir if traits.on_a_compute_node else "", uses=spec.uses),

@@ -110,6 +110,8 @@ class RunSpec(VerbatimRecord):
     """The project's own package is imported from this folder."""
     mounts: tuple[Mount, ...] = ()
     """The folders that the node's variables name are added when the image starts."""
+    data: tuple[Mount, ...] = ()
+    """Each of these squashfs files is shown as a read-only folder."""
     libraries: tuple[str, ...] = ()
     """The site's library folders and files are mounted and searched. The node fills in their $VARIABLES and stars."""
     modules: tuple[str, ...] = ()

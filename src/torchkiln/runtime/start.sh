@@ -13,6 +13,7 @@
 #   kiln_mounts                 What to mount if it exists. Each is a path, or SOURCE:TARGET:ro or SOURCE:TARGET:rw.
 #   kiln_node_mounts            The same, with $VARIABLES that only the node can fill in.
 #   kiln_binds                  The same, for what the user asked for, which must exist.
+#   kiln_data, kiln_data_targets   The squashfs files to mount, and the folder that each stands for.
 #   kiln_libraries              The site's library folders and files, to mount and search. They may have $VARIABLES and *.
 #   kiln_workdir, kiln_project  Where the command starts, and where the project's own package is imported from.
 #   kiln_inner_workdir          Where the command moves once it is inside, if another folder is mounted there.
@@ -187,6 +188,13 @@ kiln_find_volumes() {
     done
 }
 
+kiln_require_data() {
+    local +x file
+    for file in "${kiln_data[@]}"; do
+        [[ -r $file ]] || kiln_fail 2 "$file cannot be read on $HOSTNAME" "keep a pack on a disk that every node shares"
+    done
+}
+
 # Replaces this process with the runtime. A dry run prints the environment, an empty word and the command instead.
 kiln_launch() {
     [[ $kiln_dry_run ]] || exec "$@"
@@ -253,6 +261,16 @@ kiln_apptainer() {
             options+=("--bind=$source:$target")
         else
             options+=("--bind=$source")
+        fi
+    done
+    kiln_require_data
+    for n in "${!kiln_data[@]}"; do
+        source=${kiln_data[n]} target=${kiln_data_targets[n]}
+        [[ $kiln_dry_run || $target != "$PWD"/* ]] || mkdir -p -- "$target" 2>/dev/null || true # as not every runtime does
+        if [[ $source$target == *[,:\"\\]* ]]; then
+            options+=("--mount=type=bind,\"src=${source//\"/\"\"}\",\"dst=${target//\"/\"\"}\",image-src=/,ro")
+        else
+            options+=("--bind=$source:$target:image-src=/,ro")
         fi
     done
     [[ ! $kiln_workdir ]] || options+=("--pwd=$PWD")

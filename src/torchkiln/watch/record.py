@@ -92,6 +92,8 @@ class Task:
     asked: dict[str, int] = field(default_factory=dict)
     """This has the user's own --mem in bytes, --cpus, and --time in seconds. What was left to the site is absent."""
     has_gpus: bool = False
+    data: str = ""
+    """This is "packed" under --data, and "staged" under --stage."""
     spans: list[Span] = field(default_factory=list)
     ranks: list[Rank] = field(default_factory=list)
     peak_memory: float = 0

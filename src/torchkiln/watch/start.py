@@ -17,7 +17,8 @@ def watch(record: str, notes: str, log: str, *words: str) -> None:
     asked: dict[str, int] = {name: int(given[name]) for name in ("mem", "cpus", "time") if name in given}
     where = (Path(record), Path(notes), Path(log), given["node"], int(given["cores"] or 0))
     gpus = (given["readings"], given["mask"], given["allotted"])
-    Watcher(Settings(*where, asked, *gpus, float(given.get("stop", 0))), int(given["supervisor"])).run()
+    settings = Settings(*where, asked, *gpus, float(given.get("stop", 0)), given.get("data", ""))
+    Watcher(settings, int(given["supervisor"])).run()
 
 
 def conclude(job: str, folder: str, log: str, *words: str) -> None:

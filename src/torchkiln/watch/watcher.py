@@ -37,13 +37,21 @@ class Settings:
     mask: str
     allotted: str
     stop_after: float
+    data: str
 
 
 class Watcher:
     def __init__(self, settings: Settings, supervisor: int) -> None:
         self.settings, now = settings, time.time()
         self.task = Task(
-            settings.node, now, now, settings.cpus, settings.asked, bool(settings.mask), gpus_idle_since=now
+            settings.node,
+            now,
+            now,
+            settings.cpus,
+            settings.asked,
+            bool(settings.mask),
+            settings.data,
+            gpus_idle_since=now,
         )
         self.family, self.ranks = Family(supervisor), Ranks(settings.notes, on_gpus=bool(settings.mask))
         self.usage, self.output = Usage(), 0

@@ -59,10 +59,12 @@ def plan_submission(project: Project, request: JobRequest, command: Sequence[str
     if kind == "line":
         _check_lines(project, request.each, len(argv), resources.indices)
     mpi = checked("--mpi", request.mpi, r"\w*", "see `srun --mpi=list`")
-    watch = watch_settings(request, resources)
+    if request.stage and not project.settings.data:
+        raise UsageError("--stage has nothing to copy", "name a file from `pack`, as in --data birds.sqfs:/data/birds")
+    watch = watch_settings(request, resources, has_packs=bool(project.settings.data))
     resources = without_finished_jobs(project, resources)
     image = image_for_a_job(project, request.image, request.allocation, dry_run=dry_run)
-    work = Work(kind=kind, watch=watch, mpi=mpi)
+    work = Work(kind=kind, watch=watch, stage=request.stage, mpi=mpi)
     data = declared_data(project, request.declared, follows_a_job=bool(resources.after or resources.after_any))
     if not request.allocation.no_check:
         require_locked_models(project)

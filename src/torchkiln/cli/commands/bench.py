@@ -90,7 +90,7 @@ def bench(
 
 @command(
     "target",
-    traits=Trait.STARTS_A_CONTAINER,
+    traits=Trait.STARTS_A_CONTAINER | Trait.READS_DATA,
     target="module:function. It takes a batch size or a token budget, and does one step.",
     device="auto, cpu, cuda or cuda:N.",
     start="The first size to try (1).",

@@ -11,7 +11,10 @@ from torchkiln.project.request import AllocationRequest, DataRequest
 from torchkiln.system.errors import UsageError
 
 
-@command(traits=Trait.STARTS_A_CONTAINER, record="Record the run, as every job is. --reads and --writes imply this.")
+@command(
+    traits=Trait.STARTS_A_CONTAINER | Trait.READS_DATA,
+    record="Record the run, as every job is. --reads and --writes imply this.",
+)
 def run(
     project: Project,
     image: str = "",
@@ -51,7 +54,7 @@ def run(
             return found.run_attached(argv)
 
 
-@command(traits=Trait.STARTS_A_CONTAINER)
+@command(traits=Trait.STARTS_A_CONTAINER | Trait.READS_DATA)
 def shell(project: Project, image: str = "", *, request: AllocationRequest, dry_run: bool = False) -> int | Handover:
     """Ask Slurm for a GPU and open a shell in the image there. Words after -- are run instead.
 
@@ -67,7 +70,10 @@ def shell(project: Project, image: str = "", *, request: AllocationRequest, dry_
     return Handover(argv, env)
 
 
-@command(traits=Trait.STARTS_A_CONTAINER, name="The kernel's name. The default is the folder's and the image's.")
+@command(
+    traits=Trait.STARTS_A_CONTAINER | Trait.READS_DATA,
+    name="The kernel's name. The default is the folder's and the image's.",
+)
 def kernel(
     project: Project, image: str = "", name: str = "", site: str = "", json: bool = False, dry_run: bool = False
 ) -> None:
@@ -86,7 +92,9 @@ def kernel(
     show_result(json, {"name": folder.name, "path": str(folder)}, said)
 
 
-@command(traits=Trait.STARTS_A_CONTAINER, output="The folder to write; the wrappers go into its bin/.")
+@command(
+    traits=Trait.STARTS_A_CONTAINER | Trait.READS_DATA, output="The folder to write; the wrappers go into its bin/."
+)
 def wrap(
     project: Project, image: str = "", output: str = "", site: str = "", json: bool = False, dry_run: bool = False
 ) -> None:

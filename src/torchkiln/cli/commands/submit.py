@@ -8,7 +8,7 @@ from torchkiln.project.request import JobRequest, checked
 from torchkiln.system.errors import UsageError
 
 
-@command(traits=Trait.STARTS_A_CONTAINER)
+@command(traits=Trait.STARTS_A_CONTAINER | Trait.READS_DATA)
 def submit(
     project: Project,
     request: JobRequest,
