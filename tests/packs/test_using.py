@@ -5,7 +5,9 @@ import shutil
 import pytest
 
 from tests.image.test_squashfs import fill
+from tests.support.containers import require
 from tests.support.slurm import JOB, run_job, with_a_pretend_node
+from torchkiln.system.files import sha256_file
 
 pytestmark = pytest.mark.slow
 
@@ -66,11 +68,25 @@ def test_what_cannot_work_is_refused_before_the_queue(owner):
     assert "sbatch" not in (owner.folder / "../slurm/asked").read_text()
 
 
+@pytest.mark.thorough
 def test_staging_checks_the_space_first(owner, tmp_path):
+    require("mount")
     (disk := tmp_path / "disk").mkdir()
     owner.write("torchkiln.toml", LOCAL_DISK.format(disk))
-    with (owner.folder / "birds.sqfs").open("ab") as file:
-        file.truncate(shutil.disk_usage(disk).total)
-    log = run_job(owner, "--data=birds.sqfs:/data", "--stage", "--", "echo", "started", code=4)
-    assert f"{disk} on n1 has" in log
-    assert ("started" in log, list(disk.iterdir())) == (False, [])
+    owner.shell("mount", "-t", "tmpfs", "-o", "size=16k", "small", disk)
+    try:
+        log = run_job(owner, "--data=birds.sqfs:/data", "--stage", "--", "echo", "started", code=4)
+        assert ("started" in log, list(disk.iterdir())) == (False, [])
+    finally:
+        owner.shell("umount", "--lazy", disk)
+    assert f"the data takes 1 MB, and {disk} on n1 has 0 MB free" in log
+
+
+def test_a_recorded_run_has_the_pack_as_an_input_and_its_replay_mounts_it(owner):
+    options = ("--data=birds.sqfs:data/birds", "--reads=data/birds", "--writes=copy")
+    owner("run", *options, "--", "cp", "data/birds/wren/7", "copy")
+    shutil.rmtree(owner.folder / "data")
+    assert sha256_file(owner.folder / "birds.sqfs") in owner("runs", "copy", "--json").stdout
+    assert owner.json("replay", "copy")["runs"][0]["same"]
+    owner("pack", fill(owner.folder / "birds", {"wren/7": b"7\n"}))
+    assert "the input birds.sqfs has changed" in owner("replay", "copy", code=2).stderr

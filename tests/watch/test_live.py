@@ -56,14 +56,16 @@ def test_an_idle_gpu_stops_the_job_although_its_program_then_exits_with_0(user):
         "<b>.py", "import signal, time\nsignal.signal(15, lambda *_: exit())\nwhile not time.sleep(0.2): print()"
     )
     env = {"PATH": f"{user.folder}/tools:{user.env['PATH']}", "CUDA_VISIBLE_DEVICES": "0"}
-    log = run_job(user, "--gpus=1", "--stop-if-idle=3s", "--", "python", "<b>.py", code=143, **env)
+    log = run_job(
+        user, "--gpus=1", "--stop-if-idle=3s", "--", "python", "<b>.py", "--password=hunter22", code=143, **env
+    )
     assert re.search(
         r'<b>.py", line 3.*\nverdict on job \d+: --stop-if-idle ended it, since its GPUs had been idle', log
     )
     assert [finding["id"] for finding in user.json("explain", "--html", "job.html")["findings"]] == ["gpu-unused"]
     page = (user.folder / "job.html").read_text()
     assert "power of GPU 0 on n1" in page
-    assert not re.search("<b>|<script|src=|href=", page)
+    assert not re.search("<b>|<script|src=|href=|hunter22", page)
 
 
 @pytest.mark.slow

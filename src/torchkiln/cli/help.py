@@ -13,14 +13,16 @@ from torchkiln.cli.command import Command
 _WIDEST = 110
 # This says what each flag's value is. Any other flag takes what its name says, as --site takes a SITE.
 _PLACEHOLDERS = {
-    "N": "gpus cpus nodes threads processes ranks requeue start max",
+    "N": "gpus cpus nodes threads processes ranks requeue start max tail",
     "SECONDS": "warn timeout",
     "PERCENT": "fail-slower margin",
     "SIZE": "mem memory",
-    "FILE": "spec each report",
+    "FILE": "spec each report html",
     "PATH": "output python",
     "FOLDER": "context",
     "NAME": "job-name extra group upgrade-package",
+    "FILE:FOLDER": "data",
+    "MINUTES": "stop-if-idle",
     "NAME=VALUE": "env build-arg",
     "JOB_ID": "after after-any cancel",
     "MODULE:FUNCTION": "step",

@@ -72,6 +72,8 @@ class RunRecord(VerbatimRecord):
     command: tuple[str, ...]
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = Field(default_factory=dict)
     binds: tuple[Mount, ...] = ()
+    data: dict[Place, Place] = Field(default_factory=dict)
+    """Each of these folders showed a pack, which is one of `reads`."""
     code: Code
     image: Build
     reads: dict[Place, Digest | Literal[""]] = Field(default_factory=dict)

@@ -16,12 +16,14 @@ from torchkiln.cluster.snapshot import Snapshot, take_snapshot
 from torchkiln.image.outputs.image import Image
 from torchkiln.project.model import Project
 from torchkiln.project.request import DataRequest, JobRequest
+from torchkiln.project.settings import DATA_FLAG
 from torchkiln.runs.builds import store_build
 from torchkiln.runs.code import code_of, store_code
 from torchkiln.runs.digests import combined, file_digests, listing
 from torchkiln.runs.masking import Secrets, find_secrets
 from torchkiln.runs.record import RunRecord, Tree
 from torchkiln.runs.store import Store
+from torchkiln.runtime.data import asked_data
 from torchkiln.runtime.launch import launcher
 from torchkiln.runtime.library import call_record_library
 from torchkiln.runtime.mounts import can_mount
@@ -57,6 +59,9 @@ def declared_data(project: Project, request: DataRequest, *, follows_a_job: bool
     """Return what the flags and the settings name. A job that this one follows may still write an input."""
     reads = _paths(project, request.reads, "reads")
     writes = _paths(project, request.writes, "writes")
+    for pack in asked_data(project):  # it is the input, in place of the folder that it stands for
+        reads = {path: origin for path, origin in reads.items() if not path.is_relative_to(pack.target)}
+        reads[_through_the_project(project, Path(pack.source))] = DATA_FLAG
     for path, origin in list(reads.items()):
         label = project.label(path)
         if inner := next((each for each in writes if each.is_relative_to(path)), None):
@@ -95,6 +100,7 @@ def draft_record(
         root=str(root),
         workdir=str(project.subfolder),
         binds=tuple(mount for mount in spec.mounts if mount.required),
+        data={pack.target: _place(project, _through_the_project(project, Path(pack.source))) for pack in spec.data},
         code=code_of(project, store.put_tree(tree) if tree else None),
         image=store_build(project, store, image),
         reads={_place(project, path): _stored_digest(project, store, path) for path in data.reads},
@@ -154,13 +160,17 @@ def _paths(project: Project, given: Sequence[str], name: str) -> dict[Path, str]
         if not (text and text.isprintable()):
             raise InputError(f"{text!r} is not a path ({origin})", "name a file or a folder")
         path = Path(os.path.normpath(start / (text if origin[0] == "-" else _filled_in(text))))
-        # The shell may have come to the project through a link.
-        real = (Path(os.path.realpath(each), path.relative_to(each)) for each in reversed([path, *path.parents]))
-        path = next((each for each in real if each.is_relative_to(project.root)), path)
+        path = _through_the_project(project, path)
         if not can_mount(str(path)) or (project.root.is_relative_to(path) and path != project.root):
             raise InputError(f"{path} is too wide a folder to record ({origin})", "name the data's own folder")
         paths[path] = origin
     return paths
+
+
+def _through_the_project(project: Project, path: Path) -> Path:
+    """Return a path as it starts at the project's real folder, to which the shell may have come through a link."""
+    real = (Path(os.path.realpath(each), path.relative_to(each)) for each in reversed([path, *path.parents]))
+    return next((each for each in real if each.is_relative_to(project.root)), path)
 
 
 def _filled_in(text: str) -> str:

@@ -83,6 +83,11 @@ class Workspace:
         caches = {"TRITON_CACHE_DIR": "triton", "TORCH_EXTENSIONS_DIR": "extensions"} if spec.way == "run" else {}
         return spec.changed(
             mounts=tuple(last_at_each_target.values()),
+            data=tuple(
+                Mount(source=os.path.realpath(inputs[place]), target=folder, read_only=True, required=True)
+                for folder, place in run.record.data.items()
+                if place in inputs
+            ),
             workdir="/",
             inner_workdir=str(root / run.record.workdir),
             project=str(root) if spec.project else "",
@@ -122,7 +127,7 @@ def mount_points(spec: RunSpec) -> Iterator[None]:
     """Provide each mount's target while the block lasts. A runtime cannot make one in a folder that is read-only."""
     sources = {Path("/tmp"): Path("/tmp")} | {Path(m.target or m.source): Path(m.source) for m in spec.mounts}
     made = []
-    for target, source in sorted(sources.items()):
+    for target, source in sorted([*sources.items(), *((Path(pack.target), Path("/")) for pack in spec.data)]):
         outer = next((folder for folder in target.parents if folder in sources and sources[folder].exists()), None)
         if outer and source.exists():
             point = sources[outer] / target.relative_to(outer)

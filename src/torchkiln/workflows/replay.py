@@ -26,6 +26,7 @@ from torchkiln.runs.recording import Draft, new_id, run_here
 from torchkiln.runs.sources import InProject, Source
 from torchkiln.runs.store import Run, Store
 from torchkiln.runs.workspace import Workspace, mount_points
+from torchkiln.runtime.data import refuse_a_runtime_that_cannot_mount
 from torchkiln.runtime.describe import describe_run
 from torchkiln.runtime.run_spec import Recording, RunSpec
 from torchkiln.system.errors import InputError, UsageError
@@ -102,6 +103,8 @@ def replay(source: Source, request: ReplayRequest, await_job: Callable[[JobPlan]
         job = _plan_job(project, source, request, image, command) if request.submit else None
         spec = job.spec if job else describe_run(project, find_site(project), image)
         draft = _draft(run, workspace, workspace.in_place_of_the_original(project, run, spec, inputs, hub))
+        for pack in draft.spec.data[:1]:
+            refuse_a_runtime_that_cannot_mount(project, find_site(project), image, spec.way, spec.runtime, pack)
     except BaseException:
         workspace.remove()
         raise

@@ -30,10 +30,13 @@ def show_explanation(project: Project, wanted: str, *, stacks: bool, html: str, 
 
 def _write_page(project: Project, explanation: Explanation, name: str) -> None:
     from torchkiln.cluster.timeline import render_timeline
+    from torchkiln.runs.masking import find_secrets
 
     job = find_job(project, explanation.id.partition("_")[0])[0]
+    secrets = find_secrets({}, job.spec.command if job.spec else ())  # the page is made to be passed on
+    page = secrets.masked(render_timeline(explanation, secrets.masked(command_of(job))))
     try:
-        write_atomic(project.cwd / name, render_timeline(explanation, command_of(job)).encode(errors="replace"))
+        write_atomic(project.cwd / name, page.encode(errors="replace"))
     except OSError as error:
         raise InputError(f"cannot write {name}: {error.strerror}", "give --html a file that you can write") from error
     project.reporter.note(f"wrote {name}")

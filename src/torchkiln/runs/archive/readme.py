@@ -54,6 +54,9 @@ def _commands(run: Run, image: str, with_inputs: bool) -> Iterator[str]:
     options = [*GPU_FLAGS[Variant(manifest.variant).vendor if manifest else "cpu"], "--bind", f"{code}:/project"]
     for place, digest in run.inputs.items() if with_inputs else ():
         options += ["--bind", f"inputs/{digest}:{Path('/project', place)}:ro"]
+    for folder, place in record.data.items():
+        pack = f"inputs/{run.inputs.get(place)}" if with_inputs else code / place
+        options += ["--bind", f"{pack}:{Path('/project', run.place_of(folder))}:image-src=/,ro"]
     variables = {"TORCHKILN_PROJECT": "/project", **run.stamps, **run.variables}
     if run.models:
         options += ["--bind", "models:/models"]

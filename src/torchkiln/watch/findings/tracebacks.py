@@ -24,7 +24,7 @@ _OF_A_BYSTANDER = re.compile(
 )
 TIMED_OUT = re.compile(
     r"Timed out waiting \d+ms|collective operation timeout|monitoredBarrier|Socket Timeout|wait timeout after"
-    r"|Timed out after \d+ seconds waiting|DataLoader timed out"
+    r"|Timed out after \d+ seconds waiting|DataLoader timed out|Application timeout caused pair closure"
 )
 
 
