@@ -104,3 +104,7 @@ _start_the_probe()
 io.open_code = _open_code
 sys.path_hooks.insert(0, _Finder)
 sys.path_importer_cache.clear()
+if __name__ == "sitecustomize":  # we hide the program's own, and Python passes over the ImportError if there is none
+    sys.path.remove(os.path.dirname(__file__))
+    del sys.modules[__name__]
+    __import__(__name__)
