@@ -87,3 +87,13 @@ def test_the_tail_of_a_log(project, text, count):
     reader.skip_to_the_last(count)
     reader.read([None])
     assert "".join(shown) == "".join(text.splitlines(keepends=True)[-count:] if count else ())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("snapshot", ["--snapshot", "--no-snapshot"])
+@pytest.mark.parametrize("user_site", ["PYTHONNOUSERSITE=1", "PYTHONNOUSERSITE="])
+def test_the_programs_own_sitecustomize_still_runs(user, snapshot, user_site):
+    user.write("hooks/sitecustomize.py", "import os\nFOLDER = os.path.dirname(__file__)\n")
+    program = "import os, sitecustomize; print(sitecustomize.FOLDER[-5:], len(os.listdir('/proc/self/task')))"
+    variables = ("--env", user_site, "--env", f"PYTHONPATH={user.folder}/hooks")
+    assert run_job(user, snapshot, *variables, "--", "python", "-c", program).splitlines()[1] == "hooks 2"

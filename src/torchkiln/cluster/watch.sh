@@ -69,7 +69,7 @@ kiln_start_watcher() {
         trap '' HUP INT TERM USR1 USR2
         # shellcheck disable=SC2086
         exec python3 -I -S -B "$kiln_watcher" watch "$kiln_samples/${kiln_notes##*/notes-}.json" "$kiln_notes" "$kiln_log" \
-            supervisor=$$ node="$kiln_node" readings="$kiln_readings" $kiln_settings
+            supervisor=$$ relay="$kiln_relay" node="$kiln_node" readings="$kiln_readings" $kiln_settings
     ) </dev/null >/dev/null 2>&1 &
     kiln_watching=$!
 }

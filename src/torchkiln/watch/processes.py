@@ -43,10 +43,10 @@ def wakings(pid: int) -> int:
 
 
 class Family:
-    """The descendants of one process, other than ourselves. One that has lost its parent stays a member."""
+    """The descendants of one process, other than a helper and ourselves. One that has lost its parent stays."""
 
-    def __init__(self, root: int) -> None:
-        self.root, self.members, self._strangers = root, {root}, {os.getpid()}
+    def __init__(self, root: int, helper: int) -> None:
+        self.root, self.members, self._strangers = root, {root}, {helper, os.getpid()}
 
     def refresh(self) -> None:
         # A node has thousands of processes, so each is looked at only once.

@@ -11,6 +11,7 @@ _SECONDS_FOR_A_VERDICT = 15
 
 
 def watch(record: str, notes: str, log: str, *words: str) -> None:
+    from .processes import Family
     from .watcher import Settings, Watcher
 
     given = dict(word.split("=", 1) for word in words)
@@ -18,7 +19,7 @@ def watch(record: str, notes: str, log: str, *words: str) -> None:
     where = (Path(record), Path(notes), Path(log), given["node"], int(given["cores"] or 0))
     gpus = (given["readings"], given["mask"], given["allotted"])
     settings = Settings(*where, asked, *gpus, float(given.get("stop", 0)), given.get("data", ""))
-    Watcher(settings, int(given["supervisor"])).run()
+    Watcher(settings, Family(int(given["supervisor"]), int(given["relay"]))).run()
 
 
 def conclude(job: str, folder: str, log: str, *words: str) -> None:

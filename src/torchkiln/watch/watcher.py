@@ -41,7 +41,7 @@ class Settings:
 
 
 class Watcher:
-    def __init__(self, settings: Settings, supervisor: int) -> None:
+    def __init__(self, settings: Settings, family: Family) -> None:
         self.settings, now = settings, time.time()
         self.task = Task(
             settings.node,
@@ -53,7 +53,7 @@ class Watcher:
             settings.data,
             gpus_idle_since=now,
         )
-        self.family, self.ranks = Family(supervisor), Ranks(settings.notes, on_gpus=bool(settings.mask))
+        self.family, self.ranks = family, Ranks(settings.notes, on_gpus=bool(settings.mask))
         self.usage, self.output = Usage(), 0
         self.moved, self.cpu_when_moved = now, 0.0
         self.saved = self.stopped = 0.0

@@ -7,7 +7,8 @@ from ..wording import counted, duration
 from .case import Case, Finding
 from .gpus import histories
 
-_SHARE = 0.3
+# A job that computes on the CPU shares its cores with the loader, so some waiting is part of its work.
+_SHARE_ON_GPUS, _SHARE_ON_CPUS = 0.3, 0.4
 _BUSY_PERCENT = 70
 _STEP = ("loader", "computing", "collective")
 # A small file takes two reads. The messages between a loader and its workers are smaller still.
@@ -20,7 +21,8 @@ _FOR_SMALL_FILES = {
 
 def loader_bound(case: Case) -> Finding | None:
     rank = max(case.ranks, key=_share, default=None)
-    if not rank or _share(rank) < _SHARE or rank.seconds["loader"] < (15 if case.running else 4):
+    least = _SHARE_ON_GPUS if any(task.has_gpus for task in case.tasks) else _SHARE_ON_CPUS
+    if not rank or _share(rank) < least or rank.seconds["loader"] < (15 if case.running else 4):
         return None
     task = next(task for task in case.tasks if rank in task.ranks)
     # One pass to read the data is part of the start.
