@@ -82,7 +82,7 @@ def test_the_wheel_holds_the_data_and_nothing_else(user):
     data = {name.removeprefix("torchkiln/data/") for name in names if name.startswith("torchkiln/data/")}
     on_disk = {
         str(path.relative_to(REPOSITORY))
-        for pattern in ("bench/**/*.py", "containers/**/*", "envs/environment.yml", "envs/cpu/*", "envs/cu1[12][18]/*")
+        for pattern in ("bench/**/*.py", "containers/**/*", "envs/*.yml", "envs/cpu/*", "envs/cu1[12][18]/*")
         for path in REPOSITORY.glob(pattern)
         if path.is_file()
     }

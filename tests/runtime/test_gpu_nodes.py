@@ -65,7 +65,7 @@ def test_pyxis_gets_one_step_with_the_doctor_and_none_of_the_hosts_compilers(use
     job = user.json("submit", "--image=cpu:sqsh", "--", "sh", "-c", 'echo "[$CC] $CXX $LD_LIBRARY_PATH"')
     user.write("train.py", "edited")
     printed = user.shell("bash", job["script"], SLURM_JOB_ID="1", **HOST).stdout
-    assert printed.splitlines()[:-1] == ["1", "checked", "[] the-sites /hook:/.singularity.d/libs"]
+    assert printed.splitlines()[:3] == ["1", "checked", "[] the-sites /hook:/.singularity.d/libs"]
 
 
 @pytest.fixture

@@ -24,10 +24,10 @@ DIFFERENCES = {
     "kernel": (ON_A_NODE, [r"/torchkiln-\d+-7$", r"/connection$"]),
     "shell": (ON_A_NODE, [r"/torchkiln-\d+-7$"]),
     "job": (
-        {"TORCHKILN_RUN", "TORCHKILN_BUILD", "TORCHKILN_COMMIT"}
+        {"TORCHKILN_RUN", "TORCHKILN_BUILD", "TORCHKILN_COMMIT", "TORCHKILN_WATCH", "TORCHKILN_PROBE"}
         | ON_A_NODE
         | {"TORCHKILN_TASK", "SPT_NOENV", "PYTHONUSERBASE", "PYTHONNOUSERSITE"},
-        [r"/torchkiln-\d+-7$", r"/ipykernel_launcher.py$", r"/snapshots/\w+/python$"],
+        [r"/torchkiln-\d+-7$", r"/ipykernel_launcher.py$", r"/snapshots/\w+/python$", r"/watch-\w+$"],
     ),
 }
 # The shells on the way set these, and Apptainer names its mounts and the image's file.

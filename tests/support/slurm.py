@@ -1,4 +1,4 @@
-"""A real Slurm on loopback: two nodes, four pretend GPUs on each, and no accounting."""
+"""A real Slurm on loopback: two nodes, four pretend GPUs on each, and accounting if it is asked for."""
 
 import os
 import socket
@@ -39,6 +39,25 @@ NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=16 RealM
 PartitionName=gpu Nodes=ALL Default=YES MaxTime=60 State=UP PriorityTier=2
 PartitionName=spare Nodes=n2 MaxTime=60 State=UP PriorityTier=1 GraceTime=20
 """
+ACCOUNTING = """
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=127.0.0.1
+AccountingStoragePort={port}
+AccountingStoragePass={folder}/munge.sock
+"""
+SLURMDBD = """
+AuthInfo=socket={folder}/munge.sock
+DbdHost=localhost
+DbdAddr=127.0.0.1
+DbdPort={port}
+CommunicationParameters=NoInAddrAny
+SlurmUser=root
+PidFile={folder}/slurmdbd.pid
+StorageType=accounting_storage/mysql
+StorageHost=127.0.0.1
+StoragePort={database}
+StorageUser=root
+"""
 
 
 def wait_until(condition, seconds=60):
@@ -49,8 +68,24 @@ def wait_until(condition, seconds=60):
     return value
 
 
+def _accounting_daemons(folder, conf):
+    """Add accounting to the configuration, and return its two daemons."""
+    require("slurmdbd", "mariadbd")
+    database, address = free_address(), free_address()
+    conf.write_text(conf.read_text() + ACCOUNTING.format(folder=folder, port=address[1]))
+    (folder / "slurmdbd.conf").write_text(SLURMDBD.format(folder=folder, port=address[1], database=database[1]))
+    (folder / "slurmdbd.conf").chmod(0o600)
+    options = ["--no-defaults", "--user=root", f"--datadir={folder}/tables", "--innodb-flush-method=nosync"]
+    subprocess.run(["mariadb-install-db", *options, "--skip-test-db"], check=True, capture_output=True)
+    listening = ["--bind-address=127.0.0.1", f"--port={database[1]}", f"--socket={folder}/db.sock"]
+    return {
+        "database": (["mariadbd", *options, *listening, "--skip-grant-tables"], database),
+        "accounting": (["env", f"SLURM_CONF={conf}", "slurmdbd", "-D"], address),
+    }
+
+
 @contextmanager
-def running_slurm(folder):
+def running_slurm(folder, accounting=False):
     require("munged", "slurmctld", "slurmd", "sbatch")
     addresses = [free_address() for _ in range(3)]
     conf = folder / "slurm.conf"
@@ -65,6 +100,7 @@ def running_slurm(folder):
     with_conf = ["env", f"SLURM_CONF={conf}"]
     daemons = {
         "munged": (["munged", "-F", "-f", f"--socket={folder}/munge.sock", *files], f"{folder}/munge.sock"),
+        **(_accounting_daemons(folder, conf) if accounting else {}),
         "state": ([*with_conf, "slurmctld", "-D", "-c"], addresses[0]),
         "spool-n1": ([*with_conf, "slurmd", "-D", "-N", "n1"], addresses[1]),
         "spool-n2": ([*with_conf, "slurmd", "-D", "-N", "n2"], addresses[2]),

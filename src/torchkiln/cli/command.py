@@ -51,6 +51,7 @@ _COMMON_HELP = {
     "platform": "linux-x86_64 or linux-aarch64 (Arm). The default is the site's, or else this host's.",
     "gpu_type": "One of the site's GPU types, as in h200.",
     "monitor": "Sample the GPUs' use, and say at the end if they stayed idle.",
+    "with_": "Add this pip package for this one command, with no rebuild; may be repeated.",
     "script_only": "Print the batch script instead of submitting it.",
     "wait": "Follow the log, and exit with the job's code.",
 }

@@ -26,6 +26,12 @@ def state_folder(log: Path) -> Path:
     return log.parent / RECORDS / log.stem
 
 
+def errors_of(log: Path) -> Path:
+    """Return where a job's errors are. A script that was submitted from inside an image may keep them apart."""
+    apart = log.with_name(f"{log.name}.err")
+    return apart if apart.is_symlink() else log
+
+
 def recorded_ending(log: Path) -> Status | None:
     with suppress(OSError):
         text = (state_folder(log) / "ending").read_text(errors="replace")
@@ -42,7 +48,7 @@ def ending(log: Path, slurms_word: Status | None = None) -> Status:
     if recorded and recorded.state in ("TIMEOUT", "PREEMPTED") and end.state == "FAILED":
         end = recorded
     # Slurm blames memory only if the batch shell itself was killed for it, and the program is in a step.
-    if end.state in ("FAILED", "CANCELLED", "UNKNOWN") and SLURM_KILLED_FOR_MEMORY.search(last_run(log)):
+    if end.state in ("FAILED", "CANCELLED", "UNKNOWN") and SLURM_KILLED_FOR_MEMORY.search(last_run(errors_of(log))):
         end = Status("OUT_OF_MEMORY", code=end.code)
     if slurms_word and not (recorded and (end.state, end.code) == (recorded.state, recorded.code)):
         with suppress(OSError):
@@ -52,7 +58,7 @@ def ending(log: Path, slurms_word: Status | None = None) -> Status:
 
 def _from_the_log(log: Path, recorded: Status | None) -> Status:
     """Read the ending from the log, for a script that was killed outright or that the first release wrote."""
-    tail = last_run(log)
+    tail = last_run(errors_of(log))
     if stopped := re.search(r"\*\*\* JOB \d+ ON .* CANCELLED AT .*", tail):
         causes = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL", "REQUEUE": ""}
         if state := next((state for words, state in causes.items() if words in stopped[0]), "CANCELLED"):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchkiln.cluster.endings import state_folder
+from torchkiln.cluster.endings import errors_of, state_folder
 from torchkiln.cluster.jobs import Job, find_job
 from torchkiln.cluster.slurm import Status, Tasks
 from torchkiln.cluster.status import overall, statuses
@@ -95,4 +95,4 @@ def progress(project: Project, job: Job, tasks: Tasks) -> Progress:
 def _case(log: Path, status: Status) -> Case:
     if status.state == "PENDING":
         return Case(status.state, None, [])
-    return read_case(status.state, status.code, state_folder(log) / "watch", log)
+    return read_case(status.state, status.code, state_folder(log) / "watch", errors_of(log))

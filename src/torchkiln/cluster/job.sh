@@ -30,7 +30,7 @@ kiln_job() {
     : >"$kiln_state/signals"
     echo RUNNING >"$kiln_state/ending"
     kiln_begin_watching
-    echo "job $kiln_id starts run $((kiln_restarts + 1)) with $kiln_origin$(kiln_code_as_found)" >&2
+    [[ ! $kiln_origin ]] || echo "job $kiln_id starts run $((kiln_restarts + 1)) with $kiln_origin$(kiln_code_as_found)" >&2
     for signal in HUP INT TERM USR1 USR2; do
         # shellcheck disable=SC2064
         trap "kiln_pass_on $signal" "$signal"
@@ -171,7 +171,7 @@ kiln_requeue_in_time() {
     kiln_requeue
 }
 
-# Stands in for `scontrol requeue`, which Lightning and submitit call although an image has no Slurm.
+# Waits for the program's `scontrol requeue`, as Lightning calls it. A stand-in serves where there is no channel to Slurm.
 kiln_listen_for_requeue() {
     printf '%s\n' '#!/bin/sh' '[ "$1" = requeue ] || { echo "scontrol: only requeue works in an image" >&2; exit 1; }' \
         ': >"${0%/*}/../requeue"' >"$kiln_state/bin/scontrol"

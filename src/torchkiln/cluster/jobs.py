@@ -6,6 +6,7 @@ from pydantic import AwareDatetime
 
 from torchkiln.cluster.arrays import parse_indices
 from torchkiln.cluster.endings import RECORDS
+from torchkiln.cluster.notes import read_note
 from torchkiln.cluster.script import Batch
 from torchkiln.project.model import Project
 from torchkiln.runtime.run_spec import RunSpec
@@ -37,6 +38,8 @@ class Job(VerbatimRecord):
     spec: RunSpec | None = None
     batch: Batch | None = None
     """With `spec`, this gives the job's script again. An older record has neither."""
+    sbatch: tuple[str, ...] | None = None
+    """A program in an image submitted the job, with these arguments."""
 
     def is_known_to(self, controller: str) -> bool:
         """Return whether the job's id means this job to the Slurm that has this controller."""
@@ -63,12 +66,15 @@ class Job(VerbatimRecord):
 
 def all_jobs(project: Project) -> list[Job]:
     jobs = []
-    for path in (project.settings.logs_dir / RECORDS).glob("*.json"):
+    for path in (project.settings.logs_dir / RECORDS).glob("[!.]*.*"):
         try:
-            jobs.append(read_record(Job, path, project.label(path), "delete it"))
+            if path.suffix == ".json":
+                jobs.append(read_record(Job, path, project.label(path), "delete it"))
+            elif path.suffix == ".note":
+                jobs.append(Job.model_validate(read_note(project, path)))
         except InputError as error:
             project.reporter.warn(f"skipped: {error.message}")
-    return sorted(jobs, key=lambda job: job.submitted)
+    return sorted(jobs, key=lambda job: (job.submitted.replace(microsecond=0), len(job.id), job.id))
 
 
 def find_job(project: Project, wanted: str) -> tuple[Job, int | None]:

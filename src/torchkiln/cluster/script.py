@@ -16,10 +16,10 @@ from torchkiln.system.assets import RECORD_LIBRARY
 from torchkiln.system.files import sha256, write_atomic
 from torchkiln.system.records import Model
 
-Kind = Literal["command", "line", "each", "distributed", "bench"]
+Kind = Literal["command", "line", "each", "distributed", "bench", "script"]
 
 _PARTS = [Path(__file__).with_name(name) for name in ("job.sh", "work.sh", "supervisor.sh", "watch.sh", "stage.sh")]
-_PARTS += [RECORD_LIBRARY]
+_PARTS += [Path(__file__).with_name("submitted.sh"), RECORD_LIBRARY]
 
 
 class Work(Model):

@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154
+# shellcheck shell=bash disable=SC2034,SC2154
 # Copying a job's packs to each node's own disk. It reads kiln_data, and kiln_stage, which is set by --stage.
 
 # Points kiln_data at the node's copies. The node's first task makes them, and its other tasks wait for that.
@@ -7,6 +7,7 @@ kiln_stage_data() {
     kiln_find_node_cache
     ((SLURM_LOCALID)) || { kiln_copy_data "$kiln_cache/data-$own" && : >"$kiln_state/staged-$own"; } || exit
     until [[ -e $kiln_state/staged-$own ]]; do sleep 0.2; done
+    kiln_shared_data=("${kiln_data[@]}") # for a job or a task that the program starts on another node
     for n in "${!kiln_data[@]}"; do kiln_data[n]=$kiln_cache/data-$own/$n.sqfs; done
 }
 

@@ -35,7 +35,8 @@ def summaries(folder: Path, runs: Iterable[str], reporter: Reporter) -> list[dic
             with open(f"{folder}/{record_id(run)}.json", "rb") as file:  # noqa: PTH123
                 record = json.loads(file.read())
             outcome = read_outcome(f"{folder}/{run}{SUFFIX}", with_outputs=False)
-            facts = {"id": run, "created": str(record["created"]), "command": list(map(str, record["command"]))}
+            command = ["sbatch", outcome.last("script")] if outcome.last("script") else record["command"]
+            facts = {"id": run, "created": str(record["created"]), "command": list(map(str, command))}
             ending = {"state": outcome.state, "exit_code": outcome.exit_code}
             made_with = {"build": record["image"]["id"], "commit": record["code"]["commit"]}
             found.append(facts | ending | made_with | {"job": outcome.last("job") or record["job"] or None})

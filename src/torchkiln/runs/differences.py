@@ -34,7 +34,8 @@ def _code(run: Run) -> Mapping[str, str]:
 
 def _packages(run: Run) -> Mapping[str, str]:
     manifest, image = manifest_of(run), run.record.image
-    return {"(build)": image.id or image.sha256 or image.path} | (manifest.packages if manifest else {})
+    extras = {package.name: package.version for package in run.record.extras}
+    return {"(build)": image.id or image.sha256 or image.path} | (manifest.packages if manifest else {}) | extras
 
 
 def _arguments(run: Run) -> Mapping[str, str]:

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field
 
 from torchkiln.cluster.models import HubRepository
 from torchkiln.cluster.script import Work
-from torchkiln.runtime.run_spec import Mount, Resources
+from torchkiln.runtime.run_spec import ExtraPackage, Mount, Resources
 from torchkiln.system.records import Model, VerbatimRecord
 
 
@@ -80,6 +80,7 @@ class RunRecord(VerbatimRecord):
     """An input that an earlier job is still to write has no digest here. The outcome has it."""
     writes: tuple[Place, ...] = ()
     models: tuple[HubRepository, ...] = ()
+    extras: tuple[ExtraPackage, ...] = ()
     job: str = ""
     work: Work | None = None
     request: dict[str, Any] | None = None

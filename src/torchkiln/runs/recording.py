@@ -106,6 +106,7 @@ def draft_record(
         reads={_place(project, path): _stored_digest(project, store, path) for path in data.reads},
         writes=tuple(_place(project, path) for path in data.writes),
         models=locked_repositories(project),
+        extras=spec.extras.packages if spec.extras else (),
         work=job[1] if job else None,
         **secrets.masked(words),
     )

@@ -13,6 +13,7 @@ from torchkiln.runs.catalog import run_ids
 from torchkiln.runs.digests import combined, file_digests, parse_listing
 from torchkiln.runs.outcome import read_outcome
 from torchkiln.runs.store import Run
+from torchkiln.runtime.run_spec import Extras
 from torchkiln.system.errors import InputError
 
 _MOST_NAMED = 3
@@ -29,6 +30,10 @@ class Source(ABC):
 
     @abstractmethod
     def image(self) -> Image: ...
+
+    @abstractmethod
+    def extras(self) -> Extras | None:
+        """Return the packages that --with added to the run."""
 
     @abstractmethod
     def hub(self) -> Path:
@@ -81,6 +86,17 @@ class InProject(Source):
 
     def image(self) -> Image:
         return image_of(self.project, self.run)
+
+    def extras(self) -> Extras | None:
+        if not (recorded := self.run.record.extras):
+            return None
+        from torchkiln.runtime.extras import install_extras  # slow to import
+
+        extras = install_extras(self.project, self.image(), [f"{each.name}=={each.version}" for each in recorded])
+        for package in (package for package in recorded if package not in extras.packages):
+            message = f"the run had {package.file} from --with, and the index now gives another file"
+            raise InputError(message, "use the index that the run used")
+        return extras
 
     def hub(self) -> Path:
         hub = hub_cache(self.project)

@@ -83,6 +83,8 @@ class Run:
     @property
     def command(self) -> tuple[str, ...]:
         """Return one command that does this run's work. A sweep's record has its lines instead."""
+        if script := self.outcome.last("script"):
+            return ("sbatch", script)
         lines, kind = self.record.command, self.record.work.kind if self.record.work else "command"
         if kind == "line" and (task := self.variables.get("SLURM_ARRAY_TASK_ID", "")).isdecimal():
             return ("sh", "-c", *lines[int(task) :][:1])
@@ -137,7 +139,10 @@ class Run:
         facts = {name: self.outcome.last(name) for name in ("node", "cpu", "gpu", "driver", "cores")}
         return facts | {"threads": self.variables.get("OMP_NUM_THREADS") or facts["cores"]}
 
-    def require_an_end(self) -> None:
+    def require_replayable(self) -> None:
+        if self.outcome.last("script"):
+            message = f"a program submitted run {self.id} from inside an image, with a script that is not recorded"
+            raise InputError(message, "to make a result that can be replayed, start it with `torchkiln submit`")
         if not self.outcome.has_outputs:
             how = "has not started" if self.outcome.state == NOT_STARTED else "has not ended, or was killed outright"
             message = f"run {self.id} {how}, so its outputs are not recorded"

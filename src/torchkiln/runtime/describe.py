@@ -1,6 +1,7 @@
 """Deciding what a run gets, from the project, the site and the image. The result is a RunSpec."""
 
 import os
+import sys
 from pathlib import Path
 
 from torchkiln.catalog.flavors import Variant
@@ -16,6 +17,8 @@ from torchkiln.runtime.mounts import can_mount, filled_in, link_targets, parse_b
 from torchkiln.runtime.run_spec import WAYS, ImageRef, Mount, RunSpec, RuntimeChoice, Way
 from torchkiln.runtime.runtimes import RUNTIMES, Situation, choose_runtime, for_apptainer
 from torchkiln.system.errors import InputError
+
+_PREPARE_JOBS = (sys.executable, "-I", "-Xutf8", "-m", "torchkiln.cli.prepare_jobs")
 
 
 def describe_run(
@@ -48,6 +51,7 @@ def describe_run(
         local_dir=filled_in(site.local_dir) or site.local_dir,
         models=str(project.settings.models_dir),
         uses=str(out / USES) if image.path.is_relative_to(out) and way != "job" else "",
+        prepare_jobs=() if way == "job" else (*_PREPARE_JOBS, str(project.root), site.name),
     )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from torchkiln.runtime.run_spec import WAYS, Mount, RunSpec
 from torchkiln.runtime.runtimes import RUNTIMES
 from torchkiln.system import process
-from torchkiln.system.assets import RECORD_LIBRARY, START_LIBRARY
+from torchkiln.system.assets import RECORD_LIBRARY, SLURM_LIBRARIES, START_LIBRARY
 from torchkiln.system.files import write_private
 
 Value = str | int | Path | Sequence[str | Path] | None
@@ -35,6 +35,7 @@ def assignments(spec: RunSpec) -> list[str]:
         assign(site_env=[f"{name}={value}" for name, value in spec.site_env.items()], env_file=spec.env_file),
         assign(models=spec.models, offline=traits.on_a_compute_node),
         assign(local_dir=spec.local_dir if traits.on_a_compute_node else "", uses=spec.uses),
+        assign(extras=spec.extras.folder if spec.extras else "", prepare_jobs=spec.prepare_jobs),
         *_recording_assignments(spec),
     )
     return list(filter(None, lines))
@@ -61,7 +62,7 @@ def assign(**values: Value) -> str:
 
 def library_text(*parts: Path) -> str:
     """Return start.sh with the other parts of the library that a script needs."""
-    return "\n".join(path.read_text(encoding="utf-8") for path in (*parts, START_LIBRARY))
+    return "\n".join(path.read_text(encoding="utf-8") for path in (*parts, *SLURM_LIBRARIES, START_LIBRARY))
 
 
 def standalone_script(spec: RunSpec, call: str, *, parts: Sequence[Path] = (), **values: Value) -> str:

@@ -14,6 +14,11 @@ kiln_numerics=({OMP,MKL,OPENBLAS}_NUM_THREADS PYTHONHASHSEED CUBLAS_WORKSPACE_CO
 # Starts the outcome of a job. Each task of an array has its own, and so has each further use of a saved script.
 kiln_record_job() {
     [[ $kiln_record ]] || return 0
+    if [[ $kiln_work == kiln_script ]]; then # such jobs share a record, which may be that of the job that submitted them
+        kiln_record=${kiln_record%/*}/$(basename "$kiln_record" | cut -d _ -f 1)_job$kiln_id
+        kiln_record_start "$kiln_record.outcome" "$kiln_state/outputs-before" "job $kiln_id" "script ${kiln_script_name//$'\n'/ }" || true
+        return
+    fi
     local +x first=$kiln_record
     kiln_record+=${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
     if ! (set -C && printf 'format 1\njob %s\n' "$kiln_id" >"$kiln_record.outcome") 2>/dev/null; then

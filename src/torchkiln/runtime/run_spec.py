@@ -95,6 +95,20 @@ class Recording(Model):
     code: str = ""
 
 
+class ExtraPackage(Model):
+    name: str
+    version: str
+    file: str
+    sha256: str
+
+
+class Extras(Model):
+    """The packages of --with, and the folder that they are installed in."""
+
+    folder: str
+    packages: tuple[ExtraPackage, ...]
+
+
 class RunSpec(VerbatimRecord):
     way: Way
     image: ImageRef
@@ -125,6 +139,9 @@ class RunSpec(VerbatimRecord):
     models: str = ""
     uses: str = ""
     """A run inside a job that torchkiln did not submit leaves a note in this folder, for `clean`."""
+    extras: Extras | None = None
+    prepare_jobs: tuple[str, ...] = ()
+    """This command describes the jobs that the program submits. A job hands on its own description instead."""
     resources: Resources | None = None
     recording: Recording | None = None
 

@@ -17,6 +17,7 @@
 #   kiln_libraries              The site's library folders and files, to mount and search. They may have $VARIABLES and *.
 #   kiln_workdir, kiln_project  Where the command starts, and where the project's own package is imported from.
 #   kiln_inner_workdir          Where the command moves once it is inside, if another folder is mounted there.
+#   kiln_extras                 The folder with the packages of --with.
 #   kiln_record                 The path of a recorded run's record. kiln_build and kiln_commit come with it.
 #   kiln_site_env               NAME=VALUE for each variable that the site sets unless the user has.
 #   kiln_env_file, KILN_ENV     The values of --env, in a private file or in octal. They never enter a command line.
@@ -65,6 +66,12 @@ kiln_exec() {
         "the image is for $kiln_machine CPUs, and $HOSTNAME has $HOSTTYPE ones" \
         "ask for other nodes, or build with --platform linux-$HOSTTYPE"
     cd -P -- "${kiln_workdir:-.}" || exit 2 # a runtime starts in $PWD, which may lead through a link
+    if [[ $kiln_extras ]]; then # a job that the program submits gets these with its mounts and its variables
+        kiln_mounts+=("$kiln_extras::rw")
+        set -- /bin/sh -c 'export PATH="$1/bin:$PATH" PYTHONPATH="$1${PYTHONPATH:+:$PYTHONPATH}"; shift; exec "$@"' sh "$kiln_extras" "$@"
+        kiln_extras=''
+    fi
+    kiln_open_channel
     kiln_set_variables
     kiln_find_libraries
     local +x told=(${kiln_project:+"TORCHKILN_PROJECT=$kiln_project"})
@@ -78,6 +85,9 @@ kiln_exec() {
         [[ $kiln_runtime == kiln_plain_environment ]] || kiln_library_path+=:/.singularity.d/libs
         set -- ${told:+env} "${told[@]}" /bin/sh -c "$inside" sh "${kiln_library_path#:}" "$@"
     fi
+    # The channel notes the image's own variables, so as to hand on to a job only what the program has changed.
+    [[ ! $kiln_channel ]] || set -- /bin/sh -c 'PATH=$PATH:$1; cat /proc/self/environ >"$1/variables"; shift; exec "$@"' \
+        sh "$kiln_channel_inside" "$@"
     "$kiln_runtime" "$@"
 }
 

@@ -9,6 +9,7 @@ BENCH = _TOP / "bench"
 CONTAINERS = _TOP / "containers"
 STARTER = _TOP / "envs"
 START_LIBRARY = _PACKAGE / "runtime/start.sh"
+SLURM_LIBRARIES = tuple(_PACKAGE / f"runtime/slurm_{part}.sh" for part in ("client", "channel", "jobs"))
 RECORD_LIBRARY = _PACKAGE / "runtime/record.sh"
 
 

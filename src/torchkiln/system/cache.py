@@ -27,6 +27,7 @@ class Bucket(Enum):
     PROVIDES = "provides", "package listings", r"[0-9a-f]{64}\.json"
     PINS = "pins", "locks solved at first use", r"[0-9a-f]{64}\.yml"
     NOTES = "notes", "cached results", r"[0-9a-f]{64}\.json"
+    EXTRAS = "extras", "packages of --with", r"[0-9a-f]{24}"
     DIGESTS = "digests", "digests of inputs", r"[0-9a-f]{64}\.json"
     TOOL_CACHES = "tool-caches", "the tools' caches", r".+"
     TOOLCHAIN = "toolchain", "toolchain", r"[0-9a-f]{12}"

@@ -29,7 +29,7 @@ def archive_runs(project: Project, words: Sequence[str], output: str, *, with_in
     moved: dict[str, Path] = {digest: path for _, files in named for digest, path in files.items()}
     runs = sorted(map(store.load, {run for run, _ in named}), key=lambda run: (run.record.created, run.id))
     for run in runs:
-        run.require_an_end()
+        run.require_replayable()
     ids = [run.id for run in runs]
     if dry_run:
         return Archived(output, ids)

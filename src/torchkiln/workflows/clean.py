@@ -62,6 +62,8 @@ def _caches(project: Project, jobs: dict[str, str]) -> Iterator[Usage]:
                 yield Usage(
                     bucket.title, (path,), "in use" if path == toolchain_prefix(project) else _job_naming(path, jobs)
                 )
+        elif bucket is Bucket.EXTRAS:
+            yield from (Usage(bucket.title, (p,), _job_naming(p, jobs) or _program_naming(p)) for p in entries)
         else:
             yield Usage(bucket.title, entries)
     yield Usage("interrupted work", tuple(abandoned_scratch(cache.work)))
@@ -123,6 +125,15 @@ def _remove(project: Project, usage: Usage) -> None:
 def _job_naming(path: Path, jobs: dict[str, str]) -> str:
     """Return which of the jobs that may still run needs this path, or nothing."""
     return next((f"job {job} names it" for job, text in jobs.items() if path.name in text), "")
+
+
+def _program_naming(path: Path) -> str:
+    """Return which process on this host has the path in its variables, or nothing."""
+    for variables in Path("/proc").glob("[0-9]*/environ"):
+        with suppress(OSError):
+            if os.fsencode(path) in variables.read_bytes():
+                return f"process {variables.parent.name} uses it"
+    return ""
 
 
 def _entries(folder: Path, pattern: str) -> tuple[Path, ...]:

@@ -38,6 +38,7 @@ from torchkiln.runtime.run_spec import RunSpec, Way
 from torchkiln.system.errors import InputError, KilnError, Unavailable, UsageError
 from torchkiln.workflows.images import image_to_run
 from torchkiln.workflows.rebuild import image_for_a_job
+from torchkiln.workflows.run import with_extras
 
 
 def plan_submission(project: Project, request: JobRequest, command: Sequence[str], *, dry_run: bool) -> JobPlan:
@@ -85,15 +86,13 @@ def _check_lines(project: Project, file: str, count: int, indices: Sequence[int]
         project.reporter.note(f"--array takes {len(indices)} of the {count} commands in {file}")
 
 
-def _snapshot(project: Project, image: Image, command: Sequence[str], resources: ResourceRequest) -> Snapshot:
+def snapshot_for_a_job(project: Project, image: Image, command: Sequence[str], *, follows_a_job: bool) -> Snapshot:
     store, own = project.settings.logs_dir / RECORDS / "snapshots", image.manifest.project if image.manifest else None
     packages = own.packages if own else ()
     for package in (package for package in packages if package.file.startswith("../")):
         message = f"{package.name} is imported from outside the project ({package.file}), so no snapshot can hold it"
         raise InputError(message, "move it into the project, or give --no-snapshot to run the code that the job finds")
-    snapshot = take_snapshot(
-        project, store, packages, command, follows_a_job=bool(resources.after or resources.after_any)
-    )
+    snapshot = take_snapshot(project, store, packages, command, follows_a_job=follows_a_job)
     project.reporter.note(
         f"the job runs these {len(snapshot.files)} files as they are now: {project.label(snapshot.code)}"
     )
@@ -130,7 +129,8 @@ def plan_job(
     if re.search(r"[\x00-\x1f\\]", f"{project.cwd}{logs}"):
         raise InputError("Slurm cannot take a folder whose path has a line break or a backslash", "rename the folder")
     commit = working_copy.head_commit(project)
-    code = _snapshot(project, images[0], command, resources) if snapshot else None
+    follows = bool(resources.after or resources.after_any)
+    code = snapshot_for_a_job(project, images[0], command, follows_a_job=follows) if snapshot else None
     batch = Batch(
         name=name or re.sub(r"[^\w.-]", "_", images[0].manifest.name if images[0].manifest else images[0].path.stem),
         folder=str(project.cwd),
@@ -150,6 +150,7 @@ def plan_shell(
     argument: str,
     request: AllocationRequest,
     command: Sequence[str],
+    requirements: Sequence[str],
     *,
     terminal: bool,
     dry_run: bool,
@@ -173,7 +174,7 @@ def plan_shell(
         srun = ["srun", *as_arguments(options), *(["--pty"] if terminal else [])]
     # The host's .bashrc would put its own conda and modules before the image's.
     command = command or (["bash", "--norc"] if image.manifest and not image.manifest.base else ["sh"])
-    spec = _describe(project, job, [image], "shell")
+    spec = with_extras(project, _describe(project, job, [image], "shell"), image, () if dry_run else requirements)
     script = standalone_script(spec, " ".join(["kiln_shell", *map(quote, command)]))
     return [*srun, "bash", "-c", script], env_variable(spec)
 

@@ -84,7 +84,7 @@ def earlier_replay(project: Project, folder: Path) -> Replay | None:
 
 
 def require_replayable(run: Run, request: ReplayRequest) -> None:
-    run.require_an_end()
+    run.require_replayable()
     if run.needs_slurm and not request.submit:
         raise UsageError(f"run {run.id} was a job with several processes, which only Slurm can start", "add --submit")
 
@@ -102,6 +102,7 @@ def replay(source: Source, request: ReplayRequest, await_job: Callable[[JobPlan]
         workspace.make_folders(run)
         job = _plan_job(project, source, request, image, command) if request.submit else None
         spec = job.spec if job else describe_run(project, find_site(project), image)
+        spec = spec.changed(extras=source.extras())
         draft = _draft(run, workspace, workspace.in_place_of_the_original(project, run, spec, inputs, hub))
         for pack in draft.spec.data[:1]:
             refuse_a_runtime_that_cannot_mount(project, find_site(project), image, spec.way, spec.runtime, pack)
@@ -123,7 +124,7 @@ def replay(source: Source, request: ReplayRequest, await_job: Callable[[JobPlan]
 def judge(done: Replay, leniency: Leniency) -> Verdict:
     project, run, store = done.source.project, done.source.run, done.workspace.store
     again = store.load(run_ids(store.folder)[0])
-    again.require_an_end()
+    again.require_replayable()
     findings = compare_outputs(done.source, done.workspace, done.workspace.outputs(again), leniency)
     code, recorded = again.outcome.exit_code, run.outcome.exit_code
     ends_alike = code == recorded or (recorded is None and code == 0)

@@ -32,20 +32,32 @@ class RunPlan:
     """These lines were said about the site and the image, and are to be said at each start."""
 
 
-def plan_run(project: Project, image: str) -> RunPlan:
+def plan_run(project: Project, image: str, requirements: Sequence[str] = ()) -> RunPlan:
     recorder = RecordingReporter(project.reporter)
     with watching() as states:
         watch(project.root / FILE_NAME, project.settings.out_dir, START_LIBRARY, *root_markers(project.cwd))
         recorded = replace(project, reporter=recorder)
         site, found = find_site(recorded), image_to_run(recorded, image)
         watch(found.path, project.cwd / image)
-        return RunPlan(describe_run(project, site, found), found, states, recorder.lines)
+        spec = describe_run(project, site, found)
+    return RunPlan(with_extras(project, spec, found, requirements), found, states, recorder.lines)
+
+
+def with_extras(project: Project, spec: RunSpec, image: Image, requirements: Sequence[str]) -> RunSpec:
+    """Return the spec with the packages of --with."""
+    if not requirements:
+        return spec
+    from torchkiln.runtime.extras import install_extras  # slow to import
+
+    return spec.changed(extras=install_extras(project, image, requirements))
 
 
 def cache_start(project: Project, plan: RunPlan, launcher: LibraryLauncher, words: Sequence[str]) -> None:
     """Keep the command line that starts the image, for the next call of torchkiln with these arguments."""
     if any(line.startswith("warning: ") for line in plan.notices):
         return  # a person is warned of an image that is out of date, but a job must refuse it
+    if plan.spec.extras:
+        return  # `clean` may remove their folder
     sites, settings = load_sites(project).values(), project.root / FILE_NAME
     texts = [*words, *(bind for site in sites for bind in site.binds)]
     texts += [settings.read_text(errors="replace").replace("\0", "")] if settings.exists() else []

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from collections.abc import Sequence
 from contextlib import nullcontext
 
 from torchkiln.cli.command import Handover, Trait, command, passthrough_args
@@ -19,6 +20,7 @@ def run(
     project: Project,
     image: str = "",
     *,
+    with_: Sequence[str] = (),
     record: bool = False,
     declared: DataRequest,
     monitor: bool = False,
@@ -37,7 +39,7 @@ def run(
     argv = passthrough_args()
     if not argv:
         raise UsageError("there is no command to run", "put it after two dashes: run --image cpu -- python train.py")
-    plan, settings = plan_run(project, image), project.settings
+    plan, settings = plan_run(project, image, () if dry_run else with_), project.settings
     if (record or declared.reads or declared.writes or settings.reads or settings.writes) and not dry_run:
         from torchkiln.runs.recording import run_recorded
 
@@ -55,7 +57,9 @@ def run(
 
 
 @command(traits=Trait.STARTS_A_CONTAINER | Trait.READS_DATA)
-def shell(project: Project, image: str = "", *, request: AllocationRequest, dry_run: bool = False) -> int | Handover:
+def shell(
+    project: Project, image: str = "", *, with_: Sequence[str] = (), request: AllocationRequest, dry_run: bool = False
+) -> int | Handover:
     """Ask Slurm for a GPU and open a shell in the image there. Words after -- are run instead.
 
     torchkiln shell --image cu121 --gpus 1 --time 1h
@@ -63,7 +67,9 @@ def shell(project: Project, image: str = "", *, request: AllocationRequest, dry_
     """
     from torchkiln.workflows.jobs import plan_shell
 
-    argv, env = plan_shell(project, image, request, passthrough_args(), terminal=sys.stdin.isatty(), dry_run=dry_run)
+    argv, env = plan_shell(
+        project, image, request, passthrough_args(), with_, terminal=sys.stdin.isatty(), dry_run=dry_run
+    )
     if dry_run:
         print(shlex.join([*(["env"] if env else []), *(f"{name}={value}" for name, value in env.items()), *argv]))
         return 0

@@ -12,6 +12,7 @@ from torchkiln.cli.terminal import show, show_json, show_table
 from torchkiln.cluster import jobs, status, submission
 from torchkiln.cluster.arrays import format_indices
 from torchkiln.cluster.cost import cost_of
+from torchkiln.cluster.endings import errors_of
 from torchkiln.cluster.explaining import explain_job, progress
 from torchkiln.cluster.logs import LogReader, follow
 from torchkiln.cluster.script import JobPlan, job_script
@@ -93,6 +94,11 @@ def show_logs(project: Project, wanted: str, *, following: bool, tail: int | Non
         reader.read(logs)
     else:
         project.reporter.note(f"job {job.id} has no log yet; `torchkiln logs {job.id} --follow` waits for it")
+    apart = {task: errors_of(log) for task, log in logs.items() if errors_of(log) != log}
+    reader = LogReader(project, apart, partial(print, end="", flush=True))
+    if tail is not None:
+        reader.skip_to_the_last(tail)
+    reader.read(apart)
 
 
 def _follow(project: Project, job: jobs.Job, reader: LogReader) -> Tasks:
@@ -126,6 +132,8 @@ def show_jobs(project: Project, ours: Sequence[jobs.Job], *, json: bool) -> None
 
 def command_of(job: jobs.Job) -> str:
     """Return a job's command as it would be typed. A record of the first release has none."""
+    if job.sbatch is not None:
+        return shlex.join(["sbatch", *job.sbatch])
     words, kind = job.spec.command if job.spec else (), job.batch.work.kind if job.batch else ""
     if kind in ("each", "line"):
         return f"{counted(len(words), 'command')}: {words[0]}"
@@ -170,7 +178,7 @@ def _job_facts(project: Project, job: jobs.Job) -> dict[str, Any]:
     paths = {key: project.label(project.root / path) for key, path in stored.items() if path}
     images = [project.label(project.root / image) for image in job.images]
     return (
-        job.model_dump(mode="json", exclude={"spec", "batch", "controller", "superseded", "user"})
+        job.model_dump(mode="json", exclude={"spec", "batch", "controller", "superseded", "user", "sbatch"})
         | paths
         | {"images": images, "run": Path(job.spec.recording.path).name if job.spec and job.spec.recording else None}
     )

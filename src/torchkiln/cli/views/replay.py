@@ -18,7 +18,7 @@ from torchkiln.system.errors import Mismatch
 from torchkiln.workflows import replay
 from torchkiln.workflows.runs import NoSuchRun, one_run
 
-_MOST_LINES = 20
+_MOST_LINES = 50
 
 
 def replay_and_report(project: Project, word: str, request: ReplayRequest, *, json: bool, dry_run: bool) -> int:

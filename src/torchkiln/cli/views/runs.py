@@ -52,6 +52,7 @@ def facts_of(run: Run) -> dict[str, Any]:
         "image": record.image.path,
         "commit": record.code.commit,
         "clean": record.code.clean,
+        "extras": [package.model_dump() for package in record.extras],
         **{kind: FACTS[kind](run) for kind in ("inputs", "outputs", "models", "resources", "hardware")},
         "variables": run.variables,
         "packages": manifest.packages if (manifest := manifest_of(run)) else {},
@@ -88,6 +89,7 @@ def _fields(run: Run) -> Iterator[tuple[str, str]]:
     stored = f"{len(run.store.tree(record.code.tree).files)} files stored"
     yield "code", ", ".join(filter(None, (commit, stored)))
     yield "image", record.image.path + (f", torch {manifest.torch}, Python {manifest.python}" if manifest else "")
+    yield "with", "\n".join(f"{each.name} {each.version}, sha256 {each.sha256}" for each in record.extras)
     yield "variables", "\n".join(f"{name}={value}" for name, value in run.variables.items())
     yield "hardware", ", ".join(f"{name} {value}" for name, value in run.hardware.items() if value)
     for kind in ("models", "inputs", "outputs"):

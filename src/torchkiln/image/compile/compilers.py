@@ -58,6 +58,7 @@ def compiler_variables(
             _stand_in(work / "bin" / name, compilers / "bin" / real, work)
     # conda-forge's torch looks for its headers where it was installed, and its wheels keep CUDA's beside them.
     headers = [prefix / "include", prefix / "include/torch/csrc/api/include"]
+    headers += prefix.glob("include/python3*")  # some releases of setuptools look for Python's in /opt/env
     libraries = [*site.glob("torch/lib"), *(path.parent for path in site.glob("nvidia/*/lib/libcudart.so.*"))]
     searched = [PREFIX / "lib", *("/" / each.relative_to(staging.root) for each in libraries if "torch" in build.uses)]
     variables = {

@@ -3,6 +3,7 @@
 README.md, SHA256SUMS, archive.json
 records/            The runs' records, laid out as in a project.
 code/RUN/           Each run's code.
+extras/RUN/         The packages that --with added.
 images/             Their images.
 outputs/DIGEST/     The outputs that are compared by their tensors or values.
 inputs/DIGEST       The inputs, if they were asked for. Each is a file or a folder.
@@ -22,6 +23,7 @@ from torchkiln.image.store import open_image
 from torchkiln.runs.code import add_withheld_files
 from torchkiln.runs.record import InnerPath, Place
 from torchkiln.runs.sources import Source
+from torchkiln.runtime.run_spec import Extras
 from torchkiln.system.records import Model, VerbatimRecord
 
 INDEX, CHECKSUMS = "archive.json", "SHA256SUMS"
@@ -56,6 +58,10 @@ class InArchive(Source):
 
     def image(self) -> Image:
         return open_image(self.folder / self.entry.image)
+
+    def extras(self) -> Extras | None:
+        packages = self.run.record.extras
+        return Extras(folder=str(self.folder / "extras" / self.run.id), packages=packages) if packages else None
 
     def hub(self) -> Path:
         return self.folder / "models/hub"

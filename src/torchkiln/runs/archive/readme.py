@@ -58,6 +58,9 @@ def _commands(run: Run, image: str, with_inputs: bool) -> Iterator[str]:
         pack = f"inputs/{run.inputs.get(place)}" if with_inputs else code / place
         options += ["--bind", f"{pack}:{Path('/project', run.place_of(folder))}:image-src=/,ro"]
     variables = {"TORCHKILN_PROJECT": "/project", **run.stamps, **run.variables}
+    if record.extras:
+        options += ["--bind", f"extras/{run.id}:/extras"]
+        variables = {"PYTHONPATH": "/extras"} | variables
     if run.models:
         options += ["--bind", "models:/models"]
         variables |= {"HF_HUB_CACHE": "/models/hub", "HF_HUB_OFFLINE": "1"}

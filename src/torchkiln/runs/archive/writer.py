@@ -39,6 +39,8 @@ def gather(project: Project, sources: Sequence[InProject], work: Path, *, with_i
         entries.append(ArchivedRun(id=run.id, image=name, gaps=tuple(gaps), shared_outputs=shared))
         members |= {name: image.path, **dict(_records(run)), **dict(_outputs(source))}
         members |= {name: path for name, path in _below(f"code/{run.id}", restored) if stays_inside(path, restored)}
+        if extras := source.extras():
+            members |= {n: p for n, p in _below(f"extras/{run.id}", Path(extras.folder)) if "/__pycache__/" not in n}
         members |= dict(_models(source, work, with_inputs=with_inputs))
         for place, path in source.checked_inputs(restored).items() if with_inputs else ():
             members |= dict(_below(f"inputs/{run.inputs[place]}", path))
@@ -58,7 +60,7 @@ def write_archive(project: Project, members: Mapping[str, Path], target: Path) -
     with stage as bar, replacing(target) as draft, draft.open("wb") as file:
         tar = _Tar(file, whole, bar)
         for name, path in members.items():
-            is_program = name.startswith("code/") and os.access(path, os.X_OK)
+            is_program = name.startswith(("code/", "extras/")) and os.access(path, os.X_OK)
             digest = tar.add(name, path.stat().st_size, read_chunks(path), 0o755 if is_program else 0o644)
             sums.append(checksum_line(digest, name))
         tar.add(CHECKSUMS, sum(map(len, sums)), sums, 0o644)

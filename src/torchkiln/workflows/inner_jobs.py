@@ -1,0 +1,33 @@
+"""Preparing the jobs that a program outside any job submits from inside an image."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from torchkiln.cluster.script import Work, store_library
+from torchkiln.image.store import open_image
+from torchkiln.project.model import Project
+from torchkiln.project.request import DataRequest, JobRequest
+from torchkiln.project.sites import find_site
+from torchkiln.runs.recording import declared_data, draft_record
+from torchkiln.runtime.describe import describe_run
+from torchkiln.runtime.library import assign, assignments, quote
+from torchkiln.system.files import LOG_FILES, ignore_in_git
+from torchkiln.system.reporter import Reporter
+from torchkiln.workflows.jobs import snapshot_for_a_job
+
+
+def job_prelude(project: Project, site: str, image_path: Path) -> str:
+    """Take a snapshot, save a record, and return the lines that go into each such job's script.
+
+    runtime/slurm_jobs.sh reads the first line too. It adds the caller's own mounts, and Slurm brings its variables.
+    """
+    logs, image = project.settings.logs_dir, open_image(image_path)
+    ignore_in_git(logs, LOG_FILES)
+    spec = describe_run(project, find_site(project, site).for_a_job(1), image, "job").changed(command=("sbatch",))
+    snapshot = snapshot_for_a_job(replace(project, reporter=Reporter()), image, (), follows_a_job=False)
+    snapshot.write()
+    data, work = declared_data(project, DataRequest()), Work(kind="script")
+    draft = draft_record(project, spec, image, data, snapshot=snapshot, job=(JobRequest(), work))
+    draft.save()
+    lines = [assign(logs=logs, snapshot=snapshot.folder), *assignments(draft.spec), assign(watch=["on=1"])]
+    return "\n".join([*lines, f"source {quote(str(store_library(logs)))} || exit 3"])
