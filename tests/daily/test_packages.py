@@ -46,7 +46,7 @@ def test_one_package_moves_and_the_rest_stay(user, server):
     pip = f"--extra-index-url {server.url}/simple, torch==2.4.1, first, second"
     text = f"dependencies: [python=3.11, ripgrep=14.1.0, {{pip: [{pip}]}}]"
     spec = user.write("environment.yml", text)
-    user.lock("cpu")
+    user.lock("cpu", "--as-of", "today")
     spec.write_text(text.replace("==2.4.1", "").replace("=14.1.0", ""))
     for name in ("first", "second"):
         server.publish("/simple", *wheel(name, "2.0"))

@@ -156,7 +156,7 @@ def test_as_of_takes_what_there_was_on_that_day(user):
     user.write("requirements.txt", "torch\nrequests\n")
     lock, _ = user.lock("cu102", "--source", "pypi", "--as-of", "2021-12-01")
     assert pip_side(lock).items() >= {"torch": "1.10.0", "requests": "2.26.0"}.items()
-    assert lock.record.python.startswith("3.9.")
+    assert lock.record.python.startswith("3.8.")
 
 
 @pytest.mark.thorough

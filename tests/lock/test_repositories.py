@@ -88,7 +88,7 @@ def test_indirect_pin_without_a_wheel(case):
     lock, said = locked(case, has=["tokenizers 0.10.3", "huggingface-hub 0.1.2"])
     assert [package.from_source for package in lock.record.pip if package.name == "tokenizers"] == [False]
     assert "took cu117 instead of cu113" in said
-    _, said = locked(case, "--flavor", "cu128", python="3.9")
+    _, said = locked(case, "--flavor", "cu128", "--as-of", "today", python="3.9")
     assert "has no wheel of tokenizers 0.10.3" in said
 
 
