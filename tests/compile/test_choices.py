@@ -1,5 +1,8 @@
 """What is decided before anything is compiled: the GPUs, the need for CUDA, the arguments and the number of jobs."""
 
+from datetime import date
+from types import SimpleNamespace
+
 import pytest
 from packaging.version import Version
 
@@ -7,7 +10,10 @@ from torchkiln.catalog.flavors import Variant
 from torchkiln.catalog.gpu_architectures import can_compile, default_targets, parse_targets, runs_on
 from torchkiln.image.compile.diagnosis import first_error
 from torchkiln.image.compile.driver import for_gcc, for_nvcc
+from torchkiln.lock.builds.requirements import _cutoff_date
 from torchkiln.lock.builds.survey import survey
+from torchkiln.lock.model import PipPackage
+from torchkiln.net.index import Link
 from torchkiln.system.errors import InputError
 from torchkiln.system.limits import compiler_jobs
 from torchkiln.workflows.gpu_targets import asked_targets
@@ -136,3 +142,10 @@ def test_an_error_of_the_setup_script_is_shown_and_not_uvs_echo():
 @pytest.mark.parametrize(("variant", "known"), [("cu128", [101]), ("cu129", [101, 103]), ("cu130", [103, 110])])
 def test_nvccs_targets_have_gaps(variant, known):
     assert [number for number in (101, 103, 110) if can_compile(Variant(variant), f"sm_{number}")] == known
+
+
+def test_an_old_source_gets_a_setuptools_that_uv_can_call():
+    link = Link("termcolor-1.1.0.tar.gz", "", uploaded=date(2011, 1, 13))
+    package = PipPackage(name="termcolor", version="1.1.0", filename=link.filename, index="pypi")
+    lock, others = SimpleNamespace(python_series="3.7"), SimpleNamespace(files_of=lambda name: [link])
+    assert _cutoff_date(lock, package, others, with_torch=False) == date(2019, 4, 6)

@@ -37,6 +37,8 @@ from torchkiln.system.text import Origin
 _USUAL_IMPORTS = {"cython", "numpy", "packaging", "psutil", "pybind11", "setuptools-scm"}
 _NUMPY_FOR_WHEELS = "oldest-supported-numpy"
 _SETTLING = timedelta(days=60)
+_FIRST_BACKEND = date(2019, 2, 5)
+"""setuptools 40.8 came out then, and no earlier one can build a plain setup.py for uv."""
 
 
 def packages_used(lock: Lock, package: PipPackage, found: Survey) -> tuple[str, ...]:
@@ -125,5 +127,6 @@ def _cutoff_date(lock: Lock, package: PipPackage, others: OtherIndexes, *, with_
     if not uploaded:
         return None
     python = python_release_date(Version(lock.python_series).minor)
-    as_of = max(uploaded, python, release_date(lock.torch_release) if with_torch else uploaded) + _SETTLING
+    torch = release_date(lock.torch_release) if with_torch else uploaded
+    as_of = max(uploaded, python, torch, _FIRST_BACKEND) + _SETTLING
     return as_of if as_of < date.today() else None
