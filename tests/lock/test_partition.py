@@ -125,9 +125,17 @@ def test_what_a_wheel_starts_or_loads_is_added_or_named(split, wheel, on_conda, 
     assert said in " ".join(summarize(partition.notes))
 
 
-@pytest.mark.parametrize(("version", "limits"), [("4.27.4", ["protobuf<3.21"]), ("4.31.0", [])])
-def test_old_transformers_gets_a_protobuf_that_accepts_it(split, version, limits):
-    limited = with_known_limits(split(pip="protobuf"), {"transformers": version})
+@pytest.mark.parametrize(
+    ("name", "version", "limits"),
+    [
+        ("transformers", "4.27.4", ["protobuf<3.21"]),
+        ("transformers", "4.31.0", []),
+        ("tensorboard-logger", "0.1.0", ["protobuf<3.21"]),
+        ("librosa", "0.9.2", ["setuptools<81"]),
+    ],
+)
+def test_an_old_package_gets_the_limit_that_it_does_not_declare(split, name, version, limits):
+    limited = with_known_limits(split(pip="protobuf"), {name: version})
     assert list(map(str, limited.constraints)) == limits
 
 

@@ -159,6 +159,7 @@ def test_the_entry_points_and_what_they_import_on_the_way_in(repository):
             "src/lab/nets.py": "from torch._six import inf",
             "src/lab/cli.py": "import click",
             "tests/test_a.py": "import pytest",
+            "predict.py": "from cog import BasePredictor",
         }
     )
     found = startup_imports(Code(project), list(own_packages(project, None)))

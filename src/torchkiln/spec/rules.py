@@ -69,6 +69,7 @@ COMMON: list[str] = _TABLES["pip"]["common"].split()
 MODULES: dict[str, str] = {name: name.replace("_", "-").lower() for name in _TABLES["pip"]["same_name"].split()}
 MODULES |= _TABLES["pip"]["modules"]
 IMPLIED: dict[str, str] = _TABLES["pip"]["implied"]
+REMEDIES: dict[str, str] = _TABLES["pip"]["remedies"]
 PROGRAMS: dict[str, str] = _TABLES["system"]["programs"]
 SIGNS: dict[str, str] = _TABLES["system"]["signs"]
 PREBUILT = {name: Prebuilt(**row) for name, row in _TABLES["prebuilt"].items()}

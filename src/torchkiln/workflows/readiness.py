@@ -13,7 +13,7 @@ from torchkiln.spec.inferred.code import STANDARD, Code, Import
 from torchkiln.spec.inferred.entry_points import core_files, startup_imports
 from torchkiln.spec.inferred.programs import started_programs
 from torchkiln.spec.own_package import OwnPackage
-from torchkiln.spec.rules import MODULES, PROGRAMS
+from torchkiln.spec.rules import MODULES, PROGRAMS, REMEDIES
 from torchkiln.system.text import Origin
 
 _MOST_NEEDS = 1500
@@ -81,6 +81,8 @@ def _remedy(project: Project, causes: Sequence[tuple[Import, UnmetNeed]], lock: 
         return ["add", *dict.fromkeys(packages)]
     if libraries := [cause.conda_package for _, cause in causes if cause.conda_package]:
         return ["add", "--conda", *dict.fromkeys(libraries)]
+    if pins := [pin for sign, pin in REMEDIES.items() if any(re.search(sign, cause.failure) for _, cause in causes)]:
+        return ["add", pins[0]]
     # The module is there and something in it is not, which comes of releases from another time than the code's.
     written = date_of_old_code(project)
     if written and not (lock.record.as_of and lock.record.as_of <= written.date):

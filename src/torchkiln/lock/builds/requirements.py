@@ -108,12 +108,8 @@ def _limits(lock: Lock, items: list[PipItem], used: tuple[str, ...]) -> Iterator
     """Yield our limit on setuptools, which gives way to a floor that the package declares."""
     limits = [BUILD_CONSTRAINT]
     for rule in LIMITS if "torch" in used else ():
-        beside = parse_requirement(rule.beside, Origin(""))
-        if (
-            beside.name == "torch"
-            and rule.limit.startswith("setuptools")
-            and lock.torch_release in SpecifierSet(beside.specifier)
-        ):
+        torches = (each.specifier for each in map(Requirement, rule.beside.split()) if each.name == "torch")
+        if rule.limit.startswith("setuptools") and any(lock.torch_release in each for each in torches):
             limits.append(rule.limit)
     declared = [clause for item in items if item.name == "setuptools" for clause in SpecifierSet(item.specifier)]
     floors = [clause.version.removesuffix(".*") for clause in declared if clause.operator[0] in "=>~"]

@@ -111,8 +111,8 @@ def with_known_limits(partition: Partition, versions: Mapping[str, str]) -> Part
     pinned |= {item.name for item in partition.conda if item.version}
     limited = partition
     for rule in LIMITS:
-        limit, package = parse_requirement(rule.limit, OURS), Requirement(rule.beside)
-        relevant = package.name in versions and versions[package.name] in package.specifier
+        limit, packages = parse_requirement(rule.limit, OURS), map(Requirement, rule.beside.split())
+        relevant = any(each.name in versions and versions[each.name] in each.specifier for each in packages)
         gives_way = (rule.conda and not partition.conda_owns_torch) or (rule.soft and limit.name in pinned)
         if relevant and not gives_way and limit not in limited.constraints:
             _refuse_pins_beyond(partition, limit, rule.why)

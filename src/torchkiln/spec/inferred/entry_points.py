@@ -7,6 +7,7 @@ from pathlib import Path
 from torchkiln.spec.inferred.code import STANDARD, Code, Import
 from torchkiln.spec.inferred.instructions import instructions
 from torchkiln.spec.own_package import SCRIPT_GROUPS, OwnPackage
+from torchkiln.spec.rules import matches
 
 _LAUNCH = re.compile(r"\b(?:python[\d.]*|torchrun|deepspeed|accelerate launch)\s.*")
 _MAIN = re.compile(r"(pre)?train|main|run(?![a-z])")
@@ -40,8 +41,13 @@ def _entry_points(code: Code, packages: Sequence[OwnPackage], folders: Sequence[
         found += [path for each in targets for path in _files_of(each.partition(":")[0].strip(), folders)[-1:]]
     if packages or not found:
         found += [path for path in core if path.name == "__init__.py" and path.parents[1] in folders]
-    found = [path for path in found if path in sources]
+    found = [path for path in found if path in sources and not _is_for_a_service(code, path)]
     return found or [path for path in core if "__main__" in code.text_of(path)] or core
+
+
+def _is_for_a_service(code: Code, path: Path) -> bool:
+    outside = (each.module for each in code.imports_in(path) if each.module not in code.own_modules)
+    return any(matches("pip.hosted", module) for module in outside)
 
 
 def _is_a_main_script(code: Code, path: Path) -> bool:
