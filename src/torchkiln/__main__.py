@@ -22,9 +22,12 @@ def main() -> None:
     gc.disable()  # until a command starts: importing makes no garbage
     use_utf8()
     prefer_own_packages()
-    from torchkiln.runtime.quick_start import start_if_cached
+    from torchkiln.runtime.quick_start import cached_answer, start_if_cached
 
     start_if_cached(sys.argv[1:])
+    if answer := cached_answer(sys.argv[1:]):
+        sys.stdout.write(answer)
+        return
     from torchkiln.cli.program import run_program
 
     try:

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.perf import peers
 from tests.support.containers import AS_ROOT, debian_layer, running_dockerd
 from tests.support.disks import xfs
 from tests.support.user import REPOSITORY, User
@@ -45,7 +46,8 @@ From: debian
 %environment
     export PATH=/opt/env/bin:$PATH
 """
-SMALL_PACKAGES = ("cachetools", "colorama", "humanize", "idna", "six", "tabulate", "termcolor", "toolz")
+FIRST_RELEASE = "e44e291"
+SMALL_PACKAGES = ("cachetools", "colorama", "humanize", "inflection", "six", "tabulate", "termcolor", "toolz")
 IMPORT = "import time; start = time.perf_counter(); import torch; print(time.perf_counter() - start)"
 
 
@@ -93,16 +95,22 @@ class Contestant:
     """torchkiln, with a project and a cache of its own."""
 
     def __init__(self, user, flavor):
-        self.user, self.flavor = user, flavor
+        self.user, self.flavor, self.building = user, flavor, ("build", "--flavor", flavor, "--no-check")
         self.cache, self.image = Path(user.env["TORCHKILN_CACHE"]), user.folder / f"out/{flavor}.sif"
         user("lock", "--flavor", flavor)
+        for other in {"cpu", "cu118", "cu121"} - {flavor}:  # `add` would solve their locks too
+            shutil.rmtree(user.folder / "envs" / other, ignore_errors=True)
         self.more = iter(SMALL_PACKAGES)
 
     def time(self, *arguments, **env):
         return measure(self.user, *self.user.program, *arguments, **env)
 
     def time_a_build(self, *options, **env):
-        return self.time("build", "--flavor", self.flavor, "--no-check", *options, **env)
+        return self.time(*self.building, *options, **env)
+
+    def empty_the_cache(self):
+        for folder in (*(self.cache / name for name in ("downloads", "layers", "tool-caches")), self.image.parent):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def build(self, case, *options, **env):
         report(case, *self.time_a_build(*options, **env))
@@ -116,10 +124,9 @@ class Contestant:
         return self.time("lock", "--flavor=cu128", "--source=pypi", f"--spec={spec}")
 
     def time_one_more_package(self):
-        self.add_a_package()
-        reading = self.time_a_build()
+        adding, building = self.time("add", next(self.more)), self.time_a_build()
         self.user("clean", "--builds")
-        return reading
+        return adding[0] + building[0], max(adding[1], building[1])
 
     def add_a_package(self):
         spec, last = self.user.folder / "envs/environment.yml", "      - torchaudio"
@@ -152,10 +159,13 @@ def time_a_start(user, *argv):
 def first_builds(kiln, project):
     (seconds, peak), baseline = build_baseline(kiln.user, project, kiln.flavor)
     report("baseline: build", seconds, peak)
-    for name in ("downloads", "layers", "tool-caches"):
-        shutil.rmtree(kiln.cache / name, ignore_errors=True)
+    kiln.empty_the_cache()
+    one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+    report("empty cache, one core", *measure(kiln.user, *one_core, *kiln.user.program, *kiln.building))
+    kiln.empty_the_cache()
     kiln.build("empty cache")
-    in_turns({"nothing changed": kiln.time_a_build}, 3)
+    program = partial(time_a_start, kiln.user, *kiln.user.program)
+    in_turns({"nothing changed": partial(program, *kiln.building), "--version": partial(program, "--version")}, 9)
     images = {"torchkiln": kiln.image, "baseline": baseline}
     print(*(f"{title}: {image.stat().st_size / 1e9:.3f} GB" for title, image in images.items()), sep="\n")
     return images
@@ -183,9 +193,42 @@ def starts(kiln, images, apptainer):
     in_turns({f"{title}: import torch": partial(bare, sif, "python", "-c", IMPORT) for title, sif in images.items()}, 5)
 
 
+def first_release(top):
+    """Return a user of the first release, which runs on this release's dependencies."""
+    user = User(top / "project", TORCHKILN_CACHE=top / "cache", PYTHONPATH=top / "src")
+    user.shell("git", "-C", REPOSITORY, "archive", "--output", top / "release.tar", FIRST_RELEASE)
+    user.shell("tar", "--extract", "--file", top / "release.tar", "--directory", top)
+    return user
+
+
+def beside_the_peers(kiln, project):
+    lock, start = kiln.user.read_lock(kiln.flavor), time.perf_counter()
+    peers.download_alone(project, lock)
+    report("downloading alone", time.perf_counter() - start)
+    for peer in (peers.unpacking, peers.uv, peers.pixi):
+        user, cases = peer(project, lock, kiln.user.folder.with_name("peer"))
+        for case, argv in cases.items():
+            report(case, *measure(user, *argv))
+        shutil.rmtree(user.folder)
+
+
+def second_project(kiln):
+    """Time a project that has the first one's torch and one other package, with the cache that the first has filled."""
+    user, lock = User(kiln.user.folder.with_name("second"), **kiln.user.env), kiln.user.read_lock(kiln.flavor)
+    user.write("requirements.txt", f"torch=={lock.torch_release}\neinops\n")
+    user.write(".python-version", lock.python_series)
+    report(
+        "a second project, with locking", *measure(user, *user.program, *kiln.building, "--source", lock.record.source)
+    )
+    shutil.rmtree(user.folder)
+
+
 def first_locks(kiln):
     kiln.time_a_first_lock("3.12")  # which warms the caches
-    in_turns({"first lock": kiln.time_a_first_lock}, 5)
+    first = Contestant(first_release(kiln.user.folder.with_name("first")), kiln.flavor)
+    first.time_a_first_lock("3.12")
+    in_turns({"first lock": kiln.time_a_first_lock, "first lock, release 0.1": first.time_a_first_lock}, 5)
+    shutil.rmtree(first.user.folder.parent)
     shutil.rmtree(kiln.user.folder / "other")  # the starter is refused beside another file that asks for torch
 
 
@@ -233,9 +276,11 @@ def main(flavor="cu121"):
         images = first_builds(kiln, project)
         starts(kiln, images, tool(project, "apptainer"))
         images["baseline"].unlink()
+        second_project(kiln)
         small_changes(kiln)
         on_xfs(kiln)
         other_formats(kiln)
+        beside_the_peers(kiln, project)
 
 
 if __name__ == "__main__":

@@ -8,11 +8,15 @@ import json
 import random
 import subprocess
 import sys
-from collections import Counter
 from contextlib import contextmanager
+from itertools import combinations, product
 from pathlib import Path
+from statistics import median
 
 from tests.support.user import User
+from torchkiln.results.compare import compare_results
+from torchkiln.results.model import Result
+from torchkiln.system.records import read_record
 
 # Each product is followed by half of another. Only the matmul workload calls torch.matmul.
 SLOWDOWN = """
@@ -69,25 +73,31 @@ def main(folder, image, how, pairs="20", busy="0"):
                 user.write(path, json.dumps(result))
         return paths
 
-    def compare(a, b):
-        argv = [*user.program, "compare", a, b, "--fail-slower=10", "--json"]
-        done = subprocess.run(argv, cwd=user.folder, capture_output=True, check=False)
-        return json.loads(done.stdout), done.returncode == 7
+    rounds = [bench(number) for number in range(int(pairs))]
+    print_rates("consecutive runs", [(a, c) for a, _, c in rounds], [(a, b) for a, b, _ in rounds])
+    if how == "apart":
+        plain = sorted({path for a, _, c in rounds for path in (a, c)})
+        print_rates("all pairs", combinations(plain, 2), product(plain, [b for _, b, _ in rounds]))
 
-    counts, ratios = Counter(), []
-    for number in range(int(pairs)):
-        before, slowed, after = bench(number)
-        found, failed = compare(before, after)
-        alarm = any(row["verdict"] in ("faster", "slower") for row in found["rows"])
-        counts["itself: any workload faster or slower"] += alarm
-        counts["itself: exit code 7"] += failed
-        found, failed = compare(before, slowed)
-        counts["slowed: matmul slower"] += found["rows"][0]["verdict"] == "slower"
-        counts["slowed: exit code 7"] += failed
-        ratios.append(found["rows"][0]["ratio"])
-    for name, count in counts.items():
-        print(f"{name}: {count} of {pairs}")
-    print(f"median ratio of the slowed matmul: {sorted(ratios)[len(ratios) // 2]:.2f}")
+
+def print_rates(title, alike, slowed):
+    """Print what `compare --fail-slower 10` makes of pairs of results."""
+
+    def compared(pairs):
+        return [compare_results(*(read_record(Result, p, p.name, "") for p in pair), "A", "B") for pair in pairs]
+
+    alike, slowed = compared(alike), compared(slowed)
+    cases = {
+        "itself: any workload faster or slower": [
+            any(r.verdict in ("faster", "slower") for r in c.rows) for c in alike
+        ],
+        "itself: --fail-slower fails": [bool(each.surely_slower(10)) for each in alike],
+        "slowed: matmul slower": [each.rows[0].verdict == "slower" for each in slowed],
+        "slowed: --fail-slower fails": [bool(each.surely_slower(10)) for each in slowed],
+    }
+    for case, found in cases.items():
+        print(f"{title}, {case}: {sum(found)} of {len(found)}")
+    print(f"{title}, median ratio of the slowed matmul: {median(each.rows[0].ratio for each in slowed):.2f}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Repeating a `run` without working it out again. Importing the rest of torchkiln takes longer than starting an image.
+"""Repeating a `run`, or a `build` with nothing to do, from the cache. Importing the rest of torchkiln takes longer.
 
-An entry in the cache holds the command line that starts the image, with the files and the variables that decided it.
+An entry holds the command line that starts the image, or what the build printed, with the files that decided it.
 This module uses only the standard library.
 """
 
@@ -9,8 +9,9 @@ import json
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torchkiln import __version__
 from torchkiln.system.watching import State, are_unchanged
@@ -21,18 +22,37 @@ _VARIABLES = ("HOME", "PATH", "PWD", "XDG_CACHE_HOME", "HF_HOME", "SLURM_CLUSTER
 
 def start_if_cached(words: Sequence[str]) -> None:
     """Replace this process with the run that these arguments of torchkiln ask for, if nothing has changed since."""
-    if words[:1] != ["run"] or "--" not in words[:-1]:
-        return
+    if words[:1] == ["run"] and "--" in words[:-1] and (entry := _valid_entry(words)):
+        replace_this_process([*entry["prefix"], *words[words.index("--") + 1 :]], entry["variables"])
+
+
+def cached_answer(words: Sequence[str]) -> str:
+    """Return what a `build` with these arguments would print, if it is known to have nothing to do."""
+    entry = _valid_entry(words) if words[:1] == ["build"] else {}
+    return str(entry.get("printed", ""))
+
+
+def _valid_entry(words: Sequence[str]) -> dict[str, Any]:
+    """Return the entry for these arguments, having repeated its notices, or an empty one if something has changed."""
     try:
         with open(_entry_path(words), "rb") as file:
             # The cache may be shared, and an entry says what to run.
-            entry = json.load(file) if os.fstat(file.fileno()).st_uid == os.geteuid() else {}
-        if entry["environ"] != _environ(entry["names"]) or not are_unchanged(entry["states"]):
-            return
+            entry: dict[str, Any] = json.load(file) if os.fstat(file.fileno()).st_uid == os.geteuid() else {}
+        environ = _environ(entry["names"]) if "names" in entry else _surroundings()
+        if entry["environ"] != environ or not are_unchanged(entry["states"]):
+            return {}
     except (OSError, ValueError, KeyError):
-        return
+        return {}
     sys.stderr.writelines(f"{line}\n" for line in entry["notices"])
-    replace_this_process([*entry["prefix"], *words[words.index("--") + 1 :]], entry["variables"])
+    return entry
+
+
+def answer_for(
+    words: Sequence[str], printed: str, *, states: Mapping[str, State], notices: Sequence[str]
+) -> tuple[str, bytes]:
+    """Return the path and the content of a build's entry. It holds for one day, and while no variable changes."""
+    entry = {"printed": printed, "states": states, "notices": notices, "environ": _surroundings()}
+    return _entry_path(words), json.dumps(entry).encode()
 
 
 def entry_for(
@@ -71,9 +91,14 @@ def _environ(names: Iterable[str]) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name in wanted or name.startswith(_PREFIXES)}
 
 
+def _surroundings() -> str:
+    variables = {name: value for name, value in os.environ.items() if name not in ("_", "SHLVL", "OLDPWD")}
+    return hashlib.sha256(json.dumps([time.strftime("%F"), variables], sort_keys=True).encode()).hexdigest()
+
+
 def _entry_path(words: Sequence[str]) -> str:
     """Return where an entry lies. The settings file is not read yet, so only a variable can move that place."""
     usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torchkiln")
     cache = os.path.expanduser(os.environ.get("TORCHKILN_CACHE") or usual)
-    key = [__version__, __file__, os.uname().nodename, host_rights(), os.getcwd(), words[: words.index("--")]]
+    key = [__version__, __file__, os.uname().nodename, host_rights(), os.getcwd(), words[: [*words, "--"].index("--")]]
     return os.path.join(cache, "notes", f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.json")

@@ -19,7 +19,7 @@ class Bucket(Enum):
     """A folder of the cache. Users may keep other things there, so ours are known by the pattern of their names."""
 
     DOWNLOADS = "downloads", "downloads", r"[0-9a-f]{64}"
-    LAYERS = "layers", "packed packages", r"\.?[0-9a-f]{64}\.layer.*"
+    LAYERS = "layers", "packed packages", r"\.?[0-9a-f]{64}\.(layer|python).*"
     WHEELS = "wheels", "packages built from source", r"[0-9a-f]{64}"
     BASES = "bases", "base images", r"[0-9a-f]{24}\.sif|[0-9a-f]{64}(-\w+)?\.json"
     UNPACKED = "unpacked", "unpacked OCI archives", r"[0-9a-f]{24}"

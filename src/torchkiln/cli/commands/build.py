@@ -1,5 +1,8 @@
 """The command `build`."""
 
+import sys
+from functools import partial
+
 from torchkiln.cli.command import Trait, command
 from torchkiln.cli.terminal import program_name, show_json, show_result
 from torchkiln.project.model import Project
@@ -14,8 +17,9 @@ def build(project: Project, request: BuildRequest, json: bool = False, dry_run: 
     torchkiln build
     torchkiln build --flavor cu121 --gpu-arch a100
     """
-    from torchkiln.cli.views.summary import build_facts, show_summary
+    from torchkiln.cli.views.summary import build_facts, show_summary, summary_text
     from torchkiln.workflows.build import check_plans, describe_build, plan_builds, run_builds
+    from torchkiln.workflows.idle_build import cache_idle_build
 
     builds = plan_builds(project, request, program_name())
     check_plans(builds)
@@ -33,3 +37,5 @@ def build(project: Project, request: BuildRequest, json: bool = False, dry_run: 
     if failed := [result.plan.name for result in results if result.check.status == "failed"]:
         message = f"the check failed for {', '.join(failed)}, so the new build does not become the current one"
         raise DeviceError(message, "the findings in the summary say what to do; --no-check takes the build as it is")
+    if not json and program_name() == "torchkiln":  # Invoke has loaded everything before it could ask the cache
+        cache_idle_build(project, request, sys.argv[1:], partial(summary_text, project))

@@ -1,6 +1,8 @@
 """What `build` says at the end."""
 
 import shlex
+from contextlib import redirect_stdout
+from io import StringIO
 from typing import Any
 
 from rich import filesize
@@ -80,6 +82,12 @@ def show_summary(project: Project, build: BuildResult) -> None:
         fields["next"] = (f"on a{kind} node: " if kind else "") + _next_command(project, build)
     show_fields(fields.items())
     show(_last_line(project, build))
+
+
+def summary_text(project: Project, build: BuildResult) -> str:
+    with redirect_stdout(StringIO()) as printed:
+        show_summary(project, build)
+    return printed.getvalue()
 
 
 def _unmet_needs(build: BuildResult) -> dict[str, str]:

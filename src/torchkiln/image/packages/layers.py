@@ -25,10 +25,10 @@ from torchkiln.net.downloads import CONNECTIONS, Artifact, Downloader, downloadi
 from torchkiln.project.model import Project
 from torchkiln.system import process
 from torchkiln.system.files import fingerprint, remove_tree, replacing, stays_inside
+from torchkiln.system.kept_folders import keep_folder
 from torchkiln.system.reporter import Bar
 from torchkiln.system.tasks import in_parallel, stop_if_asked
 
-_PYTHON = "python/bin/python"
 _COMPILING = {"PATH": os.defpath, "PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", "LC_ALL": "C.UTF-8"}
 
 
@@ -54,6 +54,7 @@ class LayerMaker:
     work: Path
     store: Path
     offline: bool
+    _has_python: bool = False
     _python_guard: threading.Lock = field(default_factory=threading.Lock)
 
     def __post_init__(self) -> None:
@@ -67,6 +68,11 @@ class LayerMaker:
             return read_conda_lock(python_lock(self.project, lock.record.python, host_platform(), offline=self.offline))
         return dependency_closure(["python"], lock.conda)
 
+    @cached_property
+    def _python(self) -> Path:
+        key = fingerprint([package.sha256 for package in self._python_packages])
+        return self.store.resolve() / f"{key}.python/bin/python"
+
     def python(self) -> Path:
         """Return a Python of the lock's version that runs on this host."""
         artifacts = [conda_artifact(self.project, package) for package in self._python_packages]
@@ -74,7 +80,7 @@ class LayerMaker:
             self.project.http, self.project.cache, artifacts, "Downloading", offline=self.offline
         ) as downloader:
             self._install_python(downloader)
-        return self.work / _PYTHON
+        return self._python
 
     def make(self, sources: Sequence[LayerSource]) -> dict[str, Layer]:
         """Build or reuse each source's layer. Return them by name, in the order of the sources."""
@@ -111,7 +117,7 @@ class LayerMaker:
 
     def _make_one(self, source: LayerSource, downloader: Downloader, bar: Bar) -> Layer:
         archives = downloader.get_all(source.artifacts)
-        staging = Staging(self.work / secrets.token_hex(6), self.work / _PYTHON)
+        staging = Staging(self.work / secrets.token_hex(6), self._python if source.needs_python else Path())
         if source.needs_python:
             self._install_python(downloader)
         with self._cores:
@@ -130,12 +136,17 @@ class LayerMaker:
         return replace(layer, file=self.file_of(source))
 
     def _install_python(self, downloader: Downloader) -> None:
-        """Install Python by itself, once, for installing wheels and compiling."""
+        """Install Python by itself, for installing wheels and compiling. It is kept, as that is slow."""
+
+        def install(folder: Path) -> None:
+            packages = self._python_packages
+            archives = downloader.get_all([conda_artifact(self.project, package) for package in packages])
+            install_conda(packages, archives, folder, PREFIX, folder.with_name("unpacked"))
+
         with self._python_guard:
-            if not (self.work / "python").exists():
-                packages = self._python_packages
-                archives = downloader.get_all([conda_artifact(self.project, package) for package in packages])
-                install_conda(packages, archives, self.work / "python", PREFIX, self.work / "python-unpacked")
+            if not self._has_python:
+                keep_folder(self.project.cache, self._python.parents[1], install)
+                self._has_python = True
 
 
 def _compile_bytecode(staging: Staging, series: str) -> None:
