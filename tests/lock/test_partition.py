@@ -108,6 +108,7 @@ def test_a_package_of_a_named_channel_comes_from_nowhere_else(split):
     [
         ("opencv-python", "libxcb", "OpenCV's wheel loads GL"),
         ("dm-control", "mesalib <25.1,>=25", "EGL or OSMesa"),
+        ("mujoco", "mesa-llvmpipe", "EGL or OSMesa"),
         ("torchviz", "graphviz", "starts it as a program"),
         ("pycocoevalcap", "openjdk", "APPTAINER_WRITABLE_TMPFS=1"),
         (

@@ -89,6 +89,13 @@ def check_repair(before, outcome, repair, expected, goal=Goal.LOCK):
     assert (name, after and (asked(after), after.goal)) == (expected and repair, expected and (expected, goal))
 
 
+def test_give_up_a_library(attempt):
+    _, after = repaired(attempt(pip="mujoco"), conflict(Kind.CONDA, packages={"mesalib", "mesa-llvmpipe", "libgl"}))
+    assert asked(after) == "libegl, libgl, libopengl, mesalib <25.1,>=25 | mujoco"
+    assert repaired(after, solution("mujoco==3")) == (None, None)
+    assert repaired(after, conflict(Kind.CONDA, packages={"libgl"})) == (None, None)
+
+
 def test_repeat_unfinished(attempt):
     check_repair(attempt(pip="a"), conflict(Kind.UNFINISHED), "repeat_unfinished", "| a")
 

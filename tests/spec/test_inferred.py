@@ -99,7 +99,8 @@ RUN pip install jupyter
         ({"train.py": "import fire", "README.md": "pip install fire -i https://h.example/simple"}, []),
         ({"train.py": 'import subprocess\nsubprocess.check_output(["git", "rev-parse"])'}, ["git"]),
         ({"train.py": 'import os\ncmd = f"ffmpeg -i {x}"\nos.system(cmd)\n# os.system("java -jar a")'}, ["ffmpeg"]),
-        ({"train.py": 'os.environ["MUJOCO_GL"] = "osmesa"'}, ["mesalib >=25,<25.1", "libegl", "libgl", "libopengl"]),
+        ({"train.py": 'os.environ["MUJOCO_GL"] = "osmesa"'}, ["mesalib >=25,<25.1"]),
+        ({"train.py": 'os.environ.setdefault("MUJOCO_GL", "egl")'}, ["mesa-llvmpipe", "libegl", "libopengl"]),
     ],
 )
 def test_what_the_code_adds(inferred, files, added):

@@ -12,6 +12,7 @@ from torchkiln.lock.solve.package_rules import (
     with_libraries,
     with_limits,
     with_one_triton,
+    without_dispensable,
 )
 from torchkiln.lock.solve.partition import Partition
 from torchkiln.lock.solve.placement import relaxed, with_wheels_for, without_exported_pins, without_second_torch
@@ -41,6 +42,14 @@ def compile_after_all(attempt: Attempt, outcome: Outcome) -> Attempt | None:
     if (partition := attempt.partition) and _is(outcome, Kind.PIP, Kind.CONDA, Kind.BOTH_SIDES, Kind.BROKEN):
         compiled = partition.compiled | {each.name for each in partition.prebuilt}
         return _with_partition(attempt, outcome, replace(partition, prebuilt=(), compiled=compiled))
+    return None
+
+
+def give_up_a_library(attempt: Attempt, outcome: Outcome) -> Attempt | None:
+    """Leave out a renderer or a program that a rule has added, rather than touch the spec's own pins."""
+    match attempt.partition, outcome:
+        case Partition() as partition, Conflict(kind=Kind.CONDA, packages=names):
+            return _with_partition(attempt, outcome, without_dispensable(partition, names))
     return None
 
 
@@ -125,7 +134,8 @@ def ask_about_extras(attempt: Attempt, outcome: Outcome) -> Attempt | None:
 CUTOFF_REPAIRS = (repeat_unfinished, move_cutoff, lift_cutoff)
 REPAIRS = (
     *CUTOFF_REPAIRS,
-    *(compile_after_all, fit_conda_to_pip, ask_pip_alone, drop_pins_against_torch, hold_conda_back, relax_conda_pins),
+    *(give_up_a_library, compile_after_all),
+    *(fit_conda_to_pip, ask_pip_alone, drop_pins_against_torch, hold_conda_back, relax_conda_pins),
     *(take_pinned_wheels, keep_one_triton, add_undeclared_needs, take_published_builds, ask_about_extras),
 )
 

@@ -108,7 +108,11 @@ def _about_preferences(asked: Spec, locked: Spec, lock: Lock) -> Iterator[str]:
     cited = [pin for pin in asked.preferred if len(pin.ranges) == 1 and pin.origin.file]
     cited = [pin for pin in cited if pin.ranges[0] or pin.name not in named]
     held = [*locked.python, *(pin for pin in locked.torch if pin.name in lock.record.torch or not pin.requested)]
-    if followed := [pin for pin in cited if pin in held]:
+    versions = {"python": lock.record.python, **lock.record.torch}
+    met = [
+        pin for pin in cited if pin.name in versions and pin.allows(Version(Version(versions[pin.name]).base_version))
+    ]
+    if followed := [pin for pin in cited if pin in (*held, *met)]:
         yield f"following {', '.join(map(str, followed))}"
     for pin in (pin for pin in cited if pin not in followed):
         yield f"not following {pin}: it does not go with the spec, the flavor or the sources"

@@ -13,6 +13,7 @@ from torchkiln.image.manifest import ENVIRONMENT
 from torchkiln.image.packages.contents import NOT_THE_PACKAGE, site_packages
 from torchkiln.image.plan import BuildPlan
 from torchkiln.lock.model import Lock
+from torchkiln.spec.rules import matches
 from torchkiln.system.errors import InputError
 from torchkiln.system.reporter import Reporter
 from torchkiln.system.text import brief
@@ -71,10 +72,11 @@ def _warn_of_shared_conda_files(reporter: Reporter, lock: Lock, layers: Mapping[
                 shared.setdefault((earlier, name), []).append(entry.path.removeprefix(f"{ENVIRONMENT}/"))
             owners[entry.path] = name, entry
     for (loser, winner), paths in shared.items():
-        reporter.warn(
-            f"the conda package {winner} overwrites files of {loser}: {brief(paths, 3)}; "
-            f"`torchkiln why {winner}` says what brings it in"
-        )
+        problem = f"the conda package {winner} overwrites files of {loser}: {brief(paths, 3)}"
+        if all(matches("conda.interchangeable", path) for path in paths):
+            reporter.note(f"{problem}; either copy will do")
+        else:
+            reporter.warn(f"{problem}; `torchkiln why {winner}` says what brings it in")
 
 
 def without(layers: Mapping[str, Layer], left_out: Mapping[str, tuple[str, ...]]) -> dict[str, Layer]:

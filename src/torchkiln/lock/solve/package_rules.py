@@ -1,6 +1,6 @@
 """Applying what rules.toml knows of packages: what they need but do not declare, and which exclude each other."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatch
 
@@ -16,7 +16,7 @@ from torchkiln.spec.conda_syntax import conda_range
 from torchkiln.spec.inferred.additions import is_met
 from torchkiln.spec.model import Note, PipItem
 from torchkiln.spec.pip_syntax import parse_requirement
-from torchkiln.spec.rules import LIBRARIES, LIMITS, OPENCV, TRITON_FOR_TORCH
+from torchkiln.spec.rules import LIBRARIES, LIMITS, OPENCV, TRITON_FOR_TORCH, matches
 from torchkiln.system.errors import Unsatisfiable
 
 
@@ -78,16 +78,29 @@ def with_libraries(partition: Partition, wheels: Mapping[str, str], present: Ite
         is_needed &= not rule.only_cuda or bool(partition.choice.torch.variant.cuda)
         if is_there or not is_needed or partition.python not in SpecifierSet(rule.python):
             continue
+        wanted = map(Requirement, rule.conda.split())
         if rule.unless_base and partition.spec.on_custom_base:
             notes += (
                 [] if rule.advice else [Note("left out", rule.conda, f"{rule.why}; the base is relied on for that")]
             )
         elif rule.advice:
             notes.append(Note("left out", rule.advice, rule.why))
-        elif new := [each for each in map(Requirement, rule.conda.split()) if each not in libraries]:
+        elif new := [each for each in wanted if each not in libraries and each.name not in partition.given_up]:
             libraries += new
             notes.append(Note("added", ", ".join(map(str, new)), rule.why))
     return partition.changed(*notes, libraries=tuple(libraries))
+
+
+def without_dispensable(partition: Partition, names: Collection[str]) -> Partition:
+    """Return the partition without the first of these libraries that can be done without."""
+    blamed = (each.name for each in partition.libraries if each.name in names)
+    if not (name := min((each for each in blamed if matches("conda.dispensable", each)), default="")):
+        return partition
+    note = Note(
+        "left out", name, "it does not go with the other conda packages after all; a --base can supply its like"
+    )
+    libraries = tuple(each for each in partition.libraries if each.name != name)
+    return partition.changed(note, libraries=libraries, given_up=partition.given_up | {name})
 
 
 def with_system_packages(partition: Partition) -> Partition:

@@ -61,6 +61,8 @@ class Partition:
     replaced: tuple[tuple[str, str], ...] = ()
     """conda's torch brings in these packages, and the wheels of these versions take their place."""
     libraries: tuple[Requirement, ...] = ()
+    given_up: frozenset[str] = frozenset()
+    """These libraries have led to a conflict, and the packages can be imported without them."""
     tritons: tuple[Stub, ...] = ()
     """torch's own Triton stands in for these."""
     for_conda_torch: tuple[PipItem, ...] = ()
