@@ -88,6 +88,8 @@ def _rebuild(project: Project, run: Run, manifest: Manifest) -> Image:
     if plan.lock.sources:
         tools = builds_of(for_lock, plan.lock, offline=False)
         plan = replace(plan, builds=tools, site_compiler=find_site_compiler(plan.lock, tools))
+    if plan.inputs.id != manifest.id:
+        project.reporter.warn("the new image has the recorded packages, and other bytes: an input of the build differs")
     with project.cache.shared_lock():
         ignore_in_git(plan.out_dir, BUILD_FILES)
         build_image(project, plan, offline=False)

@@ -4,6 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchkiln.cluster.script import Work, store_library
+from torchkiln.cluster.snapshot import Snapshot
+from torchkiln.image.outputs.image import Image
 from torchkiln.image.store import open_image
 from torchkiln.project.model import Project
 from torchkiln.project.request import DataRequest, JobRequest
@@ -11,6 +13,7 @@ from torchkiln.project.sites import find_site
 from torchkiln.runs.recording import declared_data, draft_record
 from torchkiln.runtime.describe import describe_run
 from torchkiln.runtime.library import assign, assignments, quote
+from torchkiln.system.errors import InputError
 from torchkiln.system.files import LOG_FILES, ignore_in_git
 from torchkiln.system.reporter import Reporter
 from torchkiln.workflows.jobs import snapshot_for_a_job
@@ -24,10 +27,24 @@ def job_prelude(project: Project, site: str, image_path: Path) -> str:
     logs, image = project.settings.logs_dir, open_image(image_path)
     ignore_in_git(logs, LOG_FILES)
     spec = describe_run(project, find_site(project, site).for_a_job(1), image, "job").changed(command=("sbatch",))
-    snapshot = snapshot_for_a_job(replace(project, reporter=Reporter()), image, (), follows_a_job=False)
-    snapshot.write()
+    snapshot = _snapshot(project, image)
     data, work = declared_data(project, DataRequest()), Work(kind="script")
     draft = draft_record(project, spec, image, data, snapshot=snapshot, job=(JobRequest(), work))
     draft.save()
-    lines = [assign(logs=logs, snapshot=snapshot.folder), *assignments(draft.spec), assign(watch=["on=1"])]
+    lines = [
+        assign(logs=logs, snapshot=snapshot.folder if snapshot else ""),
+        *assignments(draft.spec),
+        assign(watch=["on=1"]),
+    ]
     return "\n".join([*lines, f"source {quote(str(store_library(logs)))} || exit 3"])
+
+
+def _snapshot(project: Project, image: Image) -> Snapshot | None:
+    """Store the code as it is now. sbatch has no --no-snapshot, so a project that cannot be copied runs as it is."""
+    try:
+        snapshot = snapshot_for_a_job(replace(project, reporter=Reporter()), image, (), follows_a_job=False)
+    except InputError as error:
+        project.reporter.warn(f"the job runs the code that it finds when it starts: {error.message}")
+        return None
+    snapshot.write()
+    return snapshot
