@@ -1,7 +1,6 @@
 """Making the record of a run that is about to start, and telling the library what to add to it on the node."""
 
 import glob
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -16,14 +15,13 @@ from torchkiln.cluster.snapshot import Snapshot, take_snapshot
 from torchkiln.image.outputs.image import Image
 from torchkiln.project.model import Project
 from torchkiln.project.request import DataRequest, JobRequest
-from torchkiln.project.settings import DATA_FLAG
 from torchkiln.runs.builds import store_build
 from torchkiln.runs.code import code_of, store_code
+from torchkiln.runs.declared import Data, declared_data, through_the_project
 from torchkiln.runs.digests import combined, file_digests, listing
 from torchkiln.runs.masking import Secrets, find_secrets
 from torchkiln.runs.record import RunRecord, Tree
 from torchkiln.runs.store import Store
-from torchkiln.runtime.data import asked_data
 from torchkiln.runtime.launch import launcher
 from torchkiln.runtime.library import call_record_library
 from torchkiln.runtime.mounts import can_mount
@@ -36,14 +34,6 @@ _LARGEST_LISTING = 1 << 20
 
 
 @dataclass(frozen=True)
-class Data:
-    """The inputs and the outputs of a run, as absolute paths."""
-
-    reads: tuple[Path, ...]
-    writes: tuple[Path, ...]
-
-
-@dataclass(frozen=True)
 class Draft:
     """A record that is not saved yet, with the spec that makes the node add to it."""
 
@@ -53,28 +43,6 @@ class Draft:
 
     def save(self, job: str = "") -> None:
         self.store.save(self.record.model_copy(update={"job": job}))
-
-
-def declared_data(project: Project, request: DataRequest, *, follows_a_job: bool = False) -> Data:
-    """Return what the flags and the settings name. A job that this one follows may still write an input."""
-    reads = _paths(project, request.reads, "reads")
-    writes = _paths(project, request.writes, "writes")
-    for pack in asked_data(project):  # it is the input, in place of the folder that it stands for
-        reads = {path: origin for path, origin in reads.items() if not path.is_relative_to(pack.target)}
-        reads[_through_the_project(project, Path(pack.source))] = DATA_FLAG
-    for path, origin in list(reads.items()):
-        label = project.label(path)
-        if inner := next((each for each in writes if each.is_relative_to(path)), None):
-            message = f"the output {project.label(inner)} lies in the input {label} ({origin}), which it would change"
-            raise InputError(message, "name only the files or folders that the program reads and leaves as they are")
-        if project.settings.runs_dir.is_relative_to(path):
-            raise InputError(f"the input {label} holds the project itself ({origin})", "name its data, as in data/")
-        if not (follows_a_job or os.path.exists(path)):  # noqa: PTH110
-            if origin == "--reads":
-                raise InputError(f"the input {label} does not exist ({origin})", "correct the path")
-            project.reporter.note(f"{label} does not exist ({origin}), so it is no input of this run")
-            del reads[path]
-    return Data(tuple(reads), tuple(writes))
 
 
 def draft_record(
@@ -100,7 +68,7 @@ def draft_record(
         root=str(root),
         workdir=str(project.subfolder),
         binds=tuple(mount for mount in spec.mounts if mount.required),
-        data={pack.target: _place(project, _through_the_project(project, Path(pack.source))) for pack in spec.data},
+        data={pack.target: _place(project, through_the_project(project, Path(pack.source))) for pack in spec.data},
         code=code_of(project, store.put_tree(tree) if tree else None),
         image=store_build(project, store, image),
         reads={_place(project, path): _stored_digest(project, store, path) for path in data.reads},
@@ -151,31 +119,6 @@ def run_here(project: Project, draft: Draft, command: Sequence[str]) -> int:
             with project.reporter.stage("Hashing the outputs"):
                 call_record_library("kiln_record_end", outcome, before, *ending, spec=draft.spec)
     return code
-
-
-def _paths(project: Project, given: Sequence[str], name: str) -> dict[Path, str]:
-    """Return the paths of a setting and of its flag, each with the place where it was written."""
-    entries = [(project.root, each.text, str(each.origin)) for each in getattr(project.settings, name)]
-    paths = {}
-    for start, text, origin in (*entries, *((project.cwd, text, f"--{name}") for text in given)):
-        if not (text and text.isprintable()):
-            raise InputError(f"{text!r} is not a path ({origin})", "name a file or a folder")
-        path = Path(os.path.normpath(start / (text if origin[0] == "-" else _filled_in(text))))
-        path = _through_the_project(project, path)
-        if not can_mount(str(path)) or (project.root.is_relative_to(path) and path != project.root):
-            raise InputError(f"{path} is too wide a folder to record ({origin})", "name the data's own folder")
-        paths[path] = origin
-    return paths
-
-
-def _through_the_project(project: Project, path: Path) -> Path:
-    """Return a path as it starts at the project's real folder, to which the shell may have come through a link."""
-    real = (Path(os.path.realpath(each), path.relative_to(each)) for each in reversed([path, *path.parents]))
-    return next((each for each in real if each.is_relative_to(project.root)), path)
-
-
-def _filled_in(text: str) -> str:
-    return os.path.expanduser(os.path.expandvars(text))  # noqa: PTH111
 
 
 def _place(project: Project, path: Path) -> str:

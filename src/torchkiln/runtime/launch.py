@@ -10,7 +10,7 @@ from torchkiln.project.model import Project
 from torchkiln.runtime.library import assign, assignments, env_variable, quote
 from torchkiln.runtime.run_spec import RunSpec
 from torchkiln.system import process
-from torchkiln.system.assets import SLURM_LIBRARIES, START_LIBRARY
+from torchkiln.system.assets import START_LIBRARY, START_PARTS
 from torchkiln.system.errors import InputError
 
 _SET_BY_BASH = ("_", "SHLVL", "PWD", "OLDPWD")
@@ -50,7 +50,7 @@ class LibraryLauncher:
 
     def prefix(self, *, dry_run: bool = False) -> list[str]:
         """Return the words that go before a command. -p keeps out the BASH_ENV that a module system sets."""
-        parts = [f"source {quote(str(path))}" for path in SLURM_LIBRARIES]
+        parts = [f"source {quote(str(path))}" for path in START_PARTS]
         script = "\n".join([*assignments(self.spec), assign(dry_run=dry_run), *parts, 'source "$0"', 'kiln_run "$@"'])
         return ["/bin/bash", "--norc", "-pc", script, str(START_LIBRARY)]
 

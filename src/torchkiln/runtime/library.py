@@ -10,7 +10,7 @@ from pathlib import Path
 from torchkiln.runtime.run_spec import WAYS, Mount, RunSpec
 from torchkiln.runtime.runtimes import RUNTIMES
 from torchkiln.system import process
-from torchkiln.system.assets import RECORD_LIBRARY, SLURM_LIBRARIES, START_LIBRARY
+from torchkiln.system.assets import RECORD_LIBRARY, START_LIBRARY, START_PARTS
 from torchkiln.system.files import write_private
 
 Value = str | int | Path | Sequence[str | Path] | None
@@ -62,7 +62,7 @@ def assign(**values: Value) -> str:
 
 def library_text(*parts: Path) -> str:
     """Return start.sh with the other parts of the library that a script needs."""
-    return "\n".join(path.read_text(encoding="utf-8") for path in (*parts, *SLURM_LIBRARIES, START_LIBRARY))
+    return "\n".join(path.read_text(encoding="utf-8") for path in (*parts, *START_PARTS, START_LIBRARY))
 
 
 def standalone_script(spec: RunSpec, call: str, *, parts: Sequence[Path] = (), **values: Value) -> str:

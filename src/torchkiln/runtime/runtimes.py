@@ -1,4 +1,4 @@
-"""The table of runtimes, and the choice among them. A new runtime is one row here and one function in start.sh."""
+"""The table of runtimes, and the choice among them. A new runtime is one row here and one function in runtimes.sh."""
 
 import os
 import shutil
@@ -44,7 +44,7 @@ class Situation:
 class Runtime:
     formats: tuple[str, ...]
     function: str
-    """This function of start.sh starts the image."""
+    """This function of runtimes.sh starts the image."""
     probe: Callable[[Situation], RuntimeChoice | None] | None = None
     """This returns how to call the runtime, or None to leave the image to a later row. Without it, nothing is asked."""
     unmountable: str = ""

@@ -9,7 +9,10 @@ BENCH = _TOP / "bench"
 CONTAINERS = _TOP / "containers"
 STARTER = _TOP / "envs"
 START_LIBRARY = _PACKAGE / "runtime/start.sh"
-SLURM_LIBRARIES = tuple(_PACKAGE / f"runtime/slurm_{part}.sh" for part in ("client", "channel", "jobs"))
+START_PARTS = tuple(
+    START_LIBRARY.with_stem(name) for name in ("runtimes", "slurm_client", "slurm_channel", "slurm_jobs")
+)
+"""start.sh calls the functions of these files."""
 RECORD_LIBRARY = _PACKAGE / "runtime/record.sh"
 
 

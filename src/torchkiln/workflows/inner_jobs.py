@@ -10,7 +10,8 @@ from torchkiln.image.store import open_image
 from torchkiln.project.model import Project
 from torchkiln.project.request import DataRequest, JobRequest
 from torchkiln.project.sites import find_site
-from torchkiln.runs.recording import declared_data, draft_record
+from torchkiln.runs.declared import declared_data
+from torchkiln.runs.recording import draft_record
 from torchkiln.runtime.describe import describe_run
 from torchkiln.runtime.library import assign, assignments, quote
 from torchkiln.system.errors import InputError

@@ -30,7 +30,8 @@ from torchkiln.image.store import resolve_store_path
 from torchkiln.project.model import Project
 from torchkiln.project.request import AllocationRequest, JobRequest, checked
 from torchkiln.project.sites import Site, find_site
-from torchkiln.runs.recording import declared_data, draft_record
+from torchkiln.runs.declared import declared_data
+from torchkiln.runs.recording import draft_record
 from torchkiln.runtime.describe import describe_run, gpu_vendor, image_ref
 from torchkiln.runtime.library import env_variable, quote, standalone_script
 from torchkiln.runtime.mounts import expand
