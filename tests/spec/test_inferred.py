@@ -40,6 +40,7 @@ def inferred(repository):
         ("cd lab && pip install 'fire>=0.4' \\\n  rich  # for the tables", ["fire>=0.4", "rich"], ""),
         ("pip install einops==0.6.1 timm==0.4.12", ["einops==0.6.1"], ""),
         ('pip install -e ".[train,dev,tpu]"', ["loguru"], "left out the extra dev, the extra tpu (README.md:1)"),
+        ("conda install -c conda-forge lab", [], ""),
         ("uv sync --extra train", ["loguru"], ""),
         ("pip install lab\npip install lab[train]", ["loguru"], ""),
         ("pip install torch-scatter==2.1.2+pt23cu121 -f https://data.pyg.org/whl/x.html", ["torch-scatter==2.1.2"], ""),
@@ -159,6 +160,7 @@ def test_the_entry_points_and_what_they_import_on_the_way_in(repository):
             "src/lab/data.py": "import h5py",
             "src/lab/nets.py": "from torch._six import inf",
             "src/lab/cli.py": "import click",
+            "src/lab/__main__.py": "import fire",
             "tests/test_a.py": "import pytest",
             "predict.py": "from cog import BasePredictor",
         }
@@ -168,5 +170,6 @@ def test_the_entry_points_and_what_they_import_on_the_way_in(repository):
         "tools/fit.py": ["from openai import error"],
         "train.py": ["from torch._six import inf", "import h5py", "import os.path"],
         "src/lab/cli.py": ["import click"],
+        "src/lab/__main__.py": ["import fire"],
         "src/lab/__init__.py": ["import h5py"],
     }

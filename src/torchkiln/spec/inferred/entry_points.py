@@ -40,7 +40,7 @@ def _entry_points(code: Code, packages: Sequence[OwnPackage], folders: Sequence[
         targets = (each for group in SCRIPT_GROUPS for each in package.entry_points.get(group, {}).values())
         found += [path for each in targets for path in _files_of(each.partition(":")[0].strip(), folders)[-1:]]
     if packages or not found:
-        found += [path for path in core if path.name == "__init__.py" and path.parents[1] in folders]
+        found += [path for path in core if path.stem in ("__init__", "__main__") and path.parents[1] in folders]
     found = [path for path in found if path in sources and not _is_for_a_service(code, path)]
     return found or [path for path in core if "__main__" in code.text_of(path)] or core
 

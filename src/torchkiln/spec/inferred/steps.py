@@ -163,6 +163,8 @@ class _Reader:
                 why = f"it is no release of an index; to take it: torchkiln add {shlex.quote(redact(str(item)))}"
                 if name not in self.own:
                     self._leave_out(name, name, why, item.origin)
+            elif canonicalize_name(item.name) in self.own:
+                continue
             elif servers:
                 why = f"it is to come from {redact(servers[0].url)}; list both in the spec to take it"
                 self._leave_out(item.name, item.name, why, item.origin)
