@@ -125,3 +125,10 @@ def test_drop_preferences(make_plan, python, outcomes, expected):
     spec = Spec(preferred=[Pin("python", (f"=={python}.*",), Origin("README.md", 1))])
     attempts, _ = searched(make_plan(spec), [], outcomes)
     assert " ".join(attempt.plan.name + "+" * len(attempt.spec.python) for attempt in attempts) == expected
+
+
+def test_the_series_of_a_preferred_torch_is_given_up_last():
+    wishes = [Pin(name, (pin,), Origin("README.md")) for name, pin in (("python", "==3.11.*"), ("torch", "==2.4.0"))]
+    attempts, _ = searched(plan(Spec(preferred=wishes)), [], [NO_SOURCE] * 3)
+    pins = [[pin.ranges[0] for pin in each.spec.torch + each.spec.python] for each in attempts]
+    assert pins == [["==2.4.0", "==3.11.*"], ["==2.4.*"], []]

@@ -1,5 +1,6 @@
 """Where the packages go before anything is solved, and what is wrong with conda's answer."""
 
+from datetime import date
 from functools import partial
 
 import pytest
@@ -10,12 +11,14 @@ from torchkiln.conda.lockfile import parse_conda_lock
 from torchkiln.lock.conflict import Kind
 from torchkiln.lock.solve.conda_conflicts import broken_limits_in, second_torch_in
 from torchkiln.lock.solve.conda_problem import without_replaced
+from torchkiln.lock.solve.conda_solver import CondaSolver
+from torchkiln.lock.solve.cutoff import Cutoff
 from torchkiln.lock.solve.package_rules import (
     with_known_limits,
     with_libraries,
     with_one_opencv,
 )
-from torchkiln.spec.model import summarize
+from torchkiln.spec.model import LockedVersion, Spec, summarize
 from torchkiln.system.assets import STARTER
 from torchkiln.system.errors import InputError, Unsatisfiable
 
@@ -148,3 +151,16 @@ def test_a_wheel_replaces_a_conda_package_only_if_the_others_accept_it():
     assert not {"pillow", "lcms2"} & names.union(*(package.depends for package in left))
     with pytest.raises(Unsatisfiable, match=r"conda's torchvision .* needs pillow .*, not 8.3.0"):
         without_replaced(text, specs, {"pillow": "8.3.0"})
+
+
+@pytest.mark.parametrize(
+    ("as_of", "theirs", "limits"),
+    [
+        (date(2020, 9, 22), [], ["numpy <1.24", "numpy <2"]),
+        (date(2023, 1, 1), [], ["numpy <2"]),
+        (None, [LockedVersion("numpy", "1.21.1")], ["numpy ==1.21.1", "numpy <1.24", "numpy <2"]),
+        (None, [], []),
+    ],
+)
+def test_a_later_torch_from_conda_leaves_old_code_its_numpy(project, as_of, theirs, limits):
+    assert CondaSolver(project, Spec(locked=theirs), None, None, Cutoff(as_of), frozenset())._numpy_limits() == limits

@@ -3,13 +3,14 @@
 Each fallback looks at the ends of the search so far, and returns the next attempt or None.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
 from packaging.version import Version
 
-from torchkiln.catalog.flavors import COMPANIONS
+from torchkiln.catalog.flavors import COMPANIONS, Flavor
 from torchkiln.lock.attempt import Attempt, Goal, Solution, Step, first_attempt, verdict
 from torchkiln.lock.auto.flavor import is_on_pypi
 from torchkiln.lock.conflict import Conflict, Kind
@@ -17,7 +18,7 @@ from torchkiln.lock.plan import LockPlan
 from torchkiln.lock.torch.advice import fits
 from torchkiln.lock.torch.candidates import CandidateSet
 from torchkiln.lock.torch.preferences import with_pin, with_preferences
-from torchkiln.spec.model import Note, Pin
+from torchkiln.spec.model import Note, Pin, Spec
 from torchkiln.spec.pip_syntax import wheel_identity
 from torchkiln.system.text import Origin
 
@@ -118,13 +119,25 @@ def other_flavor(ends: Ends) -> Attempt | None:
 
 
 def drop_preferences(ends: Ends) -> Attempt | None:
-    """Try the first two flavors again with only the spec's own pins."""
+    """Try the first two flavors again with only the series of the preferred torch, and then with no preference."""
     failed = [attempt for attempt, _ in failures(ends)]
     first, plans = failed[0], list({attempt.plan.name: attempt.plan for attempt in failed}.values())
     assert first.plan.spec
     if first.spec.torch + first.spec.python == first.plan.spec.torch + first.plan.spec.python:
         return None
-    return next((first_attempt(plan, plan.spec) for plan in plans[len(failed) - len(plans) : 2] if plan.spec), None)
+    tried = [(attempt.plan.name, attempt.spec.torch + attempt.spec.python) for attempt in failed]
+    bare = [(plan, plan.spec) for plan in plans[:2] if plan.spec]
+    looser = [*((plan, _with_preferred_series(spec, plan.flavor)) for plan, spec in bare), *bare]
+    untried = ((plan, spec) for plan, spec in looser if (plan.name, spec.torch + spec.python) not in tried)
+    return next((first_attempt(plan, spec) for plan, spec in untried), None)
+
+
+def _with_preferred_series(spec: Spec, flavor: Flavor) -> Spec:
+    for pin in (pin for pin in spec.preferred if pin.name == "torch" and len(pin.ranges) == 1):
+        if series := re.fullmatch(r"(==\d+\.\d+)\.[\d*]+", pin.ranges[0]):
+            held = with_pin(spec, replace(pin, ranges=(f"{series[1]}.*",)))
+            return held if fits(held, flavor) else spec
+    return spec
 
 
 def following_preferences(plan: LockPlan) -> Attempt:

@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from datetime import date
+
+from packaging.version import Version
 
 from torchkiln.conda.channels import Channels, virtual_packages
 from torchkiln.conda.lockfile import CondaPackage, parse_conda_lock
@@ -14,6 +17,9 @@ from torchkiln.project.model import Project
 from torchkiln.spec.model import Spec
 from torchkiln.system.files import fingerprint
 from torchkiln.system.tasks import head_start
+
+# Each of these releases removed names that much older code uses, such as np.float.
+_BREAKING_NUMPYS = {Version("1.24"): date(2022, 12, 18), Version("2"): date(2024, 6, 16)}
 
 
 @dataclass
@@ -80,7 +86,21 @@ class CondaSolver:
             return self.channels.nearest(specs, virtual, old)
         # Python and the libraries that we add are better for being new.
         dates = self.cutoff.later_dates() if self.spec.conda or any("torch" in spec for spec in specs) else ()
-        dated = next(filter(None, (self.channels.solve(core, virtual, as_of=as_of) for as_of in dates)), [])
+        limits = self._numpy_limits() if partition.conda_owns_torch else []
+        moments: list[date | None] = [*dates] or [None] * bool(limits)
+        questions = (([*core, *limit], as_of) for limit in (*([each] for each in limits), []) for as_of in moments)
+        dated = next(filter(None, (self.channels.solve(asked, virtual, as_of=as_of) for asked, as_of in questions)), [])
         # A library that is newer than the date must not take NumPy and the rest along with it.
         files = {record.name.normalized: record.file_name for record in dated}
         return self.channels.nearest(specs, virtual, files) if dated else []
+
+    def _numpy_limits(self) -> list[str]:
+        """Return the specs, best first, that keep the NumPy of conda's torch fit for pip packages older than that."""
+        theirs = next(
+            (Version(each.version) for each in self.spec.locked if each.name == "numpy" and each.version), None
+        )
+        written = self.cutoff.as_of or date.max
+        later = [
+            each for each, released in _BREAKING_NUMPYS.items() if (theirs < each if theirs else written < released)
+        ]
+        return [*[f"numpy =={theirs}"] * bool(theirs), *(f"numpy <{each}" for each in later)]
