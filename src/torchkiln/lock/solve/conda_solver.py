@@ -87,7 +87,7 @@ class CondaSolver:
         # Python and the libraries that we add are better for being new.
         dates = self.cutoff.later_dates() if self.spec.conda or any("torch" in spec for spec in specs) else ()
         limits = self._numpy_limits() if partition.conda_owns_torch else []
-        moments: list[date | None] = [*dates] or [None] * bool(limits)
+        moments: list[date | None] = [*dates, *[None] * bool(limits)]
         questions = (([*core, *limit], as_of) for limit in (*([each] for each in limits), []) for as_of in moments)
         dated = next(filter(None, (self.channels.solve(asked, virtual, as_of=as_of) for asked, as_of in questions)), [])
         # A library that is newer than the date must not take NumPy and the rest along with it.
