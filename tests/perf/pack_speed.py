@@ -5,7 +5,6 @@
 FOLDER is a project with a cpu image, and gets 15 GB of data. `nodes` starts a Slurm, and so needs root.
 """
 
-import json
 import os
 import random
 import shutil
@@ -38,25 +37,41 @@ for n in range(count):
         file.write(pictures[n // 200 % 500] + n.to_bytes(4, "big"))  # so that no two are the same
 """
 TRAIN = """
-import json, os, sys, time, torch, torch.distributed as dist
+import os, sys, time, torch, torch.distributed as dist
 from torchvision import datasets, transforms as T
 torch.set_num_threads(1)
-torch.manual_seed(0)
-steps = T.Compose([T.RandomResizedCrop(int(sys.argv[2])), T.RandomHorizontalFlip(), T.ToTensor()])
-data, ranks = datasets.ImageFolder(sys.argv[1], steps), "RANK" in os.environ
-model = torch.nn.Sequential(torch.nn.AvgPool2d(int(sys.argv[2]) // 4), torch.nn.Flatten(), torch.nn.Linear(48, 200))
-if ranks:
+side = int(sys.argv[1])
+steps = T.Compose([T.RandomResizedCrop(side), T.RandomHorizontalFlip(), T.ToTensor()])
+model = torch.nn.Sequential(torch.nn.AvgPool2d(side // 4), torch.nn.Flatten(), torch.nn.Linear(48, 200))
+optimizer, packed = torch.optim.SGD(model.parameters(), 0.01), datasets.ImageFolder("/data", steps)
+
+def train(data, sampler):
+    start = time.perf_counter()
+    for images, labels in torch.utils.data.DataLoader(data, 50, sampler=sampler, num_workers=2):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+    return time.perf_counter() - start
+"""
+AN_EPOCH = """
+ranks = int(os.environ.get("WORLD_SIZE", 1))
+if ranks > 1:
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(model)
-sampler = torch.utils.data.DistributedSampler(data) if ranks else torch.utils.data.RandomSampler(data)
-optimizer, seen, start = torch.optim.SGD(model.parameters(), 0.01), 0, time.perf_counter()
-for images, labels in torch.utils.data.DataLoader(data, 128, sampler=sampler, num_workers=2):
-    optimizer.zero_grad()
-    torch.nn.functional.cross_entropy(model(images), labels).backward()
-    optimizer.step()
-    if (seen := seen + len(labels)) >= int(sys.argv[3]):
-        break
-print(json.dumps({"of": len(data), "seen": seen, "rate": seen / (time.perf_counter() - start)}))
+sampler = torch.utils.data.DistributedSampler(packed, ranks, int(os.environ.get("RANK", 0)))
+print(f"trained on {len(sampler)} of {len(packed)} images in {train(packed, sampler):.0f} s")
+"""
+# The folder and the pack take brief turns, so that a busy machine slows both alike.
+IN_TURNS = """
+plain, turn = datasets.ImageFolder(sys.argv[2], steps), int(sys.argv[3])
+for path in sys.argv[2] + ".sqfs", *(path for path, _ in plain.samples):
+    with open(path) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+turns = [each.tolist() for each in torch.randperm(len(plain)).split(turn)[:12]]
+for epoch in "from the disk", "from the page cache":
+    seconds = [(train(packed, each), train(plain, each)) for each in turns]
+    rates = [turn * len(turns) / sum(column) for column in zip(*seconds)]
+    print(f"{sys.argv[2]}, {epoch}: {rates[0]:.0f} images/s beside {rates[1]:.0f}, or {rates[0] / rates[1]:.2f}")
 """
 
 
@@ -123,37 +138,18 @@ def million(user):
             print(f"{source}: {seconds:.1f} s and {memory / 1e6:.0f} MB of memory", flush=True)
 
 
-def set_cached(path, is_cached):
-    with path.open("rb", buffering=0) as file:
-        while is_cached and file.read(1 << 20):
-            pass
-        if not is_cached:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def read(user):
-    user.write("train.py", TRAIN)
-    for name, side, count, sample in ("small", 64, IMAGES, 30_000), ("large", 400, 20_000, 4000):
+    for name, side, count, turn in ("small", 64, IMAGES, 2000), ("large", 400, 20_000, 400):
         user("pack", pictures(user, name, side, count))
         os.sync()
-        ways = {"folder": ("--", name), "pack": (f"--data={name}.sqfs:/data", "--", "/data")}
-        for cache in "cold", "warm":
-            rates = {way: [] for way in ways}
-            for way in [*ways] * ROUNDS:
-                *options, folder = ways[way]
-                files = (user.folder / name).glob("*/*") if way == "folder" else [user.folder / f"{name}.sqfs"]
-                for path in files:
-                    set_cached(path, cache == "warm")
-                said = user("run", *options, "python", "train.py", folder, min(side, 224), sample).stdout
-                rates[way].append(json.loads(said)["rate"])
-            plain, packed = map(median, rates.values())
-            print(f"{name}, {cache}: {packed:.0f} images/s beside {plain:.0f}, or {packed / plain:.2f}", flush=True)
+        program = ("python", "-c", TRAIN + IN_TURNS, min(side, 224), name, turn)
+        print(user("run", f"--data={name}.sqfs:/data", "--", *program).stdout, end="", flush=True)
 
 
 def nodes(user):
-    user.write("train.py", TRAIN)
+    user.write("train.py", TRAIN + AN_EPOCH)
     user("pack", pictures(user, "small", 64, IMAGES))
-    epoch = ("--data=small.sqfs:/data", "--", "python", "train.py", "/data", 32, IMAGES)
+    epoch = ("--data=small.sqfs:/data", "--", "python", "train.py", 32)
     print("run:", user("run", *epoch).stdout, flush=True)
     with tempfile.TemporaryDirectory() as work, slurm.running_slurm(Path(work)) as conf:
         job = ("submit", "--nodes=2", "--distributed", "--stage", "--cpus=4", "--wait", *epoch)
