@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import marshal
 import os
 import stat
 import sys
@@ -32,6 +33,7 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
 _DAMAGE = (EOFError, OSError, ValueError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 _ENCRYPTED, _UTF_8, _MADE_ON_UNIX = 0x1, 0x800, 3
 _LONGEST_TARGET = 4096
+_NEEDED_TO_READ = ("orig_filename", "header_offset", "compress_type", "compress_size", "file_size", "flag_bits", "CRC")
 
 
 class Archive(Protocol):
@@ -134,11 +136,15 @@ class _Zip:
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._zip = archive
+        self._headers = bytearray()
+        """A million of zipfile's own would take too much memory, so each is put here as it is listed."""
 
     def members(self) -> Iterator[Member]:
         self._zip.NameToInfo.clear()
-        for place, info in enumerate(self._zip.infolist()):
-            written = _written_name(info)
+        (infos := self._zip.infolist()).reverse()
+        while infos:
+            written, place = _written_name(info := infos.pop()), len(self._headers)
+            self._headers += marshal.dumps([getattr(info, name) for name in _NEEDED_TO_READ])
             path, mode = tidy_path(written), info.external_attr >> 16 if info.create_system == _MADE_ON_UNIX else 0
             if info.flag_bits & _ENCRYPTED:
                 raise refusal(path, "it is encrypted", "unpack the archive with its password, and pack the folder")
@@ -150,7 +156,10 @@ class _Zip:
                 yield Member(path, file_mode(mode), info.file_size, b"", place)
 
     def content(self, member: Member) -> IO[bytes]:
-        return self._zip.open(self._zip.infolist()[member.place])
+        info = zipfile.ZipInfo()
+        for name, value in zip(_NEEDED_TO_READ, marshal.loads(memoryview(self._headers)[member.place :]), strict=True):
+            setattr(info, name, value)
+        return self._zip.open(info)
 
 
 def _written_name(info: zipfile.ZipInfo) -> bytes:

@@ -14,7 +14,7 @@ from zlib import crc32
 
 from torchkiln.image.formats.squashfs.codec import BLOCK, Codec
 from torchkiln.image.formats.squashfs.layer import STORED
-from torchkiln.image.formats.squashfs.tables import SUPERBLOCK, Listed, Tables
+from torchkiln.image.formats.squashfs.tables import SUPERBLOCK, Children, Tables
 from torchkiln.packs.archives import Archive, reading
 from torchkiln.packs.members import FOLDER, LINK, Member
 from torchkiln.packs.workers import Blocks, Piece, Workers, compress, read_checksums
@@ -55,7 +55,7 @@ class PackWriter:
 
     def write_tables(self, file: IO[bytes], codec: Codec) -> None:
         tables, starts = Tables(codec, for_random_reads=True), self._block_starts()
-        trail: list[tuple[bytes, int, list[Listed]]] = [(b"", 1, [])]  # each open folder, its number and its children
+        trail: list[tuple[bytes, int, Children]] = [(b"", 1, Children())]  # each open folder, with its number
 
         def close_folder() -> None:
             path, number, children = trail.pop()
@@ -68,7 +68,7 @@ class PackWriter:
             while trail[-1][0] != within:
                 close_folder()
             if member.mode == FOLDER:
-                trail.append((member.path, number, []))
+                trail.append((member.path, number, Children()))
             elif member.mode == LINK:
                 trail[-1][2].append(tables.add_link(name, number, LINK, member.target))
             else:

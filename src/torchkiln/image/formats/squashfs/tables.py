@@ -1,10 +1,11 @@
 """The superblock and the tables of squashfs 4.0, with every time and owner 0."""
 
+import io
 import os
 import stat
 import struct
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, count
 from math import isqrt
 from typing import NamedTuple
@@ -78,6 +79,27 @@ class Listed(NamedTuple):
     offset: int
 
 
+class Children:
+    """A folder's entries, in the order of their names. They are kept packed, since there may be a million."""
+
+    _ROW = struct.Struct("<BIIHH")
+
+    def __init__(self, entries: Iterable[Listed] = ()) -> None:
+        self.count = self.folders = 0
+        self._rows, self._names = bytearray(), bytearray()
+        for entry in entries:
+            self.append(entry)
+
+    def append(self, entry: Listed) -> None:
+        self._rows += self._ROW.pack(*entry[1:], len(entry.name))
+        self._names += entry.name
+        self.count, self.folders = self.count + 1, self.folders + (entry.kind == _FOLDER)
+
+    def __iter__(self) -> Iterator[Listed]:
+        names = io.BytesIO(self._names)
+        return (Listed(names.read(length), *fields) for *fields, length in self._ROW.iter_unpack(self._rows))
+
+
 class Tables:
     """Takes the inodes one by one. A folder's comes after those of its children, since it points at them.
 
@@ -106,19 +128,18 @@ class Tables:
     def add_link(self, name: bytes, number: int, mode: int, target: bytes) -> Listed:
         return self._add(name, _LINK, number, mode, struct.pack("<2I", 1, len(target)) + target)
 
-    def add_folder(self, name: bytes, number: int, mode: int, parent: int, children: Sequence[Listed]) -> Listed:
-        """Add a folder, whose children are in the order of their names."""
+    def add_folder(self, name: bytes, number: int, mode: int, parent: int, children: Children) -> Listed:
         (block, offset), size, unindexed = self._folders.position, 0, 0
         index: list[bytes] = []
         # A reader goes through the index and then through one run, which is quickest if they are about as long.
-        gap = max(_FEWEST_IN_AN_INDEXED_RUN, isqrt(len(children))) if self._for_random_reads else sys.maxsize
+        gap = max(_FEWEST_IN_AN_INDEXED_RUN, isqrt(children.count)) if self._for_random_reads else sys.maxsize
         for run in _runs(children, min(gap, _MOST_IN_A_RUN)):
             if unindexed >= gap and len(index) < _MOST_IN_AN_INDEX:
                 index.append(struct.pack("<3I", size, self._folders.position[0], len(run[0].name) - 1) + run[0].name)
                 unindexed = 0
             self._folders.write(listing := _listing(run))
             size, unindexed = size + len(listing), unindexed + len(run)
-        links = 2 + sum(child.kind == _FOLDER for child in children)
+        links = 2 + children.folders
         # The size counts three bytes for . and .., which are not stored.
         body = struct.pack("<4I2HI", links, size + 3, block, parent, len(index), offset, _NONE_32)
         return self._add(name, _FOLDER, number, mode, body + b"".join(index))
@@ -162,7 +183,7 @@ def is_for_random_reads(start: bytes) -> bool:
     return (magic, time, flags) == (b"hsqs", 0, _NO_XATTRS | _PLAIN_TABLES)
 
 
-def _runs(children: Sequence[Listed], most: int) -> Iterator[list[Listed]]:
+def _runs(children: Children, most: int) -> Iterator[list[Listed]]:
     """Yield the entries that can share a header, because their inodes share a block and have numbers close by."""
     run: list[Listed] = []
     for child in children:
@@ -194,7 +215,7 @@ def build_tables(tree: Tree) -> tuple[bytes, bytes]:
         if node.is_folder:
             children = {os.fsencode(name): child for name, child in node.children.items()}
             numbered = [(name, next(numbers)) for name in sorted(children)]
-            listed = [add(children[name], name, own, number) for name, own in numbered]
+            listed = Children(add(children[name], name, own, number) for name, own in numbered)
             return tables.add_folder(name, number, entry.mode, parent, listed)
         if stat.S_ISLNK(entry.mode):
             return tables.add_link(name, number, entry.mode, os.fsencode(entry.target))
