@@ -118,8 +118,8 @@ def test_clean_removes_the_snapshots_that_no_job_needs(user):
 
 
 @pytest.mark.thorough
-def test_scontrol_is_found_although_the_projects_path_has_a_colon(user):
-    _, run = submit(user, "--", "sh", "-c", "scontrol show 2>&1 || true")
+def test_the_stand_in_for_scontrol_is_on_the_path_although_the_projects_path_has_a_colon(user):
+    _, run = submit(user, "--", "sh", "-c", '"${PATH##*:}/scontrol" show 2>&1 || true')
     assert "only requeue works in an image" in run().stdout
 
 
