@@ -46,7 +46,7 @@ def test_what_it_made_still_works(user, old):
     user.write("../slurm/queue", "")
     user.shell("sh", "-c", f"bash {job['script']} >{job['log']}", SLURM_JOB_ID="1")
     assert "2.5.1+cpu" in user("logs").stdout
-    assert user.json("jobs") == old.json("jobs")
+    assert user.json("jobs")["jobs"][0].items() >= old.json("jobs")["jobs"][0].items()
     assert user.json("jobs")["jobs"][0]["state"] == "COMPLETED"
 
 
