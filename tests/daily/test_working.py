@@ -47,9 +47,9 @@ def test_a_new_script_makes_the_image_stale(mine):
     assert "the project's own package has changed" in said
 
 
-def test_only_the_lock_shows_in_git(mine):
+def test_only_the_lock_and_the_records_show_in_git(mine):
     mine("submit", "--script-only", "--", "true")
-    assert mine.shell("git", "status", "--porcelain", "--", ".", ":!*__pycache__*").stdout == "?? envs/\n"
+    assert mine.shell("git", "status", "--porcelain", "--", ".", ":!*__pycache__*").stdout == "?? .runs/\n?? envs/\n"
 
 
 def test_values_arrive_as_they_are_written(mine, far_away, tmp_path):

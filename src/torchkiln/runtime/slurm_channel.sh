@@ -76,17 +76,17 @@ kiln_answer() {
 
 # Replaces this process with the command that the call asks for.
 kiln_run_call() {
-    local +x word folder
+    local +x word
     trap - HUP TERM USR1 USR2
     {
-        IFS= read -rd '' folder
+        IFS= read -rd '' kiln_folder
         while IFS= read -rd '' word; do set -- "$@" "$word"; done
     } <"$kiln_call/words"
-    kiln_find_on_the_host "$folder"
+    kiln_find_on_the_host "$kiln_folder"
     [[ $1 =~ ^[a-z]+$ && " $kiln_slurm_commands " == *" $1 "* ]] ||
         kiln_fail 2 "$1 is not one of Slurm's commands" "only these reach the host: $kiln_slurm_commands"
     cd -- "$kiln_on_the_host" 2>/dev/null || [[ $1 != sbatch && $1 != srun ]] ||
-        kiln_fail 2 "$1 cannot start in $folder, which exists only in the image" "call it from the project's folder"
+        kiln_fail 2 "$1 cannot start in $kiln_folder, which exists only in the image" "call it from the project's folder"
     case "$*" in
     sbatch*) kiln_sbatch "${@:2}" ;;
     srun*) kiln_srun "${@:2}" ;;

@@ -69,7 +69,8 @@ kiln_sbatch() {
         kiln_take_input && cat >"$script"
     else
         name=${kiln_operands[0]##*/}
-        kiln_find_on_the_host "${kiln_operands[0]}"
+        [[ ${kiln_operands[0]} == /* ]] || kiln_operands[0]=$kiln_folder/${kiln_operands[0]#./}
+        kiln_find_on_the_host "${kiln_operands[0]}" # in a job, that may be the snapshot's copy
         [[ -r $kiln_on_the_host ]] || return 0
         cat -- "$kiln_on_the_host" >"$script"
     fi
