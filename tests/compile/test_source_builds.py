@@ -3,6 +3,7 @@
 import os
 import shutil
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 
@@ -58,7 +59,7 @@ def test_kernels_are_the_same_from_any_folder_and_are_compiled_once(user, tmp_pa
 
     wheels = Path(os.environ["TORCHKILN_CACHE"], "wheels")
     before = set(wheels.glob("*"))
-    with_ops(user, f"import torch\n# {tmp_path}\n{KERNELS}")  # the comment makes it a source that no cache has
+    with_ops(user, f"import torch\n# {uuid4()}\n{KERNELS}")  # the comment makes it a source that no cache has
     user.write("ops/kernel.cu", "__global__ void kernel() {}\nvoid start() { kernel<<<1, 1>>>(); }\n")
     said, first = built(user, "--gpu-arch", "a100,9.0+PTX", CC="/no/gcc", CUDA_HOME="/no", CFLAGS="-nonsense")
     assert "ops is built already" not in said
@@ -81,10 +82,10 @@ def test_kernels_are_the_same_from_any_folder_and_are_compiled_once(user, tmp_pa
     assert first["id"] == second["id"] != third["id"]
 
 
-def test_a_package_with_no_kernels_is_refused_and_a_secret_is_not_recorded(user, tmp_path):
+def test_a_package_with_no_kernels_is_refused_and_a_secret_is_not_recorded(user):
     with_ops(
         user,
-        f"# cuda, {tmp_path}\nimport os\nprint('got', os.getenv('LAB_TOKEN', ''), len(os.getenv('LAB_TOKEN', '')))\n",
+        f"# cuda, {uuid4()}\nimport os\nprint('got', os.getenv('LAB_TOKEN', ''), len(os.getenv('LAB_TOKEN', '')))\n",
     )
     user.write("ops/kernel.cu", "")
     user.write("torchkiln.toml", "[build_env]\nLAB_TOKEN = 'hush'\n")

@@ -8,11 +8,11 @@ from torchkiln.runs.comparison import _paired
 
 pytestmark = pytest.mark.slow
 RANDOM = """\
-import os, random
+import os, random, time
 os.makedirs("result", exist_ok=True)
 noise = random.random() / 1000
 open("result/table.csv", "w").write(f"step,loss\\n1,{1 + noise}\\n")
-open("result/state.json", "w").write('{"steps": 1, "runtime": %s}' % noise)
+open("result/state.json", "w").write('{"steps": 1, "runtime": %s}' % time.time_ns())
 open("result/train.log", "w").write(str(noise))
 """
 
