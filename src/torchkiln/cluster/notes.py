@@ -23,13 +23,9 @@ def read_note(project: Project, path: Path) -> dict[str, Any]:
         raise InputError(f"{project.label(path)} cannot be read as the note of a job", "delete it") from error
     if form != "1":
         raise InputError(f"{project.label(path)} has format {form}; this torchkiln reads format 1", "upgrade torchkiln")
-
-    def place(path: str | Path) -> str:
-        return project.relative(Path(path)) if Path(path).is_relative_to(project.root) else str(path)
-
     tasks = [line.partition("|")[::2] for line in listed.splitlines() if "|" in line]
     array = format_indices(sorted(int(index) for index, _ in tasks if index.isdecimal()))
-    stem = place(project.settings.logs_dir / f"sbatch-{number}")
+    stem = project.place(project.settings.logs_dir / f"sbatch-{number}")
     return {
         "id": number,
         "cluster": cluster,
@@ -38,9 +34,9 @@ def read_note(project: Project, path: Path) -> dict[str, Any]:
         "array": array,
         "submitted": submitted,
         "user": path.stat().st_uid,
-        "images": [place(image)],
+        "images": [project.place(Path(image))],
         "sbatch": words,
         "log": f"{stem}{'_*' if array else ''}.log",
         "script": f"{stem}.sh",
-        "snapshot": place(Path(snapshot, "code")) if snapshot else None,
+        "snapshot": project.place(Path(snapshot, "code")) if snapshot else None,
     }

@@ -16,7 +16,7 @@ from torchkiln.image.project import working_copy
 from torchkiln.project.model import Project
 from torchkiln.spec.own_package import OwnPackage
 from torchkiln.system.assets import CONTAINERS
-from torchkiln.system.claims import scratch
+from torchkiln.system.claims import new_folder
 from torchkiln.system.errors import InputError
 from torchkiln.system.files import checksum_line, fingerprint, overwrite, sha256, sha256_file
 
@@ -53,8 +53,8 @@ class Snapshot:
         if self.folder.exists():
             os.utime(self.folder)  # `clean` spares a snapshot whose job is just being submitted
             return
-        with scratch(self.folder.parent) as work:
-            (draft := work / "draft").mkdir(0o700)  # the project may lie where others cannot read it
+        with new_folder(self.folder) as draft:
+            draft.mkdir(0o700)  # the project may lie where others cannot read it
             for name, (content, mode) in self.files.items():
                 overwrite(draft / "code" / name, content, mode)
             overwrite(draft / "python" / _HOOK.name, _HOOK.read_bytes())
@@ -64,11 +64,6 @@ class Snapshot:
             overwrite(draft / "SHA256SUMS", b"".join(sums))
             overwrite(draft / "mounted", b"".join(os.fsencode(f"{name}\n") for name in self.mounted))
             (draft / "project").symlink_to(self.root)
-            try:
-                draft.rename(self.folder)
-            except OSError:
-                if not self.folder.exists():  # else another submission was quicker
-                    raise
 
 
 def take_snapshot(

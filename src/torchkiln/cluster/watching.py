@@ -7,7 +7,7 @@ from torchkiln import watch
 from torchkiln.catalog.target import PYTHONS
 from torchkiln.cluster.allocation import ResourceRequest
 from torchkiln.project.request import JobRequest, checked
-from torchkiln.system.claims import scratch
+from torchkiln.system.claims import new_folder
 from torchkiln.system.durations import parse_duration
 from torchkiln.system.errors import InputError, UsageError
 from torchkiln.system.files import fingerprint, overwrite
@@ -62,11 +62,6 @@ def store_watcher(folder: Path) -> None:
     """Copy the watcher beside the library, under its hash, whole or not at all."""
     target = folder / watcher_name()
     if not target.exists():
-        with scratch(folder) as work:
+        with new_folder(target) as draft:
             for name, text in _files().items():
-                overwrite(work / "draft" / name, text)
-            try:
-                (work / "draft").rename(target)
-            except OSError:
-                if not target.exists():  # else another submission was quicker
-                    raise
+                overwrite(draft / name, text)

@@ -68,3 +68,7 @@ class Project:
     def relative(self, path: Path) -> str:
         """Return a path for a stored file, which holds on any machine that has the project."""
         return os.path.relpath(path, self.root)
+
+    def place(self, path: Path) -> str:
+        """Return a path for a record: from the project's folder if it lies there, and otherwise whole."""
+        return self.relative(path) if path.is_relative_to(self.root) else str(path)

@@ -21,7 +21,7 @@ _MANIFEST = f"{RECORDS}/{MANIFEST_FILE}"
 def store_build(project: Project, store: Store, image: Image) -> Build:
     """Return the record of an image. Its lock is read from the image itself, once for each build."""
     path = resolve_store_path(project, image)
-    place = project.relative(path) if path.is_relative_to(project.root) else str(path)
+    place = project.place(path)
     if not image.manifest:
         return Build(path=place, sha256=combined(file_digests(project, path)) if path.is_file() else None)
     known = store.folder / "builds" / image.manifest.id

@@ -68,11 +68,11 @@ def draft_record(
         root=str(root),
         workdir=str(project.subfolder),
         binds=tuple(mount for mount in spec.mounts if mount.required),
-        data={pack.target: _place(project, through_the_project(project, Path(pack.source))) for pack in spec.data},
+        data={pack.target: project.place(through_the_project(project, Path(pack.source))) for pack in spec.data},
         code=code_of(project, store.put_tree(tree) if tree else None),
         image=store_build(project, store, image),
-        reads={_place(project, path): _stored_digest(project, store, path) for path in data.reads},
-        writes=tuple(_place(project, path) for path in data.writes),
+        reads={project.place(path): _stored_digest(project, store, path) for path in data.reads},
+        writes=tuple(project.place(path) for path in data.writes),
         models=locked_repositories(project),
         extras=spec.extras.packages if spec.extras else (),
         work=job[1] if job else None,
@@ -119,10 +119,6 @@ def run_here(project: Project, draft: Draft, command: Sequence[str]) -> int:
             with project.reporter.stage("Hashing the outputs"):
                 call_record_library("kiln_record_end", outcome, before, *ending, spec=draft.spec)
     return code
-
-
-def _place(project: Project, path: Path) -> str:
-    return project.relative(path) if path.is_relative_to(project.root) else str(path)
 
 
 def _stored_code(

@@ -53,6 +53,18 @@ def scratch(parent: Path) -> Iterator[Path]:
             remove_tree(folder)
 
 
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """Yield a free path for a folder that is named by its content. It then gets that name, whole or not at all."""
+    with scratch(target.parent) as work:
+        yield work / "draft"
+        try:
+            (work / "draft").rename(target)
+        except OSError:
+            if not target.exists():  # else another process was quicker
+                raise
+
+
 def abandoned_scratch(parent: Path) -> Iterator[Path]:
     """Yield what killed runs left: each folder, and then its claim."""
     for claim in parent.glob(f"{'[0-9a-f]' * 12}.claim"):

@@ -47,8 +47,7 @@ def submit_job(project: Project, plan: JobPlan, *, script_only: bool, wait: bool
     facts |= _job_facts(project, job)
     project.reporter.note(f"submitted job {job.id}; its log is {facts['log']}")
     if wait:
-        write = partial(print, end="", file=sys.stderr if json else None, flush=True)
-        tasks = _follow(project, job, LogReader(project, job.logs(project), write))
+        tasks = _wait(project, job, quiet=json)
         code = status.overall(tasks).exit_code
         facts |= _status_facts(tasks) | {"exit_code": code, "findings": _tell_verdict(project, job, tasks)}
     if json:
@@ -62,8 +61,12 @@ def await_job(project: Project, plan: JobPlan, *, quiet: bool) -> None:
     """Submit a job, and show its log until it is over. A quiet one leaves the standard output to the caller."""
     job = submission.submit(project, submission.prepare(project, plan))
     project.reporter.note(f"submitted job {job.id}; its log is {project.label(project.root / job.log)}")
+    _wait(project, job, quiet=quiet)
+
+
+def _wait(project: Project, job: jobs.Job, *, quiet: bool) -> Tasks:
     write = partial(print, end="", file=sys.stderr if quiet else None, flush=True)
-    _follow(project, job, LogReader(project, job.logs(project), write))
+    return _follow(project, job, LogReader(project, job.logs(project), write))
 
 
 def _tell_verdict(project: Project, job: jobs.Job, tasks: Tasks) -> list[dict[str, object]]:
