@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from torchkiln.catalog.target import Target
 from torchkiln.image.manifest import Manifest
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.packages.wheels import SHEBANG
+from torchkiln.lock.model import PipPackage
 from torchkiln.lock.plan import plan_lock
 from torchkiln.lock.solve.extra_packages import add_instead, solve_around
 from torchkiln.lock.solve.local_index import Stub
@@ -29,11 +31,12 @@ from torchkiln.spec.model import PipItem, Spec
 from torchkiln.spec.pip_syntax import parse_requirement
 from torchkiln.system.cache import Bucket
 from torchkiln.system.claims import scratch
-from torchkiln.system.errors import InputError
-from torchkiln.system.files import fingerprint, overwrite
+from torchkiln.system.errors import InputError, Unavailable
+from torchkiln.system.files import fingerprint, overwrite, write_atomic
 from torchkiln.system.text import Origin
 
 _LISTING = ".torchkiln.json"
+_SECONDS_OF_A_SOLUTION = 24 * 3600
 # pkg_resources serves Python 3.7, which lacks importlib.metadata.
 _LIST_PACKAGES = """
 import json, platform, sys
@@ -57,31 +60,51 @@ def install_extras(project: Project, image: Image, requirements: Sequence[str]) 
     spec = Spec()
     if has_lock(project.settings.envs_dir / manifest.name):  # its private indexes hold for these packages too
         spec = plan_lock(project, LockRequest(name=manifest.name)).spec or spec
-    sources = [[address.url for address in spec.of_kind("index", "links")], bool(spec.without_pypi)]
-    folder = project.cache.path(Bucket.EXTRAS) / fingerprint([manifest.id, sorted(map(str, items)), sources])[:24]
-    with project.cache.shared_lock(), project.cache.lock_path(folder):
-        if not folder.exists():
-            with scratch(folder.parent) as work:
-                _install(project, image, manifest, spec, items, work)
-                (work / "packages").rename(folder)
+    indexes = [address.url for address in spec.of_kind("index", "links")]
+    sources = [project.mirrors.pip_index, indexes, bool(spec.without_pypi)]
+    asked, folders = sorted(map(str, items)), project.cache.path(Bucket.EXTRAS)
+    note = project.cache.path(Bucket.NOTES) / f"{fingerprint(['--with', manifest.id, asked, sources])}.json"
+    with project.cache.shared_lock(), project.cache.lock_path(note):
+        folder = folders / json.loads(note.read_bytes())["folder"] if note.exists() else None
+        if not (folder and folder.exists() and time.time() - note.stat().st_mtime < _SECONDS_OF_A_SOLUTION):
+            try:
+                folder = _solve_and_install(project, image, manifest, spec, items)
+            except Unavailable as error:  # a compute node may have no network
+                if not (folder and folder.exists()):
+                    raise
+                project.reporter.note(f"--with keeps the versions of an earlier call: {error.message}")
+            write_atomic(note, json.dumps({"asked": asked, "folder": folder.name}))
     extras = Extras(folder=str(folder), packages=json.loads((folder / _LISTING).read_bytes()))
     if extras.packages:
         project.reporter.note(f"with {', '.join(f'{each.name} {each.version}' for each in extras.packages)}")
     return extras
 
 
-def _install(project: Project, image: Image, manifest: Manifest, spec: Spec, items: list[PipItem], work: Path) -> None:
-    series, folder = ".".join(manifest.python.split(".")[:2]), work / "packages"
+def _solve_and_install(project: Project, image: Image, manifest: Manifest, spec: Spec, items: list[PipItem]) -> Path:
+    """Return the folder with today's solution. It is named after its files, so one that is in use never changes."""
+    series, folders = ".".join(manifest.python.split(".")[:2]), project.cache.path(Bucket.EXTRAS)
     target = Target(find_platform(manifest.platform), series, project.settings.glibc)
-    solved = solve_around(project, spec, items, _installed(project, image), target, work)
+    with scratch(folders) as work:
+        solved = solve_around(project, spec, items, _installed(project, image), target, work)
+        folder = folders / fingerprint([manifest.id, sorted(package.sha256 for package, _ in solved)])[:24]
+        with project.cache.lock_path(folder):
+            if not folder.exists():
+                _install(project, solved, target, items, work / "packages")
+                (work / "packages").rename(folder)
+    return folder
+
+
+def _install(
+    project: Project, solved: Sequence[tuple[PipPackage, Path]], target: Target, items: list[PipItem], folder: Path
+) -> None:
     folder.mkdir()
     if solved:
         arguments = [
             *("pip", "install", "--quiet", "--no-deps", "--link-mode=copy", "--target", str(folder)),
-            *("--python", sys.executable, "--python-version", series, "--python-platform", target.uv_platform),
+            *("--python", sys.executable, "--python-version", target.python, "--python-platform", target.uv_platform),
             *(str(file) for _, file in solved),
         ]
-        done = run_uv(project, arguments, work, env={"UV_NO_INSTALLER_METADATA": "1"})
+        done = run_uv(project, arguments, folder.parent, env={"UV_NO_INSTALLER_METADATA": "1"})
         done.require("installing the packages of --with", f"if one has to be compiled, {add_instead(items)}")
     from_source = {package.name for package, _ in solved if package.from_source}
     for wheel in folder.glob("*.dist-info/WHEEL"):  # it was built here, so only pure Python fits the image

@@ -175,7 +175,7 @@ def plan_shell(
         srun = ["srun", *as_arguments(options), *(["--pty"] if terminal else [])]
     # The host's .bashrc would put its own conda and modules before the image's.
     command = command or (["bash", "--norc"] if image.manifest and not image.manifest.base else ["sh"])
-    spec = with_extras(project, _describe(project, job, [image], "shell"), image, () if dry_run else requirements)
+    spec = with_extras(project, _describe(project, job, [image], "shell"), image, requirements)
     script = standalone_script(spec, " ".join(["kiln_shell", *map(quote, command)]))
     return [*srun, "bash", "-c", script], env_variable(spec)
 

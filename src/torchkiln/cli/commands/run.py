@@ -14,7 +14,7 @@ from torchkiln.system.errors import UsageError
 
 @command(
     traits=Trait.STARTS_A_CONTAINER | Trait.READS_DATA,
-    record="Record the run, as every job is. --reads and --writes imply this.",
+    record="Record the run, as `submit` does. --reads and --writes imply this.",
 )
 def run(
     project: Project,
@@ -39,7 +39,7 @@ def run(
     argv = passthrough_args()
     if not argv:
         raise UsageError("there is no command to run", "put it after two dashes: run --image cpu -- python train.py")
-    plan, settings = plan_run(project, image, () if dry_run else with_), project.settings
+    plan, settings = plan_run(project, image, with_), project.settings
     if (record or declared.reads or declared.writes or settings.reads or settings.writes) and not dry_run:
         from torchkiln.runs.recording import run_recorded
 

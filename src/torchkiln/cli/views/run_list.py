@@ -21,7 +21,7 @@ def show_all_runs(project: Project, *, json: bool) -> None:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         show("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
     else:
-        show("no run has been recorded here; every job is, and so is `torchkiln run --record`")
+        show("no run has been recorded here; `torchkiln submit` and `torchkiln run --record` record theirs")
 
 
 def local_time(text: str) -> str:
