@@ -10,6 +10,7 @@ from pathlib import Path
 
 from torchkiln.cluster.arrays import parse_indices
 from torchkiln.runtime.mounts import path_variables
+from torchkiln.runtime.patterns import PATTERNS
 from torchkiln.system import process
 from torchkiln.system.errors import ToolFailed, Unavailable
 from torchkiln.system.files import fingerprint
@@ -32,11 +33,6 @@ _VARIABLES = {
     "--signal": "SBATCH_SIGNAL",
     "--time": "SBATCH_TIMELIMIT",
 }
-_OF_A_JOB = re.compile(
-    r"SLURM_(?!CONF|JWT|CLUSTERS$|TIME_FORMAT|MPI_TYPE|EXIT_)\w+|SLURMD_\w+|SRUN_(DEBUG|CPUS_PER_TASK)|PMIX?_(?!MCA)\w+"
-    r"|((APPTAINER|SINGULARITY)ENV_)?(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
-    r"|MASTER_(ADDR|PORT)|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|TORCHELASTIC_\w+|KILN_\w+"
-)
 TIMED_OUT = 124
 """timeout(1) exits with this code too."""
 
@@ -88,7 +84,8 @@ def _of_the_outer_job() -> list[str]:
         return []
     in_its_folder = re.compile(rf"(?<!\d){re.escape(job)}(?!\d)[^/]*(/[^/]*)?$")
     folders = [name for name, path in path_variables(os.environ).items() if in_its_folder.search(path)]
-    return [name for name in os.environ if _OF_A_JOB.fullmatch(name)] + folders
+    names = (name for name in os.environ if re.search(PATTERNS["of_a_job"], name))
+    return [name for name in names if not re.search(PATTERNS["of_the_user"], name)] + folders
 
 
 def submit(script: Path) -> tuple[str, str]:

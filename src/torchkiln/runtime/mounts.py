@@ -9,12 +9,9 @@ from itertools import islice
 from pathlib import Path
 from string import Template
 
+from torchkiln.runtime.patterns import PATTERNS
 from torchkiln.runtime.run_spec import Mount
-from torchkiln.system.assets import START_LIBRARY
 from torchkiln.system.watching import watch
-
-# The library applies these patterns on the node, so they are written there.
-_PATTERNS = dict(re.findall(r"(?m)^kiln_(\w+)='(.*)'$", START_LIBRARY.read_text(encoding="utf-8")))
 
 # Looking for links must stay quick in a project that holds a data set.
 _MOST_ENTRIES, _MOST_IN_A_FOLDER, _DEEPEST = 5000, 500, 4
@@ -49,12 +46,12 @@ def expand(text: str, environ: Mapping[str, str]) -> str:
 
 
 def can_mount(folder: str) -> bool:
-    return not re.search(_PATTERNS["system_folders"], folder)
+    return not re.search(PATTERNS["system_folders"], folder)
 
 
 def path_variables(environ: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that name a file, or a folder which can be mounted."""
-    named = ((name, value) for name, value in environ.items() if re.search(_PATTERNS["path_variables"], name))
+    named = ((name, value) for name, value in environ.items() if re.search(PATTERNS["path_variables"], name))
     return {
         name: value
         for name, value in named

@@ -3,7 +3,7 @@
 # start.sh describes the variables that they read.
 
 kiln_apptainer() {
-    local +x name n source target options=("${kiln_options[@]}")
+    local +x name n target options=("${kiln_options[@]}")
     # These survive --cleanenv. Only what is set is forwarded, since an empty mask would hide every GPU.
     for name in {CUDA,ROCR,HIP}_VISIBLE_DEVICES KILN_ENV; do
         [[ ! -v $name ]] || export "APPTAINERENV_$name=${!name}" "SINGULARITYENV_$name=${!name}"
@@ -14,34 +14,29 @@ kiln_apptainer() {
     amd) options+=(--rocm) ;;
     esac
     kiln_find_mounts
-    for n in "${!kiln_sources[@]}"; do
-        source=${kiln_sources[n]} target=${kiln_targets[n]}
-        if [[ $source$target == *[,:\"\\]* ]]; then # --bind would split such a path
-            options+=("--mount=type=bind,\"src=${source//\"/\"\"}\",\"dst=${target//\"/\"\"}\"")
-            [[ ${kiln_modes[n]} == rw ]] || options[${#options[@]} - 1]+=,ro
-        elif [[ ${kiln_modes[n]} == ro ]]; then
-            options+=("--bind=$source:$target:ro")
-        elif [[ $source != "$target" ]]; then
-            options+=("--bind=$source:$target")
-        else
-            options+=("--bind=$source")
-        fi
-    done
+    for n in "${!kiln_sources[@]}"; do kiln_add_bind_option "${kiln_sources[n]}" "${kiln_targets[n]}" "${kiln_modes[n]#rw}"; done
     kiln_require_data
     for n in "${!kiln_data[@]}"; do
-        source=${kiln_data[n]} target=${kiln_data_targets[n]}
+        target=${kiln_data_targets[n]}
         [[ $kiln_dry_run || $target != "$PWD"/* ]] || mkdir -p -- "$target" 2>/dev/null || true # as not every runtime does
-        if [[ $source$target == *[,:\"\\]* ]]; then
-            options+=("--mount=type=bind,\"src=${source//\"/\"\"}\",\"dst=${target//\"/\"\"}\",image-src=/,ro")
-        else
-            options+=("--bind=$source:$target:image-src=/,ro")
-        fi
+        kiln_add_bind_option "${kiln_data[n]}" "$target" image-src=/,ro
     done
     [[ ! $kiln_workdir ]] || options+=("--pwd=$PWD")
     if [[ $kiln_image_dir ]] && kiln_fill_in "$kiln_image_dir"; then kiln_image=$kiln_filled/${kiln_image##*/}; fi
     kiln_program=${kiln_program:-$(type -P apptainer || type -P singularity || echo apptainer)}
     kiln_shield_helpers
     kiln_launch "$kiln_program" --quiet exec "${options[@]}" "$kiln_image" "$@"
+}
+
+# Adds to kiln_apptainer's options the one that shows $1 at $2, with the mount options $3.
+kiln_add_bind_option() {
+    if [[ $1$2 == *[,:\"\\]* ]]; then # --bind would split such a path
+        options+=("--mount=type=bind,\"src=${1//\"/\"\"}\",\"dst=${2//\"/\"\"}\"${3:+,$3}")
+    elif [[ $3 || $1 != "$2" ]]; then
+        options+=("--bind=$1:$2${3:+:$3}")
+    else
+        options+=("--bind=$1")
+    fi
 }
 
 kiln_podman() {

@@ -7,8 +7,8 @@
 kiln_switches='contiguous exclusive help hold no-kill overcommit oversubscribe propagate quiet spread-job test-only usage use-min-nodes verbose version x11 nice reboot'
 kiln_sbatch_switches='get-user-env ignore-pbs no-requeue parsable requeue wait'
 kiln_srun_switches='bcast compress disable-status exact immediate interactive kill-on-bad-exit label multi-prog no-allocate overlap preserve-env pty quit-on-interrupt send-libs unbuffered whole'
-# These describe the job that we run in, and would mislead one that is submitted from it. cluster/slurm.py has the like.
-kiln_of_a_job='^(SLURMD?_|SRUN_(DEBUG|CPUS_PER_TASK)|PMIX?_|TORCHELASTIC_)|(CUDA|ROCR|HIP)_VISIBLE_DEVICES$|^(GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|MASTER_(ADDR|PORT)|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE))$'
+# These describe the job that we run in, and would mislead one that is submitted from it. cluster/slurm.py reads them too.
+kiln_of_a_job='^(SLURMD?_|SRUN_(DEBUG|CPUS_PER_TASK)|PMIX?_|TORCHELASTIC_|KILN_)|^((APPTAINER|SINGULARITY)ENV_)?(CUDA|ROCR|HIP)_VISIBLE_DEVICES$|^(GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|MASTER_(ADDR|PORT)|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE))$'
 kiln_of_the_user='^(SLURM_(CONF|JWT|CLUSTERS$|TIME_FORMAT|MPI_TYPE|EXIT_)|PMIX_MCA)'
 
 # Sorts the arguments after $2 into kiln_flags and kiln_operands. $1 has the short switches, and $2 the long ones.
