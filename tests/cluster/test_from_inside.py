@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.slurm import UNCHECKED, await_end, await_log, listed, log_of, wait_until
+from tests.support.wheels import wheel
+from torchkiln.runs.store import Store
 
 SCRIPT = """\
 #!/usr/bin/env bash
@@ -89,6 +91,28 @@ def test_a_script_runs_in_the_same_image_with_the_same_mounts_and_code(insider, 
     [run] = insider.json("runs", number)["runs"]
     assert (run["command"], run["exit_code"]) == (["sbatch", "job.sh"], 5)
     assert "not recorded" in insider("replay", number, code=2).stderr
+
+
+def test_a_jobs_record_has_what_its_caller_was_given(insider, server, far_away):
+    server.publish("/simple", *wheel("addon", "1.0"))
+    insider.write("requirements.txt", "torch==2.5.1\nipykernel\n")
+    for name in ("input", "birds/wren"):
+        insider.write(name, f"{name}\n")
+    insider("pack", "birds")
+    insider.write("job.sh", '#!/bin/sh\npython -c "import addon" && cat input packed/wren >result\n')
+    flags = ["--reads=input", "--writes=result", "--data=birds.sqfs:packed", "--with=addon", f"--bind={far_away}:/far"]
+    flags += ["--env=NOTE=it's\ntwo lines", "--env=DB_PASSWORD=on-the-flag"]
+    insider.env["UV_DEFAULT_INDEX"] = f"{server.url}/simple"
+    number = insider.inside("sbatch --parsable job.sh", *flags).stdout.strip()
+    assert await_end(insider, number)["exit_code"] == 0
+    ids = [run["id"] for run in insider.json("runs")["runs"]]
+    caller, job = (insider.json("runs", each)["runs"][0] for each in ids)
+    assert (job["job"], list(job["inputs"]), list(job["outputs"])) == (number, ["input", "birds.sqfs"], ["result"])
+    for kind in ("inputs", "variables", "extras"):
+        assert job[kind] == caller[kind]
+    caller, job = (Store(insider.folder / ".runs").load(each).record for each in ids)
+    assert (job.binds, job.data) == (caller.binds, caller.data)
+    assert b"on-the-flag" not in b"".join((insider.snapshot(".runs") | insider.snapshot("logs")).values())
 
 
 def test_a_job_submits_an_array_and_a_wrapper_submits_a_job(insider):

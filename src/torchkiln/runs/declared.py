@@ -8,8 +8,8 @@ from pathlib import Path
 from torchkiln.project.model import Project
 from torchkiln.project.request import DataRequest
 from torchkiln.project.settings import DATA_FLAG
-from torchkiln.runtime.data import asked_data
 from torchkiln.runtime.mounts import can_mount
+from torchkiln.runtime.run_spec import Mount
 from torchkiln.system.errors import InputError
 
 
@@ -21,11 +21,13 @@ class Data:
     writes: tuple[Path, ...]
 
 
-def declared_data(project: Project, request: DataRequest, *, follows_a_job: bool = False) -> Data:
+def declared_data(
+    project: Project, request: DataRequest, packs: Sequence[Mount], *, follows_a_job: bool = False
+) -> Data:
     """Return what the flags and the settings name. A job that this one follows may still write an input."""
     reads = _paths(project, request.reads, "reads")
     writes = _paths(project, request.writes, "writes")
-    for pack in asked_data(project):  # it is the input, in place of the folder that it stands for
+    for pack in packs:  # it is the input, in place of the folder that it stands for
         reads = {path: origin for path, origin in reads.items() if not path.is_relative_to(pack.target)}
         reads[through_the_project(project, Path(pack.source))] = DATA_FLAG
     for path, origin in list(reads.items()):

@@ -99,7 +99,7 @@ def new_id() -> str:
 
 def run_recorded(project: Project, spec: RunSpec, image: Image, declared: DataRequest) -> int:
     """Record a run on this host, and return the program's exit code."""
-    draft = draft_record(project, spec, image, declared_data(project, declared))
+    draft = draft_record(project, spec, image, declared_data(project, declared, spec.data))
     code = run_here(project, draft, spec.command)
     project.reporter.note(f"recorded as run {draft.record.id}")
     return code

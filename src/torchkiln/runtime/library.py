@@ -1,5 +1,6 @@
 """Turning a RunSpec into bash: the assignments that start.sh reads, and the library itself. All logic is in bash."""
 
+import json
 import os
 import re
 import secrets
@@ -7,7 +8,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from torchkiln.runtime.run_spec import WAYS, Mount, RunSpec
+from torchkiln.runtime.run_spec import WAYS, Caller, Mount, RunSpec
 from torchkiln.runtime.runtimes import RUNTIMES
 from torchkiln.system import process
 from torchkiln.system.assets import RECORD_LIBRARY, START_LIBRARY, START_PARTS
@@ -36,9 +37,18 @@ def assignments(spec: RunSpec) -> list[str]:
         assign(models=spec.models, offline=traits.on_a_compute_node),
         assign(local_dir=spec.local_dir if traits.on_a_compute_node else "", uses=spec.uses),
         assign(extras=spec.extras.folder if spec.extras else "", prepare_jobs=spec.prepare_jobs),
+        assign(caller=_as_a_caller(spec) if spec.prepare_jobs else ""),
         *_recording_assignments(spec),
     )
     return list(filter(None, lines))
+
+
+def _as_a_caller(spec: RunSpec) -> str:
+    binds = tuple(mount for mount in spec.mounts if mount.required)
+    caller = Caller(
+        binds=binds, data=spec.data, extras=spec.extras, record=spec.recording.path if spec.recording else ""
+    )
+    return json.dumps(caller.model_dump(exclude_defaults=True))
 
 
 def _recording_assignments(spec: RunSpec) -> Iterator[str]:
@@ -74,6 +84,12 @@ def standalone_script(spec: RunSpec, call: str, *, parts: Sequence[Path] = (), *
 def env_variable(spec: RunSpec) -> dict[str, str]:
     """Return the variable that carries `spec.env` into the image, in digits that no runtime can misread."""
     return {"KILN_ENV": " ".join(f"{byte:03o}" for byte in _exports(spec.env))} if spec.env else {}
+
+
+def parse_env_variable(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that `env_variable` carries."""
+    words = shlex.split(os.fsdecode(bytes(int(digits, 8) for digits in environ.get("KILN_ENV", "").split())))
+    return dict(word.partition("=")[::2] for word in words[1::2])
 
 
 def with_env_file(spec: RunSpec, path: Path, *, write: bool = True) -> RunSpec:

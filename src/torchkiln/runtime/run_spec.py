@@ -109,6 +109,16 @@ class Extras(Model):
     packages: tuple[ExtraPackage, ...]
 
 
+class Caller(Model):
+    """What a program outside any job was given. The jobs that it submits get the same, and their records say so."""
+
+    binds: tuple[Mount, ...] = ()
+    data: tuple[Mount, ...] = ()
+    extras: Extras | None = None
+    record: str = ""
+    """This is the path of the program's own record, without its suffix, if it has one."""
+
+
 class RunSpec(VerbatimRecord):
     way: Way
     image: ImageRef

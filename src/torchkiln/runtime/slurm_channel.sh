@@ -38,7 +38,7 @@ kiln_serve() {
     local +x bell each
     set +eo pipefail
     trap '' HUP INT TERM USR1 USR2
-    unset KILN_ENV # its values come with each call, as the program has them by then
+    export -n KILN_ENV # its values come with each call, as the program has them by then
     for each in "${kiln_image%/*}"/builds/*; do # a rebuild replaces the short name
         [[ ! $each -ef $kiln_image ]] || kiln_image=$each
     done

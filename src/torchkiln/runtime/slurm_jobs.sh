@@ -2,6 +2,7 @@
 # sbatch and srun as a program in an image gets them: what they start runs in that image too. It reads:
 #
 #   kiln_prepare_jobs   Outside a job, the command that takes a snapshot and prints the first lines of a job's script.
+#   kiln_caller         What that command must know of this run, as JSON.
 
 # The options that take no value as a word of their own. Every other option does.
 kiln_switches='contiguous exclusive help hold no-kill overcommit oversubscribe propagate quiet spread-job test-only usage use-min-nodes verbose version x11 nice reboot'
@@ -100,12 +101,12 @@ kiln_find_prelude() {
         sha256sum --check --status --ignore-missing "$kiln_snapshot/SHA256SUMS"); } 2>/dev/null; then
         [[ -x $kiln_prepare_jobs ]] || kiln_fail 3 "sbatch needs $kiln_prepare_jobs, which $HOSTNAME lacks" \
             "install torchkiln on a shared disk; for a wrapper or a kernel, repeat the command that wrote it"
-        "${kiln_prepare_jobs[@]}" "$kiln_image" </dev/null >"$kiln_call/prelude" && mv -f "$kiln_call/prelude" "$kept" || exit
+        KILN_ENV=$KILN_ENV "${kiln_prepare_jobs[@]}" "$kiln_image" "$kiln_caller" </dev/null >"$kiln_call/prelude" &&
+            mv -f "$kiln_call/prelude" "$kept" || exit
     fi
     kiln_prelude=$(<"$kept")
     eval "${kiln_prelude%%$'\n'*}"
     kiln_prelude+=$'\n'"kiln_mounts+=($(printf '%q ' "${kiln_mounts[@]}"))"
-    kiln_prelude+=$'\n'$(declare -p kiln_binds kiln_data kiln_data_targets 2>/dev/null)
 }
 
 # Prints a batch script with the directives of the caller's, which runs that one, named $1, in the image.

@@ -32,6 +32,7 @@ from torchkiln.project.request import AllocationRequest, JobRequest, checked
 from torchkiln.project.sites import Site, find_site
 from torchkiln.runs.declared import declared_data
 from torchkiln.runs.recording import draft_record
+from torchkiln.runtime.data import asked_data
 from torchkiln.runtime.describe import describe_run, gpu_vendor, image_ref
 from torchkiln.runtime.library import env_variable, quote, standalone_script
 from torchkiln.runtime.mounts import expand
@@ -67,7 +68,8 @@ def plan_submission(project: Project, request: JobRequest, command: Sequence[str
     resources = without_finished_jobs(project, resources)
     image = image_for_a_job(project, request.image, request.allocation, dry_run=dry_run)
     work = Work(kind=kind, watch=watch, stage=request.stage, mpi=mpi)
-    data = declared_data(project, request.declared, follows_a_job=bool(resources.after or resources.after_any))
+    follows = bool(resources.after or resources.after_any)
+    data = declared_data(project, request.declared, asked_data(project), follows_a_job=follows)
     if not request.allocation.no_check:
         require_locked_models(project)
     plan = plan_job(
