@@ -6,8 +6,11 @@ from textwrap import dedent
 
 import pytest
 
-from tests.support.user import User
-from torchkiln.system.files import sha256_file
+from tests.runs.conftest import DECLARED
+from tests.support.user import User, git_repository
+from torchkiln.system.files import CHUNK, sha256_file
+
+TOKEN = "hf_" + "aB3" * 10
 
 
 @pytest.mark.slow
@@ -45,6 +48,38 @@ def test_an_archive_replays_with_an_empty_cache_and_no_network(author, tmp_path,
     paper.unlink()
     for name in ("empty", "cache", "plain", "moved"):
         shutil.rmtree(tmp_path / name)
+
+
+@pytest.mark.slow
+def test_an_archive_holds_no_secret(author, tmp_path):
+    paper, given = tmp_path / "paper.tar", {"LAB_PASSWORD": "given-on-the-flag"}
+    notebooks = {"login.ipynb": f'"{TOKEN}"', "printed.ipynb": '"given-on-the-flag"', "plain.ipynb": "{}"}
+    git_repository(author.folder, notebooks | {"later.py": "KEY = 'exported-afterwards'"})
+    author.write("data/notes.txt", " " * (CHUNK - 9) + TOKEN)
+    writing = 'mkdir -p result; echo "[\\"$LAB_PASSWORD\\"]" >result/config.json; echo 1 >result/loss.json'
+    run = author.record(*DECLARED, "--env", "LAB_PASSWORD=given-on-the-flag", "--", "sh", "-c", writing)
+    said = author("archive", run, "--output", paper, **given, API_KEY="exported-afterwards").stderr
+    with tarfile.open(paper) as tar:
+        ours = {each.name: tar.extractfile(each).read() for each in tar if not re.match("images|toolchain", each.name)}
+    secrets = f"{TOKEN}|given-on-the-flag|exported-afterwards".encode()
+    assert [name for name, content in ours.items() if re.search(secrets, content)] == []
+    assert {"plain.ipynb", "loss.json"} <= {name.rpartition("/")[2] for name in ours}
+    left_out = set(re.findall(r"(\S+) may hold a secret", said))
+    assert left_out == {"login.ipynb", "printed.ipynb", "later.py", "result/config.json"}
+    paper.unlink()
+
+    said = author("archive", run, "--with-inputs", "--output", paper, code=2).stderr
+    assert "data/notes.txt may hold a secret" in said
+    assert "export LAB_PASSWORD" in said
+    assert not paper.exists()
+
+
+@pytest.mark.slow
+def test_an_image_whose_copy_of_the_project_has_a_secret_is_not_archived(author):
+    git_repository(author.folder, {"login.ipynb": f'"{TOKEN}"'})
+    author("build", "--flavor", "cpu", "--no-check", "--include-project")
+    said = author("archive", author.record(), "--output", "paper.tar", code=2).stderr
+    assert "the image's /opt/env/project/login.ipynb may hold a secret" in said
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
+import re
 import shutil
 
 import pytest
 
 from tests.runs.conftest import DECLARED
+from tests.support.slurm import wait_until
 from tests.support.user import User, git_repository
 from torchkiln.runs.comparison import _paired
 
@@ -80,6 +82,29 @@ def test_another_exit_code_is_a_difference_and_a_bind_shows_an_undeclared_input(
     done = author.shell(*author.program, "replay", run, code=7)
     assert "missing    result/sum.json\nthe replay ended with exit code 1" in done.stdout
     author("replay", run, "--bind", "data")
+
+
+def test_an_output_that_another_run_lists_too_is_missing_until_a_replay_has_made_it(author):
+    # data/ is not declared, so a replay neither waits nor writes result/lost.
+    waiting = "[ ! -e data ] || { touch waiting; until [ -e result/a ]; do sleep 0.1; done; }; mkdir -p result"
+    with author.started("run", "--writes", "result", "--", "sh", "-c", f"{waiting}; echo b >result/b") as beside:
+        wait_until((author.folder / "waiting").exists)
+        writing = "mkdir -p result; [ ! -e data ] || echo lost >result/lost; echo a >result/a"
+        run = author.record("--writes", "result", "--", "sh", "-c", writing)
+        other = beside.stderr.read().split()[-1]
+    first = author.json("replay", other, code=7)
+    assert states(first) == {"result/a": "missing", "result/b": "same", "result/lost": "missing"}
+    said = author("replay", run, code=7).stdout
+    assert f"missing    result/lost (listed by {other} too" in said
+    assert f"run {run} is not shown to be the same" in said
+    again = author.json("replay", first["runs"][0]["folder"], code=7)
+    assert states(again) == {"result/a": "skipped", "result/b": "same", "result/lost": "missing"}
+
+    # A run with no recorded end is not known to overlap.
+    outcome = author.folder / f".runs/{run}.outcome"
+    ended = re.search(r"ended \d+\n", outcome.read_text())[0]
+    outcome.write_text(outcome.read_text().replace(ended, ""))
+    assert states(author.json("replay", first["runs"][0]["folder"], code=7)) == states(first)
 
 
 def test_outputs_with_a_date_in_their_names_are_paired():

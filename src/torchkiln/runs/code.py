@@ -7,10 +7,11 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from torchkiln.cluster.snapshot import Snapshot
 from torchkiln.image.project import working_copy
 from torchkiln.project.model import Project
 from torchkiln.project.settings import FILE_NAME
-from torchkiln.runs.masking import Secrets
+from torchkiln.runs.masking import Secrets, is_private
 from torchkiln.runs.record import Code, Tree
 from torchkiln.runs.store import Run, Store
 from torchkiln.system.errors import InputError
@@ -20,12 +21,26 @@ _LARGEST_EDITED_FILE = 1 << 20
 
 
 def store_code(
-    project: Project, store: Store, snapshot: Mapping[str, tuple[bytes, int]], secrets: Secrets, data: Sequence[Path]
+    project: Project, store: Store, snapshot: Snapshot | None, secrets: Secrets, data: Sequence[Path]
+) -> Code:
+    """Return the record of the code, having stored its files if there is a snapshot of them."""
+    commit, edited = working_copy.head_commit(project), working_copy.edited_files(project)
+    tree = store.put_tree(_stored_files(project, store, snapshot.files, edited, secrets, data)) if snapshot else None
+    return Code(commit=commit, clean=not edited if commit else None, tree=tree)
+
+
+def _stored_files(
+    project: Project,
+    store: Store,
+    snapshot: Mapping[str, tuple[bytes, int]],
+    edited: set[Path],
+    secrets: Secrets,
+    data: Sequence[Path],
 ) -> Tree:
     """Store the files of a snapshot, and those that differ from the commit. `data` has the inputs and the outputs."""
     root = project.root
     tracked = {path for path in working_copy.tracked_files(project) if _may_be_replayed(project, path)}
-    edited = {path for path in working_copy.edited_files(project) if _may_be_replayed(project, path)}
+    edited = {path for path in edited if _may_be_replayed(project, path)}
     files, withheld = dict(snapshot), {}
     files.pop(FILE_NAME, None)  # it may hold secrets, and the record has all that a run takes from it
     for path in sorted(edited):
@@ -36,7 +51,7 @@ def store_code(
             withheld[name] = sha256_file(path)
         else:
             files[name] = (path.read_bytes(), path.stat().st_mode)
-    for name in sorted(name for name in files if _is_private(name) or secrets.are_in(files[name][0])):
+    for name in sorted(name for name in files if secrets.may_be_in(name, [files[name][0]])):
         withheld[name] = sha256([files.pop(name)[0]])
         project.reporter.note(f"{name} may hold a secret, so the record has only its digest")
     return Tree(
@@ -48,11 +63,6 @@ def store_code(
     )
 
 
-def code_of(project: Project, tree: str | None) -> Code:
-    commit = working_copy.head_commit(project)
-    return Code(commit=commit, clean=not working_copy.edited_files(project) if commit else None, tree=tree)
-
-
 def write_code(project: Project, run: Run, folder: Path) -> list[str]:
     """Write the run's code into a new folder, without its withheld files. Return what could not be restored."""
     code, gaps = run.record.code, []
@@ -62,7 +72,7 @@ def write_code(project: Project, run: Run, folder: Path) -> list[str]:
         if working_copy.check_out(project, code.commit, folder):
             for path in sorted(folder.rglob("*")):
                 name = str(path.relative_to(folder))
-                is_left_out = name in tree.deleted or name in tree.withheld or _is_private(name)
+                is_left_out = name in tree.deleted or name in tree.withheld or is_private(name)
                 if is_left_out or not _may_be_replayed(project, project.root / name):
                     remove_tree(path)
         else:
@@ -102,8 +112,3 @@ def remove_links_towards(folder: Path, name: str) -> None:
 
 def _may_be_replayed(project: Project, path: Path) -> bool:
     return path != project.root / FILE_NAME and not working_copy.is_ours(project, path)
-
-
-def _is_private(name: str) -> bool:
-    """Return whether a file is one of those that people keep their secrets in."""
-    return Path(name).name in (".env", ".netrc") or Path(name).stem in ("secrets", "credentials")

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +20,7 @@ from torchkiln.runtime.launch import launcher
 from torchkiln.runtime.run_spec import Mount
 from torchkiln.system.assets import CONTAINERS
 from torchkiln.system.files import read_chunks, write_atomic
+from torchkiln.system.text import brief
 
 _LOGS = ("*.log", "events.out.tfevents.*")
 _SUFFIXES = (".safetensors", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
@@ -52,14 +54,11 @@ def has_values(path: Path) -> bool:
     return path.suffix.lower() in _SUFFIXES or b"".join(read_chunks(path, 0, 8)).startswith(_FIRST_BYTES)
 
 
-def compare_outputs(
-    source: Source, workspace: Workspace, replayed: Mapping[str, str], leniency: Leniency
-) -> list[Finding]:
-    """Return a finding for each file that either side wrote. `replayed` has the digests of the replay's."""
-    run, findings, to_open = source.run, [], {}
-    pairs = list(_paired(run.outputs, replayed))
-    shared = source.shared_outputs() if any(not new for _, new in pairs) else set()
-    for old, new in pairs:
+def compare_outputs(source: Source, workspace: Workspace, leniency: Leniency) -> list[Finding]:
+    """Return a finding for each file that either side wrote."""
+    run, replayed, findings, to_open = source.run, workspace.outputs(), [], {}
+    made_by_replays_of = cache(partial(_made_by_replays, source.project))
+    for old, new in _paired(run.outputs, replayed):
         place, renamed = old or new, f"the replay wrote it as {new}" if old and new and old != new else ""
         if old and new and run.outputs[old] == replayed[new]:
             findings.append(Finding(place, "same", renamed))
@@ -67,8 +66,11 @@ def compare_outputs(
             findings.append(Finding(place, "skipped", "--ignore"))
         elif place not in run.record.writes and any(fnmatchcase(Path(place).name, log) for log in _LOGS):
             findings.append(Finding(place, "skipped", "a log"))
-        elif not new and old in shared:
-            findings.append(Finding(place, "skipped", "another run wrote to this folder at the same time"))
+        elif not new and (others := run.shared_outputs.get(old)):
+            if maker := next((other for other in others if old in made_by_replays_of(other)), None):
+                findings.append(Finding(place, "skipped", f"it is run {maker}'s, whose replay made it"))
+            else:
+                findings.append(Finding(place, "missing", f"listed by {brief(others)} too, which ran at the same time"))
         elif not (old and new):
             findings.append(Finding(place, "missing" if old else "new"))
         elif not has_values(workspace.path_of(new)):
@@ -80,6 +82,10 @@ def compare_outputs(
     reports = _look_inside(source.project, source.image(), list(to_open.values()), leniency) if to_open else []
     findings += map(_finding_of, to_open, reports)
     return sorted(findings, key=lambda finding: finding.path)
+
+
+def _made_by_replays(project: Project, run: str) -> set[str]:
+    return {place for workspace in Workspace.earlier_ones(project, run) for place in workspace.outputs()}
 
 
 def _paired(original: Mapping[str, str], replayed: Mapping[str, str]) -> Iterator[tuple[str, str]]:

@@ -2,14 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torchkiln.dockerfile.build_args import may_be_secret
 
 _PLACEHOLDER = re.compile(r"<secret (\w+)>")
-_TOKEN = r"\b(?:hf_[A-Za-z0-9]{16,}|(?:gh[opsu]_|github_pat_|glpat-|pypi-|sk-|AKIA)(?=[\w-]*\d)[\w-]{16,})"
+_SERVICES = "gh[opsu]_|github_pat_|glpat-|pypi-|sk-|AKIA"
+_TOKEN = rf"\b(?:hf_[A-Za-z0-9]{{16,}}|(?:{_SERVICES})(?=[\w-]*\d)[\w-]{{16,}})"
+# Looking for these first makes the search of a checkpoint much faster.
+_TOKEN_START = f"hf_|{_SERVICES}"
 _GIVEN = r"(?i)(?<![\w$.-])(?P<name>-[\w.-]*(?:{0})(?= )|[\w.-]*(?:{0})(?==))[= ]['\"]?(?P<value>{1})"
 _IN_A_COMMAND = (
     _GIVEN.format("passw(?:or)?d|passphrase|secret", r"[^\s'\"$-][^\s'\"]*"),
@@ -21,6 +25,8 @@ _IN_A_COMMAND = (
 _LOOKS_RANDOM = re.compile(r"(?=(?:.*?[A-Za-z]\d){2})[\w+=-]*?[A-Za-z\d]{16}[\w+=-]*")
 # A shorter value may be part of an innocent word.
 _SHORTEST_ANYWHERE = 8
+# A secret of up to this length is found where it lies across two chunks of a file.
+_LONGEST = 8192
 
 
 @dataclass(frozen=True)
@@ -40,10 +46,22 @@ class Secrets:
         patterns = (re.escape(v) if len(v) >= _SHORTEST_ANYWHERE else rf"(?<!\w){re.escape(v)}(?!\w)" for v in values)
         return re.sub("|".join(patterns), lambda found: f"<secret {self.names[found[0]]}>", data)
 
-    def are_in(self, content: bytes) -> bool:
-        """Return whether a file holds one of these secrets, or what looks like a token of a well-known service."""
-        values = (os.fsencode(value) for value in self.names if len(value) >= _SHORTEST_ANYWHERE)
-        return any(value in content for value in values) or bool(re.search(_TOKEN.encode(), content))
+    def may_be_in(self, name: str, chunks: Iterable[bytes]) -> bool:
+        """Return whether a file has a private name, one of these secrets, or a token of a well-known service."""
+        if is_private(name):
+            return True
+        values, text = [os.fsencode(value) for value in self.names if len(value) >= _SHORTEST_ANYWHERE], b""
+        for chunk in chunks:
+            text = text[-_LONGEST:] + chunk
+            has_a_token = re.search(_TOKEN_START.encode(), text) and re.search(_TOKEN.encode(), text)
+            if has_a_token or any(value in text for value in values):
+                return True
+        return False
+
+
+def is_private(name: str) -> bool:
+    """Return whether a file is one of those that people keep their secrets in."""
+    return Path(name).name in (".env", ".netrc") or Path(name).stem in ("secrets", "credentials")
 
 
 def find_secrets(env: Mapping[str, str], words: Sequence[str]) -> Secrets:

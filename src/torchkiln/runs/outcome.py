@@ -39,16 +39,17 @@ class Outcome:
         return int(code) if (code := self.last("code")).isdecimal() else None
 
     @property
-    def span(self) -> tuple[float, float]:
-        """Return when the run started and ended. One that recorded no end may have gone on for any time."""
-        times = (self.facts.get("started", [""])[0], self.last("ended"))
-        started, ended = (float(time) if time.isdecimal() else float("inf") for time in times)
-        return started, ended
+    def span(self) -> tuple[int, int] | None:
+        """Return when the run started and ended, if it recorded both."""
+        started, ended = self.facts.get("started", [""])[0], self.last("ended")
+        return (int(started), int(ended)) if started.isdecimal() and ended.isdecimal() else None
 
     @property
     def seconds(self) -> int | None:
-        started, ended = self.span
-        return int(ended - started) if ended < float("inf") else None
+        return self.span[1] - self.span[0] if self.span else None
+
+    def overlaps(self, other: "Outcome") -> bool:
+        return bool(self.span and other.span and self.span[0] <= other.span[1] and other.span[0] <= self.span[1])
 
     @property
     def has_outputs(self) -> bool:

@@ -16,11 +16,11 @@ from torchkiln.image.outputs.image import Image
 from torchkiln.project.model import Project
 from torchkiln.project.request import DataRequest, JobRequest
 from torchkiln.runs.builds import store_build
-from torchkiln.runs.code import code_of, store_code
+from torchkiln.runs.code import store_code
 from torchkiln.runs.declared import Data, declared_data, through_the_project
 from torchkiln.runs.digests import combined, file_digests, listing
-from torchkiln.runs.masking import Secrets, find_secrets
-from torchkiln.runs.record import RunRecord, Tree
+from torchkiln.runs.masking import find_secrets
+from torchkiln.runs.record import RunRecord
 from torchkiln.runs.store import Store
 from torchkiln.runtime.launch import launcher
 from torchkiln.runtime.library import call_record_library
@@ -58,7 +58,8 @@ def draft_record(
     store, root = Store(project.settings.runs_dir), project.root
     secrets = find_secrets(spec.env, [*spec.command, *(job[0].allocation.sbatch if job else ())])
     stamps = [call_record_library("kiln_stamp", path) for path in data.reads if job]  # before a file can change unseen
-    tree = _stored_code(project, store, image, spec.command, snapshot, secrets, data)
+    copy = snapshot or _code_as_it_is(project, image, spec.command)
+    code = store_code(project, store, copy, secrets, (*data.reads, *data.writes))
     words = {"command": spec.command, "env": spec.env}
     if job and spec.resources:
         words |= {"request": asdict(job[0]), "resources": spec.resources.model_dump()}
@@ -69,7 +70,7 @@ def draft_record(
         workdir=str(project.subfolder),
         binds=tuple(mount for mount in spec.mounts if mount.required),
         data={pack.target: project.place(through_the_project(project, Path(pack.source))) for pack in spec.data},
-        code=code_of(project, store.put_tree(tree) if tree else None),
+        code=code,
         image=store_build(project, store, image),
         reads={project.place(path): _stored_digest(project, store, path) for path in data.reads},
         writes=tuple(project.place(path) for path in data.writes),
@@ -78,6 +79,7 @@ def draft_record(
         work=job[1] if job else None,
         **secrets.masked(words),
     )
+    may_change = job and code.tree and not snapshot
     recording = Recording(
         path=str(store.folder / record.id),
         commit=record.code.commit or "",
@@ -86,8 +88,8 @@ def draft_record(
         writes=tuple(map(str, data.writes)),
         ignored=_own_files(project, data.writes),
         models=tuple(str(hub_cache(project) / each.folder) for each in record.models),
-        root=str(root) if job and tree and not snapshot else "",
-        code=str(store.object_path(store.put(listing(tree.files)))) if job and tree and not snapshot else "",
+        root=str(root) if may_change else "",
+        code=str(store.object_path(store.put(listing(store.tree(code.tree).files)))) if may_change else "",
     )
     return Draft(store, record, _with_data_mounted(project, spec, data).changed(recording=recording))
 
@@ -121,22 +123,13 @@ def run_here(project: Project, draft: Draft, command: Sequence[str]) -> int:
     return code
 
 
-def _stored_code(
-    project: Project,
-    store: Store,
-    image: Image,
-    command: Sequence[str],
-    snapshot: Snapshot | None,
-    secrets: Secrets,
-    data: Data,
-) -> Tree | None:
+def _code_as_it_is(project: Project, image: Image, command: Sequence[str]) -> Snapshot | None:
     own = image.manifest.project if image.manifest else None
     try:
-        snapshot = snapshot or take_snapshot(project, Path(), own.packages if own else (), command, follows_a_job=False)
+        return take_snapshot(project, Path(), own.packages if own else (), command, follows_a_job=False)
     except InputError as error:
         project.reporter.warn(f"the record names the commit, and has no copy of the code: {error.message}")
         return None
-    return store_code(project, store, snapshot.files, secrets, (*data.reads, *data.writes))
 
 
 def _stored_digest(project: Project, store: Store, path: Path) -> str:

@@ -9,9 +9,7 @@ from torchkiln.image.outputs.image import Image
 from torchkiln.project.model import Project
 from torchkiln.runs import code
 from torchkiln.runs.builds import image_of
-from torchkiln.runs.catalog import run_ids
 from torchkiln.runs.digests import combined, file_digests, parse_listing
-from torchkiln.runs.outcome import read_outcome
 from torchkiln.runs.store import Run
 from torchkiln.runtime.run_spec import Extras
 from torchkiln.system.errors import InputError
@@ -42,10 +40,6 @@ class Source(ABC):
     @abstractmethod
     def original(self, place: str) -> Path | None:
         """Return a file with the content that the run wrote to a place, if one is left."""
-
-    @abstractmethod
-    def shared_outputs(self) -> set[str]:
-        """Return the outputs that a run at the same time may have written instead, since it names them too."""
 
     def input_path(self, place: str) -> Path:
         return self.project.root / place
@@ -115,12 +109,3 @@ class InProject(Source):
         digest = self.run.outputs[place]
         path = self.moved.get(digest, self.project.root / place)
         return path if path.is_file() and combined(file_digests(self.project, path)) == digest else None
-
-    def shared_outputs(self) -> set[str]:
-        store, (started, ended) = self.run.store, self.run.outcome.span
-        shared = set()
-        for other in set(run_ids(store.folder)) - {self.run.id}:
-            outcome = read_outcome(store.outcome_path(other))
-            if outcome.span[0] <= ended and started <= outcome.span[1]:
-                shared |= outcome.checksums("wrote").items() & self.run.outcome.checksums("wrote").items()
-        return {self.run.place_of(path) for path, _ in shared}

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from torchkiln.cluster.models import HubRepository
-from torchkiln.runs.catalog import record_id
+from torchkiln.runs.catalog import record_id, run_ids
 from torchkiln.runs.outcome import NOT_STARTED, SUFFIX, Outcome, read_outcome
 from torchkiln.runs.record import RunRecord, Tree, plain_path
 from torchkiln.system.errors import InputError
@@ -121,6 +121,19 @@ class Run:
     def outputs(self) -> dict[str, str]:
         """Return the digest of each file that the run wrote."""
         return {self.place_of(path): digest for path, digest in self.outcome.checksums("wrote").items()}
+
+    @cached_property
+    def shared_outputs(self) -> dict[str, list[str]]:
+        """Return the outputs that other runs of the same time list too, each with the ids of those runs.
+
+        A run lists all that changed among its outputs while it lasted, so the records do not say which one wrote it.
+        """
+        shared, own = dict[str, list[str]](), self.outcome.checksums("wrote").items()
+        for other in sorted(set(run_ids(self.store.folder)) - {self.id}):
+            if (outcome := read_outcome(self.store.outcome_path(other))).overlaps(self.outcome):
+                for path, _ in outcome.checksums("wrote").items() & own:
+                    shared.setdefault(self.place_of(path), []).append(other)
+        return shared
 
     @property
     def models(self) -> list[HubRepository]:

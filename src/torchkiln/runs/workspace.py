@@ -16,6 +16,7 @@ from pathlib import Path
 
 from torchkiln.cluster.endings import RECORDS
 from torchkiln.project.model import Project
+from torchkiln.runs.catalog import run_ids
 from torchkiln.runs.code import remove_links_towards
 from torchkiln.runs.recording import REPLAYS
 from torchkiln.runs.store import Run, Store
@@ -37,6 +38,10 @@ class Workspace:
                 break
         return cls(folder)
 
+    @classmethod
+    def earlier_ones(cls, project: Project, run: str) -> list["Workspace"]:
+        return [cls(folder) for folder in (project.settings.out_dir / REPLAYS).glob(f"{run}-*")]
+
     @property
     def code(self) -> Path:
         return self.folder / "project"
@@ -45,12 +50,19 @@ class Workspace:
     def store(self) -> Store:
         return Store(self.folder / "record")
 
+    @property
+    def replay(self) -> Run | None:
+        """Return the replay's own run, if it has been recorded."""
+        return next(map(self.store.load, run_ids(self.store.folder)), None)
+
     def path_of(self, place: str) -> Path:
         """Return where the replay keeps what the run had at a place."""
         return self.folder / f"outside{place}" if place.startswith("/") else self.code / place
 
-    def outputs(self, replay: Run) -> dict[str, str]:
+    def outputs(self) -> dict[str, str]:
         """Return the digest of each file that the replay wrote, by the place that it stands for."""
+        if not (replay := self.replay):
+            return {}
         outside = f"{Path(replay.record.root).parent}/outside"
         return {place.removeprefix(outside): digest for place, digest in replay.outputs.items()}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from torchkiln.cluster.resources import parse_job_resources
+from torchkiln.cluster.resources import parse_job_resources, parse_resources
 from torchkiln.cluster.script import JobPlan, Work
 from torchkiln.image.outputs.image import Image
 from torchkiln.project.model import Project
@@ -18,7 +18,6 @@ from torchkiln.project.settings import BIND_FLAG, with_container_flags
 from torchkiln.project.sites import find_site
 from torchkiln.runs.archive.contents import INDEX, InArchive
 from torchkiln.runs.archive.reader import runs_in
-from torchkiln.runs.catalog import run_ids
 from torchkiln.runs.comparison import Finding, Leniency, compare_outputs
 from torchkiln.runs.differences import likely_causes
 from torchkiln.runs.masking import find_secrets, secrets_named_in, unmasked
@@ -32,6 +31,9 @@ from torchkiln.runtime.run_spec import Recording, RunSpec
 from torchkiln.system.errors import InputError, UsageError
 from torchkiln.workflows.jobs import plan_job
 
+_SHARED = (
+    "another run may have written a missing file: replay that run too, and then give this replay's folder to `replay`"
+)
 _UNRECORDED = (
     "the program draws random numbers with no seed, or uses an algorithm that is not deterministic: "
     "see torch.manual_seed and torch.use_deterministic_algorithms"
@@ -74,13 +76,12 @@ def parse_leniency(request: ReplayRequest) -> Leniency:
 def earlier_replay(project: Project, folder: Path) -> Replay | None:
     """Return the replay in a folder of out/replays, so that it can be judged again."""
     workspace = Workspace(folder)
-    for replay in map(workspace.store.load, run_ids(workspace.store.folder)):
-        if replay.record.replay_of:
-            run, records = replay.record.replay_of[0], Path(replay.record.replay_of[1])
-            if (records.parent / INDEX).exists():
-                return Replay(next(each for each in runs_in(project, records.parent) if each.run.id == run), workspace)
-            return Replay(InProject(project, Store(records).load(run)), workspace)
-    return None
+    if not ((replay := workspace.replay) and replay.record.replay_of):
+        return None
+    run, records = replay.record.replay_of[0], Path(replay.record.replay_of[1])
+    if (records.parent / INDEX).exists():
+        return Replay(next(each for each in runs_in(project, records.parent) if each.run.id == run), workspace)
+    return Replay(InProject(project, Store(records).load(run)), workspace)
 
 
 def require_replayable(run: Run, request: ReplayRequest) -> None:
@@ -122,17 +123,21 @@ def replay(source: Source, request: ReplayRequest, await_job: Callable[[JobPlan]
 
 
 def judge(done: Replay, leniency: Leniency) -> Verdict:
-    project, run, store = done.source.project, done.source.run, done.workspace.store
-    again = store.load(run_ids(store.folder)[0])
+    project, run, again = done.source.project, done.source.run, done.workspace.replay
+    assert again
     again.require_replayable()
-    findings = compare_outputs(done.source, done.workspace, done.workspace.outputs(again), leniency)
+    findings = compare_outputs(done.source, done.workspace, leniency)
     code, recorded = again.outcome.exit_code, run.outcome.exit_code
     ends_alike = code == recorded or (recorded is None and code == 0)
-    same = ends_alike and not any(finding.is_a_mismatch for finding in findings)
+    mismatches = [finding for finding in findings if finding.is_a_mismatch]
+    same = ends_alike and not mismatches
     causes = [] if same else [*done.gaps, *likely_causes(run, again)]
+    shared = [each for each in mismatches if each.state == "missing" and each.path in run.shared_outputs]
+    if shared:
+        causes.insert(0, _SHARED)
     if not ends_alike:
         causes.append("the program needs a file that no --reads named, or writes where no --writes did; see --bind")
-    elif not same:
+    elif len(mismatches) > len(shared):
         causes.append(_UNRECORDED)
     return Verdict(run.id, project.label(done.workspace.folder), same, code, recorded, findings, causes)
 
@@ -175,6 +180,8 @@ def _plan_job(project: Project, source: Source, request: ReplayRequest, image: I
     if isinstance(source, InArchive):  # its names mean nothing on another cluster
         asked = AllocationRequest(gpus=asked.gpus, time=asked.time, mem=asked.mem, cpus=asked.cpus)
     asked = replace(asked, **{name: value for name, value in vars(request.allocation).items() if value})
+    if (tasks := parse_resources(recorded.allocation).tasks_per_node) > 1:  # the result depends on it
+        asked = replace(asked, sbatch=(f"--ntasks-per-node={tasks}", *asked.sbatch))
     resources = parse_job_resources(replace(recorded, allocation=asked, after=(), after_any=(), array=""))
     work = record.work or Work()
     work = work.model_copy(update={"kind": "command" if work.kind == "line" else work.kind, "watch": ()})

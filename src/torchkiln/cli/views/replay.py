@@ -42,7 +42,8 @@ def replay_and_report(project: Project, word: str, request: ReplayRequest, *, js
         return 0
     wait = partial(await_job, project, quiet=json)
     with project.cache.shared_lock():  # which keeps `clean` from the replay's folder
-        done = (replay.replay(source, request, wait, quiet=json) for source in sources)
+        # All are made before any is judged, since runs that shared a folder account for each other's files.
+        done = [replay.replay(source, request, wait, quiet=json) for source in sources]
         return _report([replay.judge(each, leniency) for each in done], json=json)
 
 
@@ -96,7 +97,10 @@ def _lines(verdict: replay.Verdict) -> list[str]:
         lines += ["likely causes:", *(f"  {cause}" for cause in verdict.causes)]
     compared = sum(each.state != "skipped" for each in verdict.outputs)
     if not verdict.same:
-        return [*lines, f"run {verdict.id} came out differently; the replay is in {verdict.folder}"]
+        in_doubt = [each.state == "missing" and each.remark for each in verdict.outputs if each.is_a_mismatch]
+        is_open = in_doubt and all(in_doubt) and verdict.exit_code == verdict.recorded_exit_code
+        how = "is not shown to be the same" if is_open else "came out differently"
+        return [*lines, f"run {verdict.id} {how}; the replay is in {verdict.folder}"]
     if not compared:
         return [*lines, f"run {verdict.id} ended as before, but had no outputs to compare; --writes records them"]
     return [*lines, f"run {verdict.id} came out the same in {compared} file(s); the replay is in {verdict.folder}"]

@@ -21,7 +21,7 @@ from pydantic import Field
 from torchkiln.image.outputs.image import Image
 from torchkiln.image.store import open_image
 from torchkiln.runs.code import add_withheld_files
-from torchkiln.runs.record import InnerPath, Place
+from torchkiln.runs.record import InnerPath
 from torchkiln.runs.sources import Source
 from torchkiln.runtime.run_spec import Extras
 from torchkiln.system.records import Model, VerbatimRecord
@@ -34,7 +34,6 @@ class ArchivedRun(Model):
     image: InnerPath
     gaps: tuple[str, ...] = ()
     """These say what could not be restored of its code."""
-    shared_outputs: tuple[Place, ...] = ()
 
 
 class Index(VerbatimRecord):
@@ -69,9 +68,6 @@ class InArchive(Source):
     def original(self, place: str) -> Path | None:
         path = self.folder / output_member(place, self.run.outputs[place])
         return path if path.is_file() else None
-
-    def shared_outputs(self) -> set[str]:
-        return set(self.entry.shared_outputs)
 
     def input_path(self, place: str) -> Path:
         packed = self.folder / "inputs" / self.run.inputs[place]

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import tarfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -12,6 +12,7 @@ from torchkiln.project.model import Project
 from torchkiln.runs import code
 from torchkiln.runs.archive.contents import CHECKSUMS, INDEX, ArchivedRun, Index, output_member
 from torchkiln.runs.archive.readme import readme
+from torchkiln.runs.archive.screening import Screen
 from torchkiln.runs.comparison import has_values
 from torchkiln.runs.digests import files_in
 from torchkiln.runs.sources import InProject
@@ -19,6 +20,7 @@ from torchkiln.runs.store import Run
 from torchkiln.system.errors import InputError, ToolFailed
 from torchkiln.system.files import checksum_line, read_chunks, replacing, stays_inside, write_atomic
 from torchkiln.system.reporter import Bar
+from torchkiln.system.text import brief
 
 Members = Iterator[tuple[str, Path]]
 
@@ -32,20 +34,24 @@ def gather(project: Project, sources: Sequence[InProject], work: Path, *, with_i
         if image.kind not in ("sif", "sqsh"):
             message = f"run {run.id} used an image of the format {image.kind}, which plain Apptainer cannot start"
             raise InputError(message, "archive a run that used a SIF")
-        restored = work / run.id
+        restored, screen = work / run.id, Screen.of(project, run)
         gaps = code.write_code(project, run, restored)
         name = f"images/{run.record.image.id or run.record.image.sha256}.{image.kind}"
-        shared = tuple(sorted(source.shared_outputs()))
-        entries.append(ArchivedRun(id=run.id, image=name, gaps=tuple(gaps), shared_outputs=shared))
-        members |= {name: image.path, **dict(_records(run)), **dict(_outputs(source))}
-        members |= {name: path for name, path in _below(f"code/{run.id}", restored) if stays_inside(path, restored)}
+        if name not in members:
+            screen.require_of_the_image(image)
+        files = {inner: restored / inner for inner, _ in files_in(restored) if stays_inside(restored / inner, restored)}
+        left_out = [inner for inner, path in files.items() if not screen.passes(inner, path)]
+        lacks = (f"the archive lacks {inner}, which may hold a secret" for inner in left_out)
+        entries.append(ArchivedRun(id=run.id, image=name, gaps=(*gaps, *lacks)))
+        members |= {name: image.path, **dict(_records(run, screen, left_out)), **dict(_outputs(source, screen))}
+        members |= {f"code/{run.id}/{inner}": path for inner, path in files.items() if inner not in left_out}
         if extras := source.extras():
             members |= {n: p for n, p in _below(f"extras/{run.id}", Path(extras.folder)) if "/__pycache__/" not in n}
         members |= dict(_models(source, work, with_inputs=with_inputs))
-        for place, path in source.checked_inputs(restored).items() if with_inputs else ():
-            members |= dict(_below(f"inputs/{run.inputs[place]}", path))
+        members |= dict(_inputs(source, screen, restored) if with_inputs else ())
         for gap in (*gaps, *(f"{name} is left out" for name in run.store.tree(run.record.code.tree).withheld)):
             project.reporter.warn(f"run {run.id}: {gap}")
+    _warn_of_absent_neighbours(project, [source.run for source in sources])
     members |= {f"toolchain/{path.parent.name}/{path.name}": path for path in toolchain_downloads(project)}
     write_atomic(work / INDEX, Index(runs=tuple(entries)).to_json())
     runs = [(source.run, entry.image) for source, entry in zip(sources, entries, strict=True)]
@@ -95,25 +101,47 @@ class _Tar:
         return digest.hexdigest()
 
 
+def _warn_of_absent_neighbours(project: Project, runs: Sequence[Run]) -> None:
+    present = {run.id for run in runs}
+    for run in runs:
+        if absent := sorted({other for others in run.shared_outputs.values() for other in others} - present):
+            message = f"run {run.id} lists outputs that {brief(absent)} may have written at the same time"
+            project.reporter.warn(f"{message}; archive them together, or a replay will find those files missing")
+
+
 def _below(name: str, top: Path) -> Members:
     """Yield a file, or the files in a folder. What a link leads to takes its place."""
     return ((f"{name}/{inner}" if inner else name, top / inner) for inner, _ in files_in(top))
 
 
-def _records(run: Run) -> Members:
-    store, trees = run.store, [tree for tree in (run.record.code.tree, run.record.image.tree) if tree]
-    stored = {*trees, *(digest for tree in trees for digest in store.tree(tree).files.values())}
+def _records(run: Run, screen: Screen, left_out: Collection[str]) -> Members:
+    """Yield the record and the stored files that it names, except for the code that is left out."""
+    store, record = run.store, run.record
+    own = (store.record_path(run.id), store.outcome_path(run.id))
+    for path in own:
+        screen.require(screen.project.label(path), read_chunks(path), "edit the secret out of that file")
+    stored = {tree for tree in (record.code.tree, record.image.tree) if tree}
+    stored |= {digest for name, digest in store.tree(record.code.tree).files.items() if name not in left_out}
+    stored |= set(store.tree(record.image.tree).files.values())
     listings = (path for digest in run.inputs.values() if digest and (path := store.object_path(digest)).exists())
-    for path in (store.record_path(run.id), store.outcome_path(run.id), *map(store.object_path, stored), *listings):
+    for path in (*own, *map(store.object_path, stored), *listings):
         yield f"records/{path.relative_to(store.folder)}", path
 
 
-def _outputs(source: InProject) -> Members:
+def _outputs(source: InProject, screen: Screen) -> Members:
     for place, digest in source.run.outputs.items():
         if not (path := source.original(place)):
             source.project.reporter.warn(f"{place} is gone or has changed, so a replay can compare only its digest")
-        elif has_values(path):
+        elif has_values(path) and screen.passes(place, path):
             yield output_member(place, digest), path
+
+
+def _inputs(source: InProject, screen: Screen, restored: Path) -> Members:
+    """Yield the inputs' files. None can be left out, since a replay refuses an input that has changed."""
+    for place, top in source.checked_inputs(restored).items():
+        for name, path in _below(place, top):
+            screen.require(name, read_chunks(path), "leave out --with-inputs, and hand over the data by itself")
+        yield from _below(f"inputs/{source.run.inputs[place]}", top)
 
 
 def _models(source: InProject, work: Path, *, with_inputs: bool) -> Members:
