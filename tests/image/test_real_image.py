@@ -59,6 +59,8 @@ def test_what_the_image_holds(real):
         set -e
         cmp envs/cpu/conda-lock.yml /opt/env/share/torchkiln/lock/conda-lock.yml
         for tool in pip awk curl find grep less ps sed tar g++ make ninja ldd ssh wget; do command -v $tool; done
+        test "$(cd /usr/libexec/gcc/*/*/ && echo cc1*)" = "cc1 cc1plus"
+        echo 'int main() {}' | g++ -x c++ -flto -fsanitize=address -o /dev/null -
         ls /opt/env/lib/python3.10/site-packages/torch/__pycache__/__init__.*.pyc
         python -c 'import ssl; assert ssl.create_default_context().get_ca_certs()'
         ! grep -rl "$TORCHKILN_CACHE" /opt/env/bin /opt/env/conda-meta /usr/conda-meta /etc

@@ -12,16 +12,17 @@ import pytest
 from tests.support.disks import xfs
 from tests.support.fuzzing import seeds
 from torchkiln.catalog.platforms import DEFAULT_PLATFORM
-from torchkiln.image.formats import sif
 from torchkiln.image.formats.linker_cache import linker_cache
 from torchkiln.image.formats.squashfs.codec import BLOCK, Codec
 from torchkiln.image.formats.squashfs.layer import STORED, read_layer, write_layer
 from torchkiln.image.formats.squashfs.tree import Tree
-from torchkiln.image.outputs.sif import write_sif
+from torchkiln.image.formats.squashfs.writer import writing_squashfs
 from torchkiln.image.packages import bytecode
 from torchkiln.image.packages.relocation import unpack
+from torchkiln.system.reporter import Reporter
 
 pytestmark = pytest.mark.slow
+START = 8192
 
 
 def fill(root, files):
@@ -45,18 +46,27 @@ def read_back(root):
     }
 
 
+def write(tree, path, early=()):
+    with path.open("wb") as file, writing_squashfs(file, START) as writer:
+        for layer in early:
+            writer.add(layer)
+        writer.finish(tree, Reporter())
+    return path
+
+
 @pytest.fixture
 def round_trip(project, toolchain):
     def pack_and_unpack(*trees, compress="gzip"):
         codec, top = Codec(toolchain.parent / "lib", compress), project.root
         with ThreadPoolExecutor(2) as pool:
             for number, tree in enumerate(trees):
-                write_layer(fill(top / str(number), tree), top / f"{number}.layer", codec, pool)
+                write_layer(fill(top / str(number), tree), top / f"{number}.layer", codec, pool, (), number % 2)
         tree = Tree({str(number): read_layer(top / f"{number}.layer", codec) for number in range(len(trees))}, codec)
-        write_sif(project.reporter, tree, [], "id", DEFAULT_PLATFORM, top / "image")
+        write(tree, top / "image")
         unpack(tree.files(), top / "unpacked", 2)
-        offset = str(sif.file_system_start(top / "image"))
-        subprocess.run([toolchain / "unsquashfs", "-q", "-o", offset, "-d", top / "back", top / "image"], check=True)
+        subprocess.run(
+            [toolchain / "unsquashfs", "-q", "-o", str(START), "-d", top / "back", top / "image"], check=True
+        )
         assert read_back(top / "unpacked") == read_back(top / "back")
         return read_back(top / "back")
 
@@ -71,10 +81,32 @@ def test_on_xfs_an_image_shares_its_blocks_with_the_layers(project, toolchain, t
         layers = {name: write_layer(root, disk / f"{name}.layer", codec, pool) for name, root in roots.items()}
         os.sync()
         before = shutil.disk_usage(disk).used
-        write_sif(project.reporter, Tree(layers, codec), [], "id", DEFAULT_PLATFORM, disk / "image")
+        write(Tree(layers, codec), disk / "image")
         assert shutil.disk_usage(disk).used - before < 0.1 * (disk / "image").stat().st_size
-        write_sif(project.reporter, Tree(layers, codec), [], "id", DEFAULT_PLATFORM, tmp_path / "elsewhere")
+        write(Tree(layers, codec), tmp_path / "elsewhere")
         assert (disk / "image").read_bytes() == (tmp_path / "elsewhere").read_bytes()
+
+
+@pytest.mark.parametrize("early", ["large small", "large", "small large", "large other", "other other other"])
+def test_the_layers_that_are_copied_early_change_no_byte(toolchain, tmp_path, early):
+    codec, noise = Codec(toolchain.parent / "lib", "gzip"), random.Random(0).randbytes
+    with ThreadPoolExecutor(2) as pool:
+        layers = {
+            name: write_layer(
+                fill(tmp_path / name, {name: noise(size)}), tmp_path / f"{name}.layer", codec, pool, (), size
+            )
+            for name, size in {"small": 100, "large": 200_000, "other": 300_000}.items()
+        }
+    tree = Tree({name: layers[name] for name in ("small", "large")}, codec)
+    hurried = write(tree, tmp_path / "hurried", [layers[name] for name in early.split()])
+    assert hurried.read_bytes() == write(tree, tmp_path / "plain").read_bytes()
+
+
+def test_bytecode_shares_no_block_with_sources(round_trip, project, toolchain):
+    files = {f"{name}.{suffix}": suffix.encode() * 20_000 for name in "abc" for suffix in ("py", "pyc")}
+    assert round_trip(files) == files
+    layer = read_layer(project.root / "0.layer", Codec(toolchain.parent / "lib", "gzip"))
+    assert [entry.fragment for entry in layer.entries] == [0, 1, 0, 1, 0, 2]
 
 
 def test_what_import_torch_reads_is_not_compressed(round_trip, project, toolchain):

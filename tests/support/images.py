@@ -17,7 +17,8 @@ def altered_copy(user, toolchain, source, target):
     items = [sif.Item(sif.DEFINITION, "", sif.read_item(source, "1"))]
     for name in ("inspect-metadata.json", "manifest.json", "sbom.json"):
         items.append(sif.Item(sif.JSON, name, sif.read_item(source, name)))
-    target.write_bytes(bytes(sif.file_system_offset(items, DEFAULT_PLATFORM)) + packed.read_bytes())
-    sif.write_header(target, items, "other", DEFAULT_PLATFORM)
+    with target.open("wb") as file:
+        file.write(bytes(sif.FILE_SYSTEM_START) + packed.read_bytes())
+        sif.finish(file, items, "other", DEFAULT_PLATFORM)
     shutil.rmtree(root)
     packed.unlink()

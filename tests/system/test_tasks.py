@@ -5,7 +5,7 @@ import pytest
 
 from torchkiln.system import process
 from torchkiln.system.errors import ToolFailed
-from torchkiln.system.tasks import TaskGroup, head_start, in_parallel, stop_if_asked
+from torchkiln.system.tasks import InOrder, TaskGroup, head_start, in_parallel, stop_if_asked
 
 
 def test_a_tool_that_hangs_is_ended_with_its_children():
@@ -70,18 +70,41 @@ def test_a_failure_that_is_caught_stays_in_its_own_group():
 
 
 def test_a_group_keeps_to_its_limit_and_to_the_order_of_its_calls():
-    pair, threads = threading.Barrier(2), set()
+    pair, places = threading.Barrier(2), threading.Semaphore(2)
 
     def work(number):
+        assert places.acquire(blocking=False)
         pair.wait()
-        threads.add(threading.current_thread())
+        places.release()
         return number
 
     assert in_parallel([lambda number=number: work(number) for number in range(6)], 2) == list(range(6))
-    assert len(threads) == 2
 
 
 def test_a_first_lock_against_a_mirror_that_refuses_ends_with_an_error(user, dead_address, tmp_path):
     user.write("requirements.txt", "torch\n")
     mirror = {"CONDA_CHANNEL_ALIAS": dead_address, "TORCHKILN_CACHE": str(tmp_path / "empty")}
     assert "does not answer" in user("lock", "--flavor=cpu", code=3, **mirror).stderr
+
+
+def test_a_call_that_an_inner_task_starts_does_not_hide_that_tasks_failure():
+    has_failed, seen = threading.Event(), []
+
+    def outlast_the_inner_group():
+        has_failed.wait()
+        stop_if_asked()
+        seen.append("went on")
+
+    with TaskGroup() as outer:
+        with pytest.raises(ToolFailed):
+            in_parallel([lambda: (outer.start(outlast_the_inner_group), fail()), list])
+        has_failed.set()
+    assert seen == ["went on"]
+
+
+def test_values_are_passed_on_in_order_and_as_early_as_can_be():
+    in_order, so_far = InOrder("abc", (passed := []).append), []
+    for name in "bac":
+        in_order.put(name, name.upper())
+        so_far.append("".join(passed))
+    assert so_far == ["", "AB", "ABC"]

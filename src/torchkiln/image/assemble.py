@@ -1,15 +1,23 @@
 """The one assembler. It turns a plan's packages into layers, and every output is made from those."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from torchkiln.conda.install import conda_artifact, install_conda, limit_threads
 from torchkiln.conda.lockfile import CondaPackage
 from torchkiln.conda.toolchain import toolchain
 from torchkiln.image.assembly import BASE_LAYER, OWN_LAYER, RECORDS_LAYER, Assembly
-from torchkiln.image.base.builtin import BASE_PREFIX, arrange_system, base_packages, compiler_links
+from torchkiln.image.base.builtin import (
+    BASE_PREFIX,
+    arrange_system,
+    base_packages,
+    compiler_links,
+    remove_unused,
+    unused_patterns,
+)
 from torchkiln.image.base.checks import check_base
 from torchkiln.image.base.root import unpack_base
 from torchkiln.image.compile.sources import SourceLayers
@@ -40,13 +48,22 @@ def build_image(project: Project, plan: BuildPlan, *, offline: bool) -> None:
     plan.output.check_host(plan.lock)
     with project.cache.lock_path(plan.path), project.cache.scratch() as work:
         if not plan.output.open(plan.path).is_whole:  # the process that we waited for may have built it
-            plan.output.write(project, assemble(project, plan, work.resolve(), offline=offline), plan.path)
+            plan.output.build(project, partial(assemble, project, plan, work.resolve(), offline=offline), plan.path)
 
 
 def assemble(
-    project: Project, plan: BuildPlan, work: Path, *, offline: bool, cached: bool = True, redo: Manifest | None = None
+    project: Project,
+    plan: BuildPlan,
+    work: Path,
+    hand_over: Callable[[Layer], None] = lambda layer: None,
+    *,
+    offline: bool,
+    cached: bool = True,
+    redo: Manifest | None = None,
 ) -> Assembly:
     """Build the plan's layers, or reuse the `cached` ones, and lay them over each other.
+
+    `hand_over` gets the layers of the locked packages as early as it can, the largest first.
 
     `redo` is the manifest of an image that is being verified. What the locks do not pin is left out then: another
     base, and packages that come as source.
@@ -59,7 +76,7 @@ def assemble(
             project=project, plan=plan, codec=codec, compressors=pool, work=work, store=store, offline=offline
         )
         layers = {} if redo else _custom_base(maker)
-        layers |= maker.make(list(_locked_sources(project, plan)))
+        layers |= maker.make(list(_locked_sources(project, plan)), hand_over)
         if not redo:
             layers |= SourceLayers(maker, layers).make()
         # The lock's order decides which of two packages owns a file.
@@ -113,12 +130,14 @@ def _locked_sources(project: Project, plan: BuildPlan) -> Iterator[LayerSource]:
 def _builtin_base(project: Project, plan: BuildPlan) -> LayerSource:
     packages = base_packages(plan.shipped, compiler=plan.compiler)
     links = compiler_links(plan.shipped, plan.lock.platform) if plan.compiler else {}
+    unused = unused_patterns(plan.shipped)
 
     def install(staging: Staging, archives: list[Path]) -> None:
         install_conda(packages, archives, staging.root / "usr", BASE_PREFIX, staging.work / "unpacked")
         arrange_system(staging.root, plan.lock.platform, links, compiler=plan.compiler)
+        remove_unused(staging.root, unused)
 
-    inputs = [plan.compiler, *([package.url, package.sha256] for package in packages), *links.items()]
+    inputs = [plan.compiler, *([package.url, package.sha256] for package in packages), *links.items(), *unused]
     artifacts = [conda_artifact(project, package) for package in packages]
     return LayerSource(name=BASE_LAYER, inputs=inputs, artifacts=artifacts, install=install, needs_python=False)
 

@@ -1,10 +1,11 @@
 """An image that has been put together, from which each output is written."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torchkiln.catalog.platforms import Platform
 from torchkiln.image.formats.file import File
+from torchkiln.image.formats.squashfs.layer import Layer
 from torchkiln.image.formats.squashfs.tree import Tree
 from torchkiln.image.manifest import Manifest
 from torchkiln.system.files import fingerprint, sha256_file
@@ -26,3 +27,7 @@ class Assembly:
         sources[RECORDS_LAYER] = sha256_file(self.tree.layers[-1].file)
         listed = [[file.path, file.mode, file.target, file.size and sources[file.layer]] for file in files]
         return fingerprint([self.tree.codec.identity, listed])
+
+
+Assembler = Callable[[Callable[[Layer], None]], Assembly]
+"""This puts an image together. Meanwhile it hands the packages' layers to its argument, the largest first."""

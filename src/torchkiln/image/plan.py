@@ -20,9 +20,9 @@ from torchkiln.system.files import fingerprint, sha256
 from torchkiln.system.records import Record
 
 # Keys and ids hold these numbers in place of the code. tests/image/test_golden.py fails when one must be raised.
-LAYER_FORMAT = 3
+LAYER_FORMAT = 4
 """Raise this when a package becomes a layer with other bytes."""
-IMAGE_FORMAT = 8
+IMAGE_FORMAT = 9
 """Raise this when the same layers become an image with other bytes."""
 COMPILE_FORMAT = 1
 """Raise this when the same source and compilers give a wheel with other bytes."""

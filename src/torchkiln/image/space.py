@@ -18,7 +18,7 @@ def require_space(project: Project, plan: BuildPlan, downloads: int, archives: S
     """Refuse a build that will not fit. `archives` has the sizes still to be packed, and `packed` that of the rest."""
     layers = sum(archives) * _PACKED
     cache, out = downloads + layers, (layers + packed) * plan.output.size_over_layers
-    # Only as many are unpacked at a time as there are cores, and that space is free again when the image is written.
+    # As many are unpacked at a time as there are cores. The largest go first, and are gone before the image has grown.
     working = sum(sorted(archives)[-project.jobs :]) * _UNPACKED
     here, there = _existing(project.settings.cache), _existing(plan.path)
     move_cache = "TORCHKILN_CACHE (the setting cache) moves the cache off a home quota"

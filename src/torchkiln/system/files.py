@@ -156,3 +156,10 @@ def remove_tree(path: Path) -> None:
             with suppress(OSError):
                 Path(parent).chmod(0o700)
         shutil.rmtree(path, ignore_errors=True)
+
+
+def drop_from_memory(path: Path) -> None:
+    """Free the page cache of a file that will not be read again, so that it serves those that will."""
+    with suppress(OSError), path.open("rb") as file:
+        os.fdatasync(file)  # only what is on the disk can be dropped
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

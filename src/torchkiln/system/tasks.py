@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar, copy_context
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from torchkiln.system.errors import KilnError
 
@@ -42,6 +42,7 @@ class TaskGroup:
         self._link_to_outer = on_cancel(lambda: self.cancel(Stopped()))
         self._link_to_outer.__enter__()
         self._token = _current.set(self)
+        self._context = copy_context()  # a call belongs to this group, even if a task of an inner one starts it
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -63,7 +64,7 @@ class TaskGroup:
             self._queue.append((call, future))
             if not self._limit or self._busy < self._limit:
                 self._busy += 1
-                thread = threading.Thread(target=copy_context().run, args=[self._work], daemon=True)
+                thread = threading.Thread(target=self._context.copy().run, args=[self._work], daemon=True)
                 thread.start()
                 self._threads.append(thread)
         return future
@@ -152,3 +153,18 @@ def head_start(call: Callable[[], object]) -> Iterator[None]:
         except Exception:
             group.wait()
             raise
+
+
+class InOrder(Generic[T]):
+    """Takes named values in any order and from any thread, and passes them on in the order of `names`."""
+
+    def __init__(self, names: Sequence[str], pass_on: Callable[[T], None]) -> None:
+        self._names, self._pass_on = deque(names), pass_on
+        self._early: dict[str, T] = {}
+        self._guard = threading.Lock()
+
+    def put(self, name: str, value: T) -> None:
+        with self._guard:
+            self._early[name] = value
+            while self._names and self._names[0] in self._early:
+                self._pass_on(self._early.pop(self._names.popleft()))

@@ -1,7 +1,8 @@
 """The built-in base: locked conda-forge packages, arranged as a Linux system under /usr."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import yaml
@@ -9,6 +10,7 @@ import yaml
 from torchkiln.catalog.platforms import Platform
 from torchkiln.conda.first_use import own_lock, own_spec
 from torchkiln.conda.lockfile import CondaPackage, dependency_closure, parse_conda_lock
+from torchkiln.image.formats.file import walk_folder
 from torchkiln.image.packages.shipped import BASE_LOCK
 from torchkiln.project.model import Project
 from torchkiln.system.errors import InputError
@@ -60,6 +62,19 @@ def compiler_links(shipped: Mapping[str, bytes], platform: Platform) -> dict[str
     for name, value in names.items():
         text = text.replace(f"{{{name}}}", value)
     return dict(yaml.safe_load(text) or {})
+
+
+def unused_patterns(shipped: Mapping[str, bytes]) -> list[str]:
+    """Return the patterns in the base's unused.txt. Images of earlier releases have no such file."""
+    lines = shipped.get(f"{BASE_LOCK}/unused.txt", b"").decode().splitlines()
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def remove_unused(root: Path, patterns: Sequence[str]) -> None:
+    """Remove the files that match. Only real folders are entered, since `verify` takes the patterns from an image."""
+    for file in list(walk_folder(root)):
+        if file.size and any(fnmatchcase(file.path, pattern) for pattern in patterns):
+            (root / file.path).unlink()
 
 
 def arrange_system(root: Path, platform: Platform, links: Mapping[str, str], *, compiler: bool) -> None:

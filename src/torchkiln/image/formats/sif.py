@@ -4,19 +4,22 @@ It is written here because Apptainer would copy the whole file system once more,
 a random id and the time into the header.
 """
 
+import os
 import struct
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from torchkiln.catalog.platforms import Platform
 from torchkiln.system.files import read_chunks, sha256
 
 DEFINITION, JSON = 0x4001, 0x4006
 FILE_SYSTEM, INSPECT_METADATA = "file system", "inspect-metadata.json"
+FILE_SYSTEM_START = 1 << 16
+"""This is past the table, and at the start of a page on every platform."""
 
 _PARTITION, _SIGNATURE = 0x4004, 0x4005
 _NAMES = {DEFINITION: "definition", _PARTITION: FILE_SYSTEM}
@@ -40,33 +43,25 @@ class Item:
     content: bytes
 
 
-def file_system_offset(items: Sequence[Item], platform: Platform) -> int:
-    """Return where the file system must start, to leave room for the header and these items."""
-    end = _DATA_START + sum(len(item.content) for item in items)
-    return end + -end % platform.page_size
-
-
-def write_header(path: Path, items: Sequence[Item], identity: str, platform: Platform) -> None:
-    """Make a SIF of a file that holds a squashfs from `file_system_offset` on."""
-    start, end = file_system_offset(items, platform), path.stat().st_size
-    rows, offset, architecture = [], _DATA_START, platform.sif_architecture.encode()
-    for item in items:
-        rows.append((item.kind, offset, len(item.content), len(item.content), item.name.encode(), b""))
-        offset += len(item.content)
+def finish(file: IO[bytes], items: Sequence[Item], identity: str, platform: Platform) -> None:
+    """Make a SIF of a file that holds a squashfs from FILE_SYSTEM_START on. The items go after that."""
+    size, architecture = file.seek(0, os.SEEK_END) - FILE_SYSTEM_START, platform.sif_architecture.encode()
     details = struct.pack("<2i3s", _SQUASHFS, _PRIMARY_SYSTEM, architecture)
-    rows.append((_PARTITION, start, end - start, end - offset, b"", details))
+    rows = [(_PARTITION, FILE_SYSTEM_START, size, file.tell() - _DATA_START, b"", details)]
+    for item in items:
+        rows.append((item.kind, file.tell(), len(item.content), len(item.content), item.name.encode(), b""))
+        file.write(item.content)
     table = b"".join(
         _DESCRIPTOR.pack(kind, True, number, _GROUP_ONE, 0, at, size, padded, 0, 0, 0, 0, name, extra)
         for number, (kind, at, size, padded, name, extra) in enumerate(rows, 1)
     )
-    extents = (_TABLE_START, _DATA_START - _TABLE_START, _DATA_START, end - _DATA_START)
+    extents = (_TABLE_START, _DATA_START - _TABLE_START, _DATA_START, file.tell() - _DATA_START)
     image_id = uuid.uuid5(uuid.NAMESPACE_OID, identity).bytes
     header = _HEADER.pack(
         _LAUNCHER, _MAGIC, _VERSION, architecture, image_id, 0, 0, _SLOTS - len(rows), _SLOTS, *extents
     )
-    head = (header.ljust(_TABLE_START, b"\0") + table).ljust(_DATA_START, b"\0")
-    with path.open("r+b") as file:
-        file.write(head + b"".join(item.content for item in items))
+    file.seek(0)
+    file.write(header.ljust(_TABLE_START, b"\0") + table)
 
 
 def is_sif(path: Path) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from torchkiln.image.assembly import Assembly
+from torchkiln.image.assembly import Assembler, Assembly
 from torchkiln.image.formats.file import File
 from torchkiln.image.manifest import MANIFEST_FILE, Manifest
 from torchkiln.lock.model import Lock
@@ -40,6 +40,11 @@ class Image(ABC):
     @classmethod  # noqa: B027
     def check_host(cls, lock: Lock | None) -> None:
         """Refuse to build on a host where this output cannot be made."""
+
+    @classmethod
+    def build(cls, project: Project, assemble: Assembler, path: Path) -> None:
+        """Assemble the image and write it. An output that can start with the first layer overrides this."""
+        cls.write(project, assemble(lambda layer: None), path)
 
     @classmethod
     @abstractmethod

@@ -3,6 +3,7 @@
 Unlike compileall, it gives the same bytes at every run, and starts without importing anything large.
 """
 
+import gc
 import marshal
 import os
 import sys
@@ -96,4 +97,5 @@ def compile_folder(root: str, shown: str) -> None:
 
 
 if __name__ == "__main__":
+    gc.disable()  # compiling makes no cycles
     compile_folder(*sys.argv[1:])

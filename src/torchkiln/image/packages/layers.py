@@ -3,7 +3,7 @@
 import os
 import secrets
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -24,10 +24,10 @@ from torchkiln.image.plan import LAYER_FORMAT, BuildPlan
 from torchkiln.net.downloads import CONNECTIONS, Artifact, Downloader, downloading
 from torchkiln.project.model import Project
 from torchkiln.system import process
-from torchkiln.system.files import fingerprint, remove_tree, replacing, stays_inside
+from torchkiln.system.files import drop_from_memory, fingerprint, remove_tree, replacing, stays_inside
 from torchkiln.system.kept_folders import keep_folder
 from torchkiln.system.reporter import Bar
-from torchkiln.system.tasks import in_parallel, stop_if_asked
+from torchkiln.system.tasks import InOrder, in_parallel, stop_if_asked
 
 _COMPILING = {"PATH": os.defpath, "PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", "LC_ALL": "C.UTF-8"}
 
@@ -82,15 +82,19 @@ class LayerMaker:
             self._install_python(downloader)
         return self._python
 
-    def make(self, sources: Sequence[LayerSource]) -> dict[str, Layer]:
-        """Build or reuse each source's layer. Return them by name, in the order of the sources."""
+    def make(
+        self, sources: Sequence[LayerSource], hand_over: Callable[[Layer], None] = lambda layer: None
+    ) -> dict[str, Layer]:
+        """Build or reuse each source's layer. Return them by name, in the order of the sources.
+
+        `hand_over` gets each layer as soon as it and all that come from larger archives are there.
+        """
         cached = [partial(read_layer, self.file_of(source), self.codec) for source in sources]
         found = in_parallel(cached, self.project.jobs)
         layers = {source.name: layer for source, layer in zip(sources, found, strict=True) if layer}
         if layers and len(sources) > 1:
             self.project.reporter.note(f"{len(layers)} of {len(sources)} packages are packed already")
-        missing = [source for source in sources if source.name not in layers]
-        layers |= self._make_missing(missing, sum(layer.data_size for layer in layers.values()))
+        layers |= self._make_missing(sources, layers, hand_over)
         return {source.name: layers[source.name] for source in sources}
 
     def file_of(self, source: LayerSource) -> Path:
@@ -100,22 +104,29 @@ class LayerMaker:
         key = [LAYER_FORMAT, lock.platform.name, self.plan.compress, self.plan.compressor, python, source.inputs]
         return self.store / f"{fingerprint(key)}.layer"
 
-    def _make_missing(self, sources: list[LayerSource], packed: int) -> dict[str, Layer]:
-        project = self.project
-        wanted = [artifact for source in sources for artifact in source.artifacts]
-        if any(source.needs_python for source in sources):
+    def _make_missing(
+        self, sources: Sequence[LayerSource], cached: Mapping[str, Layer], hand_over: Callable[[Layer], None]
+    ) -> dict[str, Layer]:
+        project, missing = self.project, [source for source in sources if source.name not in cached]
+        wanted = [artifact for source in missing for artifact in source.artifacts]
+        if any(source.needs_python for source in missing):
             wanted += [conda_artifact(project, package) for package in self._python_packages]
         with downloading(project.http, project.cache, wanted, "Downloading", offline=self.offline) as downloader:
-            sizes = {source.name: sum(map(downloader.size, source.artifacts)) for source in sources}
+            sizes = {source.name: sum(map(downloader.size, source.artifacts)) for source in missing}
+            packed = sum(layer.data_size for layer in cached.values())
             space.require_space(project, self.plan, downloader.missing_bytes, list(sizes.values()), packed)
+            all_sizes = sizes | {name: layer.archive_size for name, layer in cached.items()}
+            in_order = InOrder(sorted((each.name for each in sources), key=lambda name: -all_sizes[name]), hand_over)
+            for name, layer in cached.items():
+                in_order.put(name, layer)
             # Most others wait for Python, and the largest take longest. Further threads download meanwhile.
-            sources = sorted(sources, key=lambda source: (source.name != "python", -sizes[source.name]))
+            missing.sort(key=lambda source: (source.name != "python", -sizes[source.name]))
             with project.reporter.stage("Installing", sum(sizes.values())) as bar:
-                calls = [partial(self._make_one, source, downloader, bar) for source in sources]
+                calls = [partial(self._make_one, source, downloader, in_order, bar) for source in missing]
                 made = in_parallel(calls, project.jobs + CONNECTIONS)
-        return {source.name: layer for source, layer in zip(sources, made, strict=True)}
+        return {source.name: layer for source, layer in zip(missing, made, strict=True)}
 
-    def _make_one(self, source: LayerSource, downloader: Downloader, bar: Bar) -> Layer:
+    def _make_one(self, source: LayerSource, downloader: Downloader, in_order: InOrder[Layer], bar: Bar) -> Layer:
         archives = downloader.get_all(source.artifacts)
         staging = Staging(self.work / secrets.token_hex(6), self._python if source.needs_python else Path())
         if source.needs_python:
@@ -127,13 +138,17 @@ class LayerMaker:
             if source.needs_python:
                 _compile_bytecode(staging, self.plan.lock.python_series)
             gpu_code = gpu_code_under(staging.environment)
-            layer = write_layer(staging.root, staging.work / "layer", self.codec, self.compressors, gpu_code)
-        # These two wait for the disk, and need no core.
+            size = sum(archive.stat().st_size for archive in archives)
+            layer = write_layer(staging.root, staging.work / "layer", self.codec, self.compressors, gpu_code, size)
+        # The rest waits for the disk, and needs no core.
         with replacing(self.file_of(source)) as draft:
             layer.file.rename(draft)
+        in_order.put(source.name, layer := replace(layer, file=self.file_of(source)))
         remove_tree(staging.work)
-        bar.advance(sum(map(downloader.size, source.artifacts)))
-        return replace(layer, file=self.file_of(source))
+        for archive in archives:
+            drop_from_memory(archive)
+        bar.advance(size)
+        return layer
 
     def _install_python(self, downloader: Downloader) -> None:
         """Install Python by itself, for installing wheels and compiling. It is kept, as that is slow."""

@@ -5,13 +5,13 @@ import struct
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from torchkiln.image.formats.file import walk_folder
 from torchkiln.image.formats.squashfs.codec import BLOCK, Codec
-from torchkiln.image.formats.squashfs.startup import is_startup_bytecode, startup_ranges
+from torchkiln.image.formats.squashfs.startup import Kind, kind_of, startup_ranges
 from torchkiln.system.files import read_chunks, sha256_file
 from torchkiln.system.tasks import stop_if_asked
 
@@ -46,6 +46,8 @@ class Layer:
     """These give the start and size of each shared block."""
     gpu_code: Sequence[str] = ()
     """Its libraries hold code for these GPUs."""
+    archive_size: int = 0
+    """It was made from archives of this size. That decides its place in an image, and is known before it is made."""
 
 
 def read_layer(file: Path, codec: Codec) -> Layer | None:
@@ -59,18 +61,21 @@ def read_layer(file: Path, codec: Codec) -> Layer | None:
         if found != expected or data_size > end:
             return None
         index = json.loads(b"".join(read_chunks(file, data_size, end - data_size)))
-        return Layer(file, data_size, list(map(Entry._make, index["entries"])), index["fragments"], index["gpu_code"])
+        entries = list(map(Entry._make, index["entries"]))
+        return Layer(file, data_size, entries, index["fragments"], index["gpu_code"], index["archive_size"])
     except (OSError, ValueError, KeyError):
         return None
 
 
-def write_layer(root: Path, file: Path, codec: Codec, pool: Executor, gpu_code: Sequence[str] = ()) -> Layer:
+def write_layer(
+    root: Path, file: Path, codec: Codec, pool: Executor, gpu_code: Sequence[str] = (), archive_size: int = 0
+) -> Layer:
     """Pack a folder. The layer's bytes depend on names, contents and executable bits, and on nothing else."""
     with file.open("wb") as stream:
         blocks = _Blocks(stream, codec, pool)
         files = _Files(blocks)
         drafts = [files.add(Entry(f.path, f.public_mode, f.size, f.target), root / f.path) for f in walk_folder(root)]
-        files.close_fragment()
+        files.close_fragments()
         blocks.finish()
         entries = [
             entry._replace(start=blocks.starts[run.start], blocks=tuple(blocks.sizes[run.start : run.stop]))
@@ -79,10 +84,10 @@ def write_layer(root: Path, file: Path, codec: Codec, pool: Executor, gpu_code: 
             for entry, run in drafts
         ]
         fragments = [(blocks.starts[number], blocks.sizes[number]) for number in files.fragments]
-        index = {"entries": entries, "fragments": fragments, "gpu_code": gpu_code}
+        index = {"entries": entries, "fragments": fragments, "gpu_code": gpu_code, "archive_size": archive_size}
         text, data_size = json.dumps(index, separators=(",", ":")).encode(), stream.tell()
         stream.write(text + _TRAILER.pack(data_size, codec.checksum(text, blocks.checksum)))
-    return Layer(file, data_size, entries, fragments, gpu_code)
+    return Layer(file, data_size, entries, fragments, gpu_code, archive_size)
 
 
 class _Blocks:
@@ -124,13 +129,20 @@ class _Blocks:
         return [(small, len(small)) if small else (block, len(block) | STORED) for block, small in packed]
 
 
+@dataclass
+class _OpenFragment:
+    number: int
+    content: bytearray = field(default_factory=bytearray)
+
+
 class _Files:
-    """Cuts files into blocks. Small ones share a block, and copies of a large one share its blocks."""
+    """Cuts files into blocks. Small ones of one kind share a block, and copies of a large one share its blocks."""
 
     def __init__(self, blocks: _Blocks) -> None:
         self.fragments: list[int] = []
+        """This has the number of each fragment's block."""
         self._blocks = blocks
-        self._open, self._for_startup = bytearray(), 0
+        self._open: dict[Kind, _OpenFragment] = {}
         self._by_size: dict[int, list[tuple[Path, range]]] = {}
         self._digests: dict[Path, str] = {}
 
@@ -140,18 +152,25 @@ class _Files:
             return entry, range(0)
         if entry.size >= BLOCK:
             return entry, self._add_large(path, entry.size)
-        if len(self._open) + entry.size > BLOCK:
-            self.close_fragment()
-        entry = entry._replace(fragment=len(self.fragments), offset=len(self._open))
-        self._open += path.read_bytes()
-        self._for_startup += entry.size * is_startup_bytecode(entry.path)
+        kind = kind_of(entry.path)
+        if kind in self._open and len(self._open[kind].content) + entry.size > BLOCK:
+            self._close(kind)
+        if kind not in self._open:
+            self._open[kind] = _OpenFragment(len(self.fragments))
+            self.fragments.append(-1)
+        fragment = self._open[kind]
+        entry = entry._replace(fragment=fragment.number, offset=len(fragment.content))
+        fragment.content += path.read_bytes()
         return entry, range(0)
 
-    def close_fragment(self) -> None:
-        if self._open:
-            self.fragments.append(self._blocks.count)
-            self._blocks.add(bytes(self._open), stored=2 * self._for_startup > len(self._open))
-            self._open, self._for_startup = bytearray(), 0
+    def close_fragments(self) -> None:
+        for kind in list(self._open):
+            self._close(kind)
+
+    def _close(self, kind: Kind) -> None:
+        fragment = self._open.pop(kind)
+        self.fragments[fragment.number] = self._blocks.count
+        self._blocks.add(bytes(fragment.content), stored=kind is Kind.STARTUP_BYTECODE)
 
     def _add_large(self, path: Path, size: int) -> range:
         alike = self._by_size.setdefault(size, [])

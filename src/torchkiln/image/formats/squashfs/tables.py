@@ -33,8 +33,13 @@ ALIGNMENT = 4096
 """A file system can share a layer's bytes with the cache only if they start at one of its own blocks."""
 
 
+def in_order_of_data(layers: Iterable[Layer]) -> list[Layer]:
+    """Return the layers as their data lies in an image. The largest come first, as they are also made first."""
+    return sorted(layers, key=lambda layer: -layer.archive_size)
+
+
 def layer_starts(layers: Sequence[Layer]) -> list[int]:
-    """Return where each layer's data goes, and last where the tables do."""
+    """Return where the data of each of these layers goes, and last where whatever follows them does."""
     return list(accumulate((layer.data_size + -layer.data_size % ALIGNMENT for layer in layers), initial=ALIGNMENT))
 
 
@@ -207,7 +212,10 @@ def _size(node: Node) -> int:
 
 def build_tables(tree: Tree) -> tuple[bytes, bytes]:
     """Return the superblock, which goes before the layers' data, and the tables, which go after it."""
-    tables, numbers, data_starts = Tables(tree.codec), count(2), layer_starts(tree.layers)
+    tables, numbers, ordered = Tables(tree.codec), count(2), in_order_of_data(tree.layers)
+    *starts, end_of_data = layer_starts(ordered)
+    start_of = {layer.file: start for layer, start in zip(ordered, starts, strict=True)}
+    data_starts = [start_of[layer.file] for layer in tree.layers]
     first_fragments = list(accumulate((len(layer.fragments) for layer in tree.layers), initial=0))
 
     def add(node: Node, name: bytes, number: int, parent: int) -> Listed:
@@ -224,6 +232,6 @@ def build_tables(tree: Tree) -> tuple[bytes, bytes]:
         return tables.add_file(name, number, entry.mode, entry.size, start, entry.blocks, fragment, entry.offset)
 
     root = add(tree.root, b"", 1, _size(tree.root) + 1)
-    bases = zip(tree.layers, data_starts, strict=False)
+    bases = zip(tree.layers, data_starts, strict=True)
     fragments = [(base + start, size) for layer, base in bases for start, size in layer.fragments]
-    return tables.finish(root, data_starts[-1], fragments)
+    return tables.finish(root, end_of_data, fragments)
