@@ -1,6 +1,7 @@
 """What the spec's conda channels hold."""
 
 import asyncio
+import json
 import time
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -21,12 +22,13 @@ from torchkiln.net.urls import redact, stored_form, strip_credentials
 from torchkiln.project.model import Project
 from torchkiln.system.cache import Bucket
 from torchkiln.system.errors import Unavailable
-from torchkiln.system.files import fingerprint
+from torchkiln.system.files import fingerprint, overwrite
 from torchkiln.system.process import set_for_libraries
 from torchkiln.system.text import Origin
 
 T = TypeVar("T")
 
+_PLACES = ("url", "channel", "fn")
 _FRESH_SECONDS = 1200
 """A copy of conda-forge's lists is used for this long."""
 
@@ -131,6 +133,31 @@ class Channels:
             )
         except SolverError:
             return []
+
+    def write_excerpts(self, records: Sequence[rattler.RepoDataRecord], folder: Path) -> list[str]:
+        """Write each channel as a folder that lists only its share of these records, and return their addresses.
+
+        There are none if a package does not lie under its channel's address, since a lock would then misplace it.
+        """
+        left = {self.stored_address(record.url): record for record in records}
+        for number, stored in enumerate(self.stored):
+            for subdir in map(str, self._subdirs):
+                own = [
+                    left.pop(url) for url, each in list(left.items()) if url == f"{stored}/{subdir}/{each.file_name}"
+                ]
+                listing: dict[str, dict[str, object]] = {"packages": {}, "packages.conda": {}}
+                for record in own:
+                    fields = {key: value for key, value in json.loads(record.to_json()).items() if key not in _PLACES}
+                    listing["packages.conda" if record.file_name.endswith(".conda") else "packages"][
+                        record.file_name
+                    ] = fields
+                overwrite(folder / str(number) / subdir / "repodata.json", json.dumps(listing))
+        return [] if left or not records else [(folder / str(number)).as_uri() for number in range(len(self.stored))]
+
+    def open_recent_lists(self) -> None:
+        """Read the cached lists before they are asked about. Nothing is downloaded for that."""
+        if self._recent_gateway:
+            self._ask(lambda gateway: gateway.query(self.urls, self._subdirs, ["python"], recursive=False))
 
     def _ask(self, question: Callable[[rattler.Gateway], Coroutine[Any, Any, T]]) -> T:
         _ = self.urls

@@ -41,6 +41,7 @@ def run_uv(
         **dict.fromkeys(("NO_PROXY", "no_proxy"), f"127.0.0.1,{no_proxy}"),
         "TMPDIR": str(work),
         "UV_CACHE_DIR": str(project.cache.path(Bucket.TOOL_CACHES) / "uv"),
+        "UV_CONCURRENT_DOWNLOADS": "16",  # its usual 50 are no quicker, and a name server may drop so many look-ups
         "UV_CONCURRENT_INSTALLS": str(project.jobs),
         "UV_CONFIG_FILE": str(config),
         "UV_HTTP_TIMEOUT": "180",

@@ -4,7 +4,9 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import yaml
@@ -26,10 +28,14 @@ _BLOCK = re.compile(r"(?m)^(?=- name: )")
 
 
 class CondaProblem:
-    """conda-lock solves it, in several seconds. rattler is quick, and tells what conda-lock is likely to answer."""
+    """rattler picks the packages, which is quick. conda-lock then solves among those alone, and writes the lock.
+
+    It gets the whole channels, which take it seconds to read, only if that gives no answer.
+    """
 
     def __init__(self, project: Project, channels: Channels, specs: Sequence[str], virtual: dict[str, str]) -> None:
         self._project, self._channels, self._specs, self._virtual = project, channels, specs, virtual
+        self._picked = sorted(channels.solve(specs, virtual), key=lambda record: record.name.normalized)
         self.expected = tuple(
             CondaPackage(
                 name=record.name.normalized,
@@ -39,23 +45,41 @@ class CondaProblem:
                 depends={re.split(r"[^\w.+-]", each)[0]: "" for each in record.depends},
                 origin=Origin("the new conda lock"),
             )
-            for record in sorted(channels.solve(specs, virtual), key=lambda record: record.name.normalized)
+            for record in self._picked
         )
 
     def solve(self) -> str:
         """Return the text of conda-lock.yml. An earlier answer holds for as long as rattler expects the same."""
-        run = partial(_run_conda_lock, self._project, self._channels, self._specs, self._virtual)
         question = [self._specs, self._virtual, self._channels.stored, [(p.url, p.sha256) for p in self.expected]]
-        return memoize_on_disk(self._project, question, run) if self.expected else run()
+        return memoize_on_disk(self._project, question, self._solve) if self.expected else self._solve()
+
+    def _solve(self) -> str:
+        run = partial(_run_conda_lock, self._project, self._channels, self._specs, self._virtual)
+        # micromamba adds pip to every Python.
+        with_pip = self._picked and self._channels.solve([*self._specs, "pip"], self._virtual, self._picked)
+        # conda-lock makes an address of this folder without quoting it, so it cannot be in a path with a space.
+        with TemporaryDirectory(prefix="torchkiln-", dir="/tmp") as small:
+            if excerpts := self._channels.write_excerpts(with_pip, Path(small)):
+                with suppress(CondaConflict):
+                    return run(excerpts, small)
+            return run(self._channels.urls, small)
 
 
 def are_the_same(first: Sequence[CondaPackage], second: Sequence[CondaPackage]) -> bool:
     return {(p.name, p.version, p.sha256) for p in first} == {(p.name, p.version, p.sha256) for p in second}
 
 
-def _run_conda_lock(project: Project, channels: Channels, specs: Sequence[str], virtual: dict[str, str]) -> str:
+def _run_conda_lock(
+    project: Project,
+    channels: Channels,
+    specs: Sequence[str],
+    virtual: dict[str, str],
+    urls: Sequence[str],
+    temporary: str,
+) -> str:
+    """Return the lock, with the channels' stored addresses. `urls` says where conda-lock is to read each channel."""
     micromamba = tool(project, "micromamba")
-    variables = {f"TORCHKILN_CHANNEL_{number}": url for number, url in enumerate(channels.urls)}
+    variables = {f"TORCHKILN_CHANNEL_{number}": url for number, url in enumerate(urls)}
     inputs = {
         "environment.yml": {
             "channels": [f"${{{name}}}" for name in variables],
@@ -84,14 +108,12 @@ def _run_conda_lock(project: Project, channels: Channels, specs: Sequence[str], 
             *(sys.executable, "-m", "conda_lock", "lock", "--conda", micromamba, "--file", "environment.yml"),
             *("--virtual-package-spec", "virtual.yml", "--pypi_to_conda_lookup_file", f"file://{work}/names.json"),
         ]
-        # conda-lock makes an address of this folder without quoting it, so it cannot be in a path with a space.
-        with TemporaryDirectory(prefix="torchkiln-", dir="/tmp") as small:
-            done = process.capture(argv, env=env | {"TMPDIR": small}, cwd=work)
+        done = process.capture(argv, env=env | {"TMPDIR": temporary}, cwd=work)
         if done.code:
             raise read_conda_lock_failure(done)
         text = (work / CONDA_FILE).read_text(encoding="utf-8")
-    for name, stored in zip(variables, channels.stored, strict=True):
-        text = text.replace(f"${{{name}}}", stored)
+    for (name, url), stored in zip(variables.items(), channels.stored, strict=True):
+        text = text.replace(f"  url: {url}/", f"  url: {stored}/").replace(f"${{{name}}}", stored)
     text = re.sub(r"(?m)^(  url: )(\w+://.*)", lambda found: found[1] + _stored(channels, found[2]), text)
     return _without_implied_pip(text, specs)
 

@@ -63,7 +63,7 @@ class IndexRelay:
 @contextmanager
 def relaying(project: Project, listing: Callable[[str], list[Link]]) -> Iterator[IndexRelay]:
     """Yield a running relay. `listing` gives the files of a package, or none if uv is to look elsewhere."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+    with _Server(("127.0.0.1", 0), _Handler) as server:
         # Other users of a login node can reach the port, but cannot guess the path.
         relay = IndexRelay(project, listing, f"http://127.0.0.1:{server.server_port}/{secrets.token_hex(16)}")
         server.RequestHandlerClass = partial(_Handler, relay)
@@ -72,6 +72,10 @@ def relaying(project: Project, listing: Callable[[str], list[Link]]) -> Iterator
             yield relay
         finally:
             server.shutdown()
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128  # uv connects many times at once, and a connection that is dropped waits a second
 
 
 class _Handler(BaseHTTPRequestHandler):

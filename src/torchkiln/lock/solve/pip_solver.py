@@ -50,6 +50,7 @@ class PipSolver:
     _direct: dict[PipItem, DirectRequirement] = field(default_factory=dict)
     _unbuildable: list[Stub] = field(default_factory=list)
     _answers: list[tuple[PipProblem, Outcome]] = field(default_factory=list)
+    _needs: list[tuple[Solution, dict[str, tuple[str, ...]]]] = field(default_factory=list)
 
     def solve(self, problem: PipProblem) -> Outcome:
         """Return uv's solution or its conflict. uv runs once, or not at all if it has had this very problem before."""
@@ -95,8 +96,11 @@ class PipSolver:
 
     def dependencies(self, solution: Solution) -> dict[str, tuple[str, ...]]:
         """Return what each package of a solution needs. uv says that only in its other output format."""
-        if not solution.pip:
-            return {}
+        if solution.pip and not any(known is solution for known, _ in self._needs):
+            self._needs.append((solution, self._list_dependencies(solution)))
+        return next((needs for known, needs in self._needs if known is solution), {})
+
+    def _list_dependencies(self, solution: Solution) -> dict[str, tuple[str, ...]]:
         folder = Path(mkdtemp(dir=self.work))
         listing = folder / "annotated.txt"
         listing.write_text("".join(f"{p.name}=={p.version}\n" for p in solution.pip if not p.url))

@@ -33,7 +33,7 @@ from torchkiln.lock.solve.provided import Provided, provided_by
 from torchkiln.lock.solve.working_copies import working_copy_stubs
 from torchkiln.lock.torch.candidates import Candidate, CandidateSet
 from torchkiln.lock.torch.family import lacking_wheels, with_release_dates
-from torchkiln.lock.torch.selection import select_source
+from torchkiln.lock.torch.selection import Selection, select_source
 from torchkiln.lock.torch.sources import family_links
 from torchkiln.net.index import Link
 from torchkiln.project.model import Project
@@ -43,7 +43,7 @@ from torchkiln.spec.pairings import limit_for
 from torchkiln.spec.rewrite import drop_site_tags
 from torchkiln.spec.rules import PAIRINGS
 from torchkiln.system.errors import Unavailable, Unsatisfiable
-from torchkiln.system.tasks import in_parallel
+from torchkiln.system.tasks import head_start, in_parallel
 
 
 def search_for_lock(
@@ -94,7 +94,7 @@ class Solver:
     def run(self, attempt: Attempt) -> Step[Attempt]:
         """Fill in what the attempt leaves open, and solve it."""
         try:
-            selection = attempt.selection or select_source(self.project, self.spec, attempt.plan, self.channels)
+            selection = attempt.selection or self._select_source(attempt)
         except (Unavailable, Unsatisfiable) as error:
             return Step(attempt, Conflict(Kind.NO_SOURCE, error))
         attempt = replace(attempt, selection=selection, choices=attempt.choices or (selection.choices[0],))
@@ -118,6 +118,15 @@ class Solver:
             return Step(step.attempt, diagnosis.explained(self.project, self.others, partition, pythons, step.outcome))
         return step
 
+    def _select_source(self, attempt: Attempt) -> Selection:
+        """Find torch's source. Meanwhile, do the waiting with which each of the two solvers would start."""
+        with ExitStack() as meanwhile:
+            if self.spec.conda or not attempt.plan.previous:
+                meanwhile.enter_context(head_start(self.channels.open_recent_lists))
+            if self.spec.pip:
+                meanwhile.enter_context(head_start(lambda: self.others.is_relayed))
+            return select_source(self.project, self.spec, attempt.plan, self.channels)
+
     def _solve_both_sides(self, attempt: Attempt, partition: Partition) -> Step[Attempt]:
         """Solve the pip side around conda-lock's expected answer while it works, and again if it answers otherwise."""
         with self.conda.head_start(partition) as expected:
@@ -138,7 +147,9 @@ class Solver:
             return Step(attempt, conflict)
         problem = self._problem(attempt, partition, provided)
         if attempt.goal is Goal.EXTRAS and isinstance(attempt.prompted_by, Solution):
-            return Step(attempt, undeclared.solve_with_extras(self.pip, problem, attempt.prompted_by))
+            # Most often that solution stands, and its lock then needs the dependencies.
+            with head_start(partial(self.pip.dependencies, attempt.prompted_by)):
+                return Step(attempt, undeclared.solve_with_extras(self.pip, problem, attempt.prompted_by))
         outcome: Outcome = self.pip.solve(problem)
         if isinstance(outcome, Solution):
             outcome = replace(outcome, conda=conda, provided=provided)
