@@ -44,6 +44,7 @@ def _measurement(group: list[dict[str, Any]], model: str) -> dict[str, Any]:
         "samples_per_process": [len(row["samples_s"]) for row in alike],
         "sampled_at": [moment for row in alike for moment in row.get("sampled_at", ())],
         "reference_s": [reading for row in alike for reading in row.get("reference_s", ())],
+        "handover_s": [row["handover_s"] for row in alike if row.get("handover_s")],
         "relative_error": error if error is not None and math.isfinite(error) else None,  # JSON has no NaN
         "correct": error is None or error < checked["tolerance"],
     }

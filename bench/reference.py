@@ -7,6 +7,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 from time import perf_counter, thread_time
 from typing import Iterator
 
@@ -43,6 +44,7 @@ class Beside:
         self.threads = threads
         self.readings: dict[int, list[float | None]] = defaultdict(list)
         """Each step has a reading for each round. A round that was crowded has None, as no reading explains it."""
+        self._handovers: dict[int, list[float]] = defaultdict(list)
 
     @contextmanager
     def __call__(self, step: int) -> Iterator[None]:
@@ -51,12 +53,38 @@ class Beside:
         yield
         crowded = _seconds_waited() - waited > _CROWDED * self.threads * (perf_counter() - start)
         self.readings[step].append(None if crowded else (before + _slowest_core()) / 2)
+        if self.threads > 1 and len(_cores()) > 1:
+            with ThreadPoolExecutor(1) as pool:
+                self._handovers[step].append(pool.submit(_handover, _cores()).result())
+
+    def handover(self, step: int) -> float | None:
+        """Return how long the cores typically took to hand data to each other during a step, if there are several."""
+        return median(self._handovers[step]) if self._handovers[step] else None
+
+
+def _cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0))[:_MOST_CORES]
+
+
+def _handover(cores: list[int]) -> float:
+    """Return the CPU time for overwriting what another core has in its cache.
+
+    A host can move a virtual machine's cores apart, so that they no longer share a cache. That adds half to this time
+    and a quarter to a short workload's, while each core by itself is as fast as before.
+    """
+    source, target, times = os.urandom(_BYTES_PER_CORE), memoryview(bytearray(_BYTES_PER_CORE)), []
+    for core in cores * 3:
+        os.sched_setaffinity(0, {core})
+        start = thread_time()
+        target[:] = source
+        times.append(thread_time() - start)
+    return median(times[len(cores) :])  # the first visit to each core also fetches the source
 
 
 def _slowest_core() -> float:
     """Return the reference's time on the slowest core, which sets the pace of threads that work together."""
     with ThreadPoolExecutor(1) as pool:  # a thread of its own, so that torch's stay where they are
-        return max(pool.map(_on_core, sorted(os.sched_getaffinity(0))[:_MOST_CORES]))
+        return max(pool.map(_on_core, _cores()))
 
 
 def _on_core(core: int) -> float:

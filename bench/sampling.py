@@ -138,7 +138,11 @@ class Sampler:
         beside = reference.Beside(self.torch.get_num_threads())
         samples = timing.sample(steps, synchronize, seconds, fewest_rounds=_ROUNDS_ON_A_CPU, around_step=beside)
         return [
-            {"samples_s": each, "reference_s": [r for r in beside.readings[n] for _ in range(timing.SAMPLES_PER_ROUND)]}
+            {
+                "samples_s": each,
+                "reference_s": [reading for reading in beside.readings[n] for _ in range(timing.SAMPLES_PER_ROUND)],
+                "handover_s": beside.handover(n),
+            }
             for n, each in enumerate(samples)
         ]
 

@@ -1,12 +1,15 @@
-"""A made-up machine, whose neighbours slow a workload threefold and the reference by half."""
+"""Separate runs, mostly on a made-up machine whose neighbours slow a workload threefold and the reference by half."""
 
+import json
 import random
+from pathlib import Path
 
 import pytest
 
+from torchkiln.results.compare import compare_results
 from torchkiln.results.intervals import verdict
 from torchkiln.results.matching import matched_ratio
-from torchkiln.results.model import Measurement
+from torchkiln.results.model import Measurement, Result
 
 
 def run(seed, busy_share, slowdown=1.0, crowded=False):
@@ -32,3 +35,18 @@ def test_runs_on_an_equally_busy_machine_can_be_the_same():
 def test_runs_with_no_moments_alike_are_not_matched():
     assert matched_ratio(run(1, 0), run(2, 1)) is None
     assert matched_ratio(run(1, 0.5), run(2, 0.5, crowded=True)) is None
+
+
+def test_cores_that_the_host_has_moved_apart_are_not_blamed_on_the_build():
+    """These are two real runs of one workload in one image. Only in the first did the cores share a cache."""
+    near, apart = map(Result.model_validate, json.loads(Path(__file__).with_name("cores_apart.json").read_text()))
+
+    def judged(a, b):
+        return compare_results(a, b, "A", "B").rows[0].verdict
+
+    def changed(result, **fields):
+        return result.model_copy(update={"measurements": (result.measurements[0].model_copy(update=fields),)})
+
+    assert judged(near, apart) == judged(apart, near) == "inconclusive"
+    assert judged(near, changed(apart, handover_s=())) == "slower"
+    assert judged(near, changed(apart, samples_s=[1.5 * each for each in apart.measurements[0].samples_s])) == "slower"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torchkiln.image.store import store_path
 from torchkiln.lock.model import changes
-from torchkiln.results.drift import earlier_spread, machine_ratio
+from torchkiln.results.drift import allowing_for_cores, earlier_spread, machine_ratio
 from torchkiln.results.intervals import (
     CONFIDENCE,
     Verdict,
@@ -90,6 +90,7 @@ def _row(old: Result, new: Result, title: str, history: Sequence[Result]) -> Row
     machine = machine_ratio(old, new) if on_cpu else None
     matched = matched_ratio(a, b) if machine else None
     value, interval = matched or ratio(a, b, machine, 0 if machine else earlier_spread(old, new, title, history))
+    interval = allowing_for_cores(interval, a, b) if interval and machine else interval
     return row.model_copy(
         update={"ratio": value, "machine": machine, "interval": interval, "verdict": verdict(interval)}
     )

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from math import log
+from statistics import geometric_mean
 
-from torchkiln.results.model import Result
+from torchkiln.results.model import Measurement, Result
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 20
+# On a log scale, the shortest workloads lose up to this share of what a handover between cores does.
+_SHARE_OF_HANDOVER = 0.5
 
 
 def machine_ratio(a: Result, b: Result) -> float | None:
@@ -28,3 +31,11 @@ def earlier_spread(a: Result, b: Result, title: str, history: Sequence[Result]) 
     if sum(map(len, repeated)) < _FEWEST_RUNS:
         return 0
     return max(log(max(runs) / min(runs)) for runs in repeated)
+
+
+def allowing_for_cores(interval: tuple[float, float], a: Measurement, b: Measurement) -> tuple[float, float]:
+    """Widen the interval of B over A if the cores were further apart in one run, on the side where that misleads."""
+    if not (a.handover_s and b.handover_s):
+        return interval
+    changes = [typical(b.handover_s) / typical(a.handover_s) for typical in (min, geometric_mean)]
+    return interval[0] / max(1, *changes) ** _SHARE_OF_HANDOVER, interval[1] / min(1, *changes) ** _SHARE_OF_HANDOVER

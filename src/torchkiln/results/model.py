@@ -48,6 +48,8 @@ class Measurement(Model):
     """This is the time of each sample, if it was taken in turns with another image."""
     reference_s: tuple[Seconds | None, ...] = ()
     """On a CPU, this is the machine's own time beside each sample. A sample that had to share its cores has None."""
+    handover_s: tuple[Seconds, ...] = ()
+    """On several cores, this is each process's time for handing data from one core to another."""
     relative_error: float | None
     correct: bool
 
