@@ -8,6 +8,7 @@ import re
 from .record import Gpu
 
 _MIB = 1 << 20
+_SMALLEST_CONTEXT = 32 * _MIB
 # nvidia-smi prints no heading, and these are the fields that it is asked for.
 _NVIDIA = ["index", "utilization.gpu", "uuid", "power.draw", "power.limit", "memory.used", "memory.total"]
 _COLUMNS = {
@@ -32,6 +33,9 @@ def own_gpus(text: str, mask: str, allotted: str = "") -> dict[str, Gpu]:
     for index, row in rows.items():
         by_uuid = any(name.startswith("GPU-") and row.get("uuid", "").startswith(name) for name in wanted)
         figures = _figures(row)
+        # The use is a mean over the last moments, which may have been another job's. No kernel runs without a context.
+        if "uuid" in row and "use" in figures and figures.get("memory", _SMALLEST_CONTEXT) < _SMALLEST_CONTEXT:
+            figures["use"] = 0
         if "use" in figures and (not mask or index in wanted or by_uuid):  # with MIG, the use is not available
             gpus[index] = Gpu(peak=figures["use"], **figures)
     return gpus

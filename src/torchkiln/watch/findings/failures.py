@@ -21,6 +21,8 @@ _SHARED = re.compile(
     r"|(creating|extend) (shared memory segment )?/dev/shm/nccl|No space left on device.*/dev/shm"
 )
 _ON_THE_HOST = re.compile(r"DefaultCPUAllocator|\b(_Array)?MemoryError|Cannot allocate memory|std::bad_alloc")
+# A GPU runs behind the program, which learns of such an error only when it next waits for a result.
+_FROM_A_KERNEL = re.compile(r"CUDA error: (device-side assert|an illegal|misaligned address|unspecified launch)")
 _WORKER_WAS_KILLED = re.compile(r"DataLoader worker \(pid \d+\) is killed by signal: Killed")
 LAST_OUTPUT = "its last output was: "
 _LONGEST_MESSAGE = 300
@@ -80,7 +82,9 @@ def _crashed(case: Case, error: Error | None) -> Finding | None:
         who = "the program" if error.rank is None else f"rank {error.rank}"
         kind = error.message.partition(":")[0]
         summary = f"{who} {'died' if error.is_fatal else 'failed'}: {_short(error.message)}"
-        if not error.is_fatal:
+        if _FROM_A_KERNEL.search(error.message):
+            advice = "an earlier line may have started the kernel that failed; --env CUDA_LAUNCH_BLOCKING=1 shows which"
+        elif not error.is_fatal:
             advice = "correct that line; the log has the whole traceback"
         elif error.stack:
             advice = (
