@@ -47,7 +47,19 @@ From: debian
     export PATH=/opt/env/bin:$PATH
 """
 FIRST_RELEASE = "e44e291"
-SMALL_PACKAGES = ("cachetools", "colorama", "humanize", "inflection", "six", "tabulate", "termcolor", "toolz")
+SMALL_PACKAGES = (
+    "cachetools",
+    "colorama",
+    "humanize",
+    "inflection",
+    "six",
+    "tabulate",
+    "termcolor",
+    "toolz",
+    "cycler",
+    "decorator",
+    "mdurl",
+)
 IMPORT = "import time; start = time.perf_counter(); import torch; print(time.perf_counter() - start)"
 
 
@@ -132,9 +144,10 @@ class Contestant:
         spec, last = self.user.folder / "envs/environment.yml", "      - torchaudio"
         spec.write_text(spec.read_text().replace(last, f"      - {next(self.more)}\n{last}"))
 
-    def time_a_plain_copy(self):
-        """What the disk allows at this moment."""
-        reading = measure(self.user, "dd", f"if={self.image}", "of=copy", "bs=4M", "conv=fsync")
+    def time_a_plain_copy(self, *options):
+        """What the disk allows at this moment. The image is in the page cache, as the packed packages are."""
+        self.user.shell("dd", f"if={self.image}", "of=/dev/null", "bs=4M")
+        reading = measure(self.user, "dd", f"if={self.image}", "of=copy", "bs=4M", "conv=fsync", *options)
         (self.user.folder / "copy").unlink()
         return reading
 
@@ -162,6 +175,8 @@ def first_builds(kiln, project):
     kiln.empty_the_cache()
     one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
     report("empty cache, one core", *measure(kiln.user, *one_core, *kiln.user.program, *kiln.building))
+    kiln.empty_the_cache()
+    kiln.build("empty cache, --compress zstd", "--compress=zstd")
     kiln.empty_the_cache()
     kiln.build("empty cache")
     program = partial(time_a_start, kiln.user, *kiln.user.program)
@@ -212,15 +227,15 @@ def beside_the_peers(kiln, project):
         shutil.rmtree(user.folder)
 
 
-def second_project(kiln):
+def second_project(kiln, package, *options):
     """Time a project that has the first one's torch and one other package, with the cache that the first has filled."""
     user, lock = User(kiln.user.folder.with_name("second"), **kiln.user.env), kiln.user.read_lock(kiln.flavor)
-    user.write("requirements.txt", f"torch=={lock.torch_release}\neinops\n")
+    user.write("requirements.txt", f"torch=={lock.torch_release}\n{package}\n")
     user.write(".python-version", lock.python_series)
-    report(
-        "a second project, with locking", *measure(user, *user.program, *kiln.building, "--source", lock.record.source)
-    )
+    shutil.rmtree(kiln.cache / "notes")  # which caches conda-lock's answer
+    reading = measure(user, *user.program, *kiln.building, "--source", lock.record.source, *options)
     shutil.rmtree(user.folder)
+    return reading
 
 
 def first_locks(kiln):
@@ -233,7 +248,13 @@ def first_locks(kiln):
 
 
 def small_changes(kiln):
-    in_turns({"one package added": kiln.time_one_more_package, "a plain copy": kiln.time_a_plain_copy}, 3)
+    cases = {
+        "one package added": kiln.time_one_more_package,
+        "a second project, as of today": lambda: second_project(kiln, next(kiln.more), "--as-of=today"),
+        "a plain copy": kiln.time_a_plain_copy,
+        "a copy past the page cache": partial(kiln.time_a_plain_copy, "oflag=direct"),
+    }
+    in_turns(cases, 3)
     shutil.rmtree(kiln.user.folder / "out")
 
 
@@ -276,7 +297,7 @@ def main(flavor="cu121"):
         images = first_builds(kiln, project)
         starts(kiln, images, tool(project, "apptainer"))
         images["baseline"].unlink()
-        second_project(kiln)
+        report("a second project, as of its torch", *second_project(kiln, "einops"))
         small_changes(kiln)
         on_xfs(kiln)
         other_formats(kiln)
