@@ -50,3 +50,9 @@ def test_a_channel_that_keeps_its_packages_elsewhere_is_read_whole(solve, server
     listing["info"]["base_url"] = f"{server.url}/store/linux-64"
     server.files["/lab/linux-64/repodata.json"] = json.dumps(listing).encode()
     assert solve()[1] == ["http"]
+
+
+def test_conda_lock_reads_the_whole_channels_if_a_spec_is_held_back(solve, server):
+    server.publish_channel("lab", conda_package("own", "1", ["shared"]), conda_package("own", "2", ["shared >1"]))
+    text, schemes = solve()
+    assert ("own-1-0.tar.bz2" in text, schemes) == (True, ["http"])

@@ -84,9 +84,10 @@ class Channels:
         names = list(names)
         if new := [name for name in names if name not in self._records]:
             found = self._ask(lambda gateway: gateway.query(self.urls, self._subdirs, new, recursive=False))
-            self._records |= {name: [] for name in new}
+            by_name: dict[str, list[rattler.RepoDataRecord]] = {name: [] for name in new}
             for record in (record for group in found for record in group):
-                self._records[record.name.normalized].append(record)
+                by_name[record.name.normalized].append(record)
+            self._records.update(by_name)  # all at once, since another thread may be asking too
         return {name: self._records[name] for name in names}
 
     def nearest(

@@ -9,9 +9,10 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import rattler
 import yaml
 
-from torchkiln.conda.channels import Channels
+from torchkiln.conda.channels import Channels, runs_on
 from torchkiln.conda.lockfile import CondaPackage, dependency_closure, parse_conda_lock
 from torchkiln.conda.toolchain import tool
 from torchkiln.lock.conflict import CondaConflict, Conflict, Kind, read_conda_lock_failure
@@ -30,7 +31,7 @@ _BLOCK = re.compile(r"(?m)^(?=- name: )")
 class CondaProblem:
     """rattler picks the packages, which is quick. conda-lock then solves among those alone, and writes the lock.
 
-    It gets the whole channels, which take it seconds to read, only if that gives no answer.
+    conda-lock gets the whole channels, which take it seconds to read, only if that might give a better answer.
     """
 
     def __init__(self, project: Project, channels: Channels, specs: Sequence[str], virtual: dict[str, str]) -> None:
@@ -55,14 +56,26 @@ class CondaProblem:
 
     def _solve(self) -> str:
         run = partial(_run_conda_lock, self._project, self._channels, self._specs, self._virtual)
-        # micromamba adds pip to every Python.
-        with_pip = self._picked and self._channels.solve([*self._specs, "pip"], self._virtual, self._picked)
         # conda-lock makes an address of this folder without quoting it, so it cannot be in a path with a space.
         with TemporaryDirectory(prefix="torchkiln-", dir="/tmp") as small:
-            if excerpts := self._channels.write_excerpts(with_pip, Path(small)):
+            if excerpts := self._channels.write_excerpts(self._enough_for_conda_lock(), Path(small)):
                 with suppress(CondaConflict):
                     return run(excerpts, small)
             return run(self._channels.urls, small)
+
+    def _enough_for_conda_lock(self) -> list[rattler.RepoDataRecord]:
+        """Return the picks with pip, which micromamba adds to every Python, or nothing if a spec was held back.
+
+        Where the specs cannot all have their newest release, rattler may go much further back than conda-lock does.
+        """
+        picked = {record.name.normalized: record for record in self._picked}
+        python = ".".join(str(picked["python"].version).split(".")[:2]) if "python" in picked else ""
+        wanted = {spec.name.normalized: spec for spec in map(rattler.MatchSpec, self._specs)} if picked else {}
+        for name, records in self._channels.records(wanted).items():
+            newer = (each for each in records if each.version > picked[name].version and wanted[name].matches(each))
+            if any(not python or runs_on(each, python) for each in newer):
+                return []
+        return self._picked and self._channels.solve([*self._specs, "pip"], self._virtual, self._picked)
 
 
 def are_the_same(first: Sequence[CondaPackage], second: Sequence[CondaPackage]) -> bool:
