@@ -47,10 +47,11 @@ def finish(file: IO[bytes], items: Sequence[Item], identity: str, platform: Plat
     """Make a SIF of a file that holds a squashfs from FILE_SYSTEM_START on. The items go after that."""
     size, architecture = file.seek(0, os.SEEK_END) - FILE_SYSTEM_START, platform.sif_architecture.encode()
     details = struct.pack("<2i3s", _SQUASHFS, _PRIMARY_SYSTEM, architecture)
-    rows = [(_PARTITION, FILE_SYSTEM_START, size, file.tell() - _DATA_START, b"", details)]
+    rows, partition = [], (_PARTITION, FILE_SYSTEM_START, size, file.tell() - _DATA_START, b"", details)
     for item in items:
         rows.append((item.kind, file.tell(), len(item.content), len(item.content), item.name.encode(), b""))
         file.write(item.content)
+    rows.append(partition)  # its id is the last, as in the files that Apptainer writes
     table = b"".join(
         _DESCRIPTOR.pack(kind, True, number, _GROUP_ONE, 0, at, size, padded, 0, 0, 0, 0, name, extra)
         for number, (kind, at, size, padded, name, extra) in enumerate(rows, 1)
