@@ -1,4 +1,4 @@
-"""The GPU findings. No GPU was at hand, so the samples are made up, in the formats of the vendors' tools."""
+"""The GPU findings. These samples are made up, in the formats of the vendors' tools; tests/gpu has real ones."""
 
 import os
 
@@ -70,6 +70,11 @@ def test_only_the_jobs_own_gpus_count(mask, allotted, ours):
 )
 def test_a_gpu_that_cannot_be_sampled_is_not_called_unused(text):
     assert own_gpus(text, "0") == {}
+
+
+@pytest.mark.parametrize(("memory", "is_used"), [("0", False), ("529", True), ("[N/A]", True)])
+def test_the_use_that_the_last_job_left_behind_does_not_count(memory, is_used):
+    assert own_gpus(f"0, 100, GPU-a, 124.00, 700.00, {memory}, 81559", "0")["0"].is_used == is_used
 
 
 @pytest.mark.parametrize("tool", TOOLS.values())

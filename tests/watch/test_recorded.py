@@ -20,7 +20,10 @@ def recorded(name):
 
 
 def unpacked(folder, name, *, samples=True):
-    run = recorded(name)
+    return case_of(folder, recorded(name), samples=samples)
+
+
+def case_of(folder, run, *, samples=True):
     (folder / "watch").mkdir(parents=True)
     for file, text in run["samples"].items() if samples else ():
         (folder / "watch" / file).write_text(text)
