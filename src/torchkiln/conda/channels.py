@@ -29,6 +29,7 @@ from torchkiln.system.text import Origin
 T = TypeVar("T")
 
 _PLACES = ("url", "channel", "fn")
+"""rattler adds these fields to a record. They are not in a channel's own list, and may hold a credential."""
 _FRESH_SECONDS = 1200
 """A copy of conda-forge's lists is used for this long."""
 
@@ -156,17 +157,18 @@ class Channels:
         return [] if left or not records else [(folder / str(number)).as_uri() for number in range(len(self.stored))]
 
     def open_recent_lists(self) -> None:
-        """Read the cached lists before they are asked about. Nothing is downloaded for that."""
-        if self._recent_gateway:
-            self._ask(lambda gateway: gateway.query(self.urls, self._subdirs, ["python"], recursive=False))
+        """Read the lists before they are asked about, if the cache has a recent copy. No list is downloaded."""
+        if recent := self._recent_gateway:
+            with suppress(GatewayError):
+                asyncio.run(recent.query(self.urls, self._subdirs, ["python"], recursive=False))
 
     def _ask(self, question: Callable[[rattler.Gateway], Coroutine[Any, Any, T]]) -> T:
         _ = self.urls
         # rattler takes its proxy and CA bundle from this process's environment alone.
         set_for_libraries(self._project.mirrors.network_variables)
-        if self._recent_gateway:
+        if recent := self._recent_gateway:
             with suppress(GatewayError):  # the cache lacks something after all
-                return asyncio.run(question(self._recent_gateway))
+                return asyncio.run(question(recent))
             self._recent_gateway = None
         try:
             answer = asyncio.run(question(self._gateway))

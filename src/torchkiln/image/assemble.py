@@ -63,7 +63,7 @@ def assemble(
 ) -> Assembly:
     """Build the plan's layers, or reuse the `cached` ones, and lay them over each other.
 
-    `hand_over` gets the layers of the locked packages as early as it can, the largest first.
+    `hand_over` gets the packages' layers as early as it can, the largest first.
 
     `redo` is the manifest of an image that is being verified. What the locks do not pin is left out then: another
     base, and packages that come as source.
@@ -76,7 +76,9 @@ def assemble(
             project=project, plan=plan, codec=codec, compressors=pool, work=work, store=store, offline=offline
         )
         layers = {} if redo else _custom_base(maker)
-        layers |= maker.make(list(_locked_sources(project, plan)), hand_over)
+        sources = list(_locked_sources(project, plan))
+        # Compiling unpacks the whole environment, and may need the room that a half-written image would take.
+        layers |= maker.make(sources) if plan.lock.sources else maker.make(sources, hand_over)
         if not redo:
             layers |= SourceLayers(maker, layers).make()
         # The lock's order decides which of two packages owns a file.

@@ -18,13 +18,13 @@ def require_space(project: Project, plan: BuildPlan, downloads: int, archives: S
     """Refuse a build that will not fit. `archives` has the sizes still to be packed, and `packed` that of the rest."""
     layers = sum(archives) * _PACKED
     cache, out = downloads + layers, (layers + packed) * plan.output.size_over_layers
-    # As many are unpacked at a time as there are cores. The largest go first, and are gone before the image has grown.
+    # As many are unpacked at a time as there are cores. Meanwhile the image may already hold what was packed before.
     working = sum(sorted(archives)[-project.jobs :]) * _UNPACKED
     here, there = _existing(project.settings.cache), _existing(plan.path)
     move_cache = "TORCHKILN_CACHE (the setting cache) moves the cache off a home quota"
     move_out = "TORCHKILN_OUT_DIR (the setting out_dir) moves the images"
     if here.stat().st_dev == there.stat().st_dev:
-        needs = [(here, cache + max(working, out), f"{move_cache}; {move_out}")]
+        needs = [(here, cache + max(working + packed, out), f"{move_cache}; {move_out}")]
     else:
         needs = [(here, cache + working, move_cache), (there, out, move_out)]
     for folder, needed, remedy in needs:

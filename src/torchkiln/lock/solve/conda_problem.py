@@ -22,7 +22,7 @@ from torchkiln.project.model import Project
 from torchkiln.spec.conda_syntax import is_within
 from torchkiln.system import process
 from torchkiln.system.cache import Bucket
-from torchkiln.system.errors import Unsatisfiable
+from torchkiln.system.errors import KilnError, Unsatisfiable
 from torchkiln.system.text import Origin
 
 _BLOCK = re.compile(r"(?m)^(?=- name: )")
@@ -57,11 +57,11 @@ class CondaProblem:
     def _solve(self) -> str:
         run = partial(_run_conda_lock, self._project, self._channels, self._specs, self._virtual)
         # conda-lock makes an address of this folder without quoting it, so it cannot be in a path with a space.
-        with TemporaryDirectory(prefix="torchkiln-", dir="/tmp") as small:
-            if excerpts := self._channels.write_excerpts(self._enough_for_conda_lock(), Path(small)):
-                with suppress(CondaConflict):
-                    return run(excerpts, small)
-            return run(self._channels.urls, small)
+        with TemporaryDirectory(prefix="torchkiln-", dir="/tmp") as temporary:
+            if excerpts := self._channels.write_excerpts(self._enough_for_conda_lock(), Path(temporary)):
+                with suppress(CondaConflict, KilnError):
+                    return run(excerpts, temporary)
+            return run(self._channels.urls, temporary)
 
     def _enough_for_conda_lock(self) -> list[rattler.RepoDataRecord]:
         """Return the picks with pip, which micromamba adds to every Python, or nothing if a spec was held back.

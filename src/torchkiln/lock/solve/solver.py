@@ -124,7 +124,7 @@ class Solver:
             if self.spec.conda or not attempt.plan.previous:
                 meanwhile.enter_context(head_start(self.channels.open_recent_lists))
             if self.spec.pip:
-                meanwhile.enter_context(head_start(lambda: self.others.is_relayed))
+                meanwhile.enter_context(head_start(lambda: self.others.is_relayed))  # it probes the mirror once
             return select_source(self.project, self.spec, attempt.plan, self.channels)
 
     def _solve_both_sides(self, attempt: Attempt, partition: Partition) -> Step[Attempt]:

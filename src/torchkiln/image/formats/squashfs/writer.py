@@ -70,7 +70,8 @@ class SquashfsWriter:
                 if not count:
                     raise ToolFailed(f"{layer.file} changed during the build", "build again")
                 # This sends the new bytes to the disk, and frees the memory of those that have arrived there.
-                os.posix_fadvise(image, 0, 0, os.POSIX_FADV_DONTNEED)
+                with suppress(OSError):
+                    os.posix_fadvise(image, 0, 0, os.POSIX_FADV_DONTNEED)
                 self._bar.advance(count)
                 done, self._copied = done + count, self._copied + count
 
