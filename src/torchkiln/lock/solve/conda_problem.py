@@ -59,7 +59,7 @@ class CondaProblem:
         # conda-lock makes an address of this folder without quoting it, so it cannot be in a path with a space.
         with TemporaryDirectory(prefix="torchkiln-", dir="/tmp") as temporary:
             if excerpts := self._channels.write_excerpts(self._enough_for_conda_lock(), Path(temporary)):
-                with suppress(CondaConflict, KilnError):
+                with suppress(KilnError):
                     return run(excerpts, temporary)
             return run(self._channels.urls, temporary)
 
