@@ -12,6 +12,7 @@ from tests.support.user import REPOSITORY
 from torchkiln.results.model import Fit, Result
 from torchkiln.system.records import read_record
 
+H100 = REPOSITORY / "tests/gpu/recorded/nvidia-h100-80gb-hbm3"
 RECORDED = sorted(REPOSITORY.glob("tests/gpu/recorded/*"))
 ON_A_CPU = {
     *("device", "convolution", "batch-norm", "attention-math", "attention-flash", "mixed-precision", "data-loader"),
@@ -96,3 +97,19 @@ def test_a_user_who_is_called_like_a_package_is_hidden_only_in_paths(monkeypatch
 )
 def test_a_known_cause_has_its_own_remedy(reason, remedy):
     assert remedy in remedy_for(reason, "the check's own")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("empty_mask", "gpus-hidden"),
+        ("mask_beyond_the_node", "gpus-hidden"),
+        ("unknown_uuid", "gpus-hidden"),
+        ("missing_device", "device-missing"),
+        ("stub_driver", "driver-broken"),
+        ("no_memory", "gpu-busy"),
+    ],
+)
+def test_the_doctor_names_each_fault_that_was_provoked_on_a_real_gpu(name, cause):
+    found = findings.judge(json.loads((H100 / "provoked.json").read_text())[name]["facts"])
+    assert [finding.id for finding in found if finding.level != "ok"] == [cause]

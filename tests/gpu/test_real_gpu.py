@@ -1,10 +1,9 @@
-"""What a real H100 gave to the scripts in this folder, judged again."""
+"""The runs that watch.py has recorded on a real H100, judged again."""
 
 import json
 from pathlib import Path
 
 import pytest
-from torchkiln_bench import findings
 
 from tests.gpu.watch import HEALTHY
 from tests.watch.test_recorded import case_of
@@ -39,19 +38,3 @@ def test_each_watched_run_gets_its_findings(tmp_path, name, found):
 def test_an_error_of_the_gpu_gets_its_remedy(tmp_path, name, advice):
     [found] = findings_of(tmp_path, name)
     assert advice in found.advice
-
-
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("empty_mask", "gpus-hidden"),
-        ("mask_beyond_the_node", "gpus-hidden"),
-        ("unknown_uuid", "gpus-hidden"),
-        ("missing_device", "device-missing"),
-        ("stub_driver", "driver-broken"),
-        ("no_memory", "gpu-busy"),
-    ],
-)
-def test_the_doctor_names_each_provoked_fault(name, cause):
-    found = findings.judge(recorded("provoked")[name]["facts"])
-    assert [finding.id for finding in found if finding.level != "ok"] == [cause]
