@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, timezone
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 from urllib.parse import unquote
@@ -142,18 +143,9 @@ class Channels:
         There are none if a package does not lie under its channel's address, since a lock would then misplace it.
         """
         left = {self.stored_address(record.url): record for record in records}
-        for number, stored in enumerate(self.stored):
-            for subdir in map(str, self._subdirs):
-                own = [
-                    left.pop(url) for url, each in list(left.items()) if url == f"{stored}/{subdir}/{each.file_name}"
-                ]
-                listing: dict[str, dict[str, object]] = {"packages": {}, "packages.conda": {}}
-                for record in own:
-                    fields = {key: value for key, value in json.loads(record.to_json()).items() if key not in _PLACES}
-                    listing["packages.conda" if record.file_name.endswith(".conda") else "packages"][
-                        record.file_name
-                    ] = fields
-                overwrite(folder / str(number) / subdir / "repodata.json", json.dumps(listing))
+        for (number, stored), subdir in product(enumerate(self.stored), map(str, self._subdirs)):
+            own = [url for url, record in left.items() if url == f"{stored}/{subdir}/{record.file_name}"]
+            overwrite(folder / str(number) / subdir / "repodata.json", _repodata(map(left.pop, own)))
         return [] if left or not records else [(folder / str(number)).as_uri() for number in range(len(self.stored))]
 
     def open_recent_lists(self) -> None:
@@ -203,6 +195,16 @@ def virtual_packages(platform: Platform, glibc: str, cuda: str | None) -> dict[s
     """Return the machine that the solver is to assume. Left alone, conda-lock assumes CUDA 11.4."""
     machine = {"__unix": "0", "__linux": "4.18", "__glibc": glibc, "__archspec": f"1 {platform.machine}"}
     return machine | ({"__cuda": cuda} if cuda else {})
+
+
+def _repodata(records: Iterable[rattler.RepoDataRecord]) -> str:
+    """Return the text of a repodata.json that lists these records."""
+    listing: dict[str, dict[str, object]] = {"packages": {}, "packages.conda": {}}
+    for record in records:
+        section = listing["packages.conda" if record.file_name.endswith(".conda") else "packages"]
+        fields = json.loads(record.to_json())
+        section[record.file_name] = {key: value for key, value in fields.items() if key not in _PLACES}
+    return json.dumps(listing)
 
 
 def _without_credentials(url: str) -> str:
