@@ -63,7 +63,7 @@ def assemble(
 ) -> Assembly:
     """Build the plan's layers, or reuse the `cached` ones, and lay them over each other.
 
-    `hand_over` gets the packages' layers as early as it can, the largest first.
+    `hand_over` gets the packages' layers as early as it can, the largest first, unless a package comes as source.
 
     `redo` is the manifest of an image that is being verified. What the locks do not pin is left out then: another
     base, and packages that come as source.

@@ -70,7 +70,7 @@ def read_layer(file: Path, codec: Codec) -> Layer | None:
 def write_layer(
     root: Path, file: Path, codec: Codec, pool: Executor, gpu_code: Sequence[str] = (), archive_size: int = 0
 ) -> Layer:
-    """Pack a folder. The layer's bytes depend on names, contents and executable bits, and on nothing else."""
+    """Pack a folder. The layer's data depends on names, contents and executable bits, and on nothing else."""
     with file.open("wb") as stream:
         blocks = _Blocks(stream, codec, pool)
         files = _Files(blocks)
