@@ -10,6 +10,17 @@ from tests.support.slurm import UNCHECKED, await_end, await_log, log_of, submitt
 pytestmark = pytest.mark.slow
 
 PROGRAM = ("python", "frameworks.py")
+LATE_AT_THE_EXIT_BARRIER = """\
+import os, time
+if os.environ["SLURM_NODEID"] == "1":
+    from torch.distributed.elastic.utils import store
+    def arrive_and_pause(*, arrive=store._barrier_nonblocking, **arguments):
+        key = arrive(**arguments)
+        print("n2 is late", flush=True)
+        time.sleep(3)
+        return key
+    store._barrier_nonblocking = arrive_and_pause
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -51,3 +62,10 @@ def test_mpi4py_gets_its_ranks_from_srun(me):
     done = me(*UNCHECKED, "--nodes=2", "--gpus=2", "--task-per-gpu", "--wait", "--", "python", "-c", code)
     assert "--mpi=pmi2" in done.stderr
     assert done.stdout.count("sum 10") == 4
+
+
+def test_a_node_that_is_slow_to_leave_gets_no_error_from_torchrun(me):
+    me.write("late/sitecustomize.py", LATE_AT_THE_EXIT_BARRIER)
+    done = me(*UNCHECKED, "--nodes=2", "--distributed", "--env=PYTHONPATH=late", "--wait", "--", "true")
+    assert "n2 is late" in done.stdout
+    assert "Traceback" not in done.stdout

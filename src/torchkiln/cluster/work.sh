@@ -47,14 +47,29 @@ kiln_distributed() {
 }
 
 kiln_distributed_task() {
-    # This is torchrun without its answer to signals: it would die of SIGUSR1, and kill its ranks 30 s after SIGTERM.
     local +x torchrun='
-import signal, sys
+import sys
 sys.path = [folder for folder in sys.path if folder]
+import contextlib, datetime, signal
 from torch.distributed import run
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import api
+
+# torchrun would die of SIGUSR1, and kill its ranks 30 s after SIGTERM.
 api._terminate_process_handler = ignore = lambda *_: None
 signal.signal(signal.SIGUSR1, ignore), signal.signal(signal.SIGUSR2, ignore)
+
+# The first node holds the store. If it left first, a slower node would log a traceback in a job that went well.
+def exit_barrier(agent):
+    super(LocalElasticAgent, agent)._exit_barrier()
+    group, store = agent._worker_group, agent._store
+    with contextlib.suppress(RuntimeError):
+        if group.group_rank:
+            return store.set(f"left/{group.group_rank}", "yes")
+        for node in range(1, group.group_world_size):
+            store.wait([f"left/{node}"], datetime.timedelta(seconds=30))
+
+LocalElasticAgent._exit_barrier = exit_barrier
 run.main([word.replace("$", "$$") for word in sys.argv[1:]])  # it fills in $variables'
     kiln_prepare_supervisor
     kiln_exec python3 -c "$torchrun" --nnodes="$kiln_nodes" --nproc_per_node="${kiln_gpus:-1}" \
