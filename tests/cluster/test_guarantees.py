@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.slurm import await_end, listed, submitted, with_pretend_slurm
+from tests.support.slurm import JOB, await_end, listed, submitted, with_pretend_slurm
 from tests.support.user import User
 from torchkiln.cluster import slurm as slurm_commands
 from torchkiln.cluster.allocation import ResourceRequest, allocate
@@ -122,11 +122,11 @@ def test_a_job_that_cannot_be_recorded_is_cancelled(user):
 @pytest.mark.thorough
 def test_a_repeated_id_sets_the_earlier_jobs_files_aside(user):
     for word in ("first", "second"):
-        user.write("../slurm/last", "0")
+        user.write("../slurm/last", str(JOB - 1))
         user.write("sweep", f"echo {word}\n")
         job = user.json("submit", "--no-check", "--each", "sweep")
-        user.shell("sh", "-c", f"bash {job['script']} >>{job['log']}", SLURM_JOB_ID="1")
-    assert sorted(path.read_text() for path in user.folder.glob("logs/cpu-1*/1.log")) == ["first\n", "second\n"]
+        user.shell("sh", "-c", f"bash {job['script']} >>{job['log']}", SLURM_JOB_ID=str(JOB))
+    assert sorted(path.read_text() for path in user.folder.glob(f"logs/cpu-{JOB}*/1.log")) == ["first\n", "second\n"]
     earlier, later = user.json("jobs")["jobs"]
     assert (earlier["state"], later["state"]) == ("COMPLETED", "COMPLETED")
     assert "echo first" in (user.folder / earlier["script"]).read_text()

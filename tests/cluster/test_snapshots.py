@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tests.support.slurm import with_pretend_slurm
+from tests.support.slurm import with_a_pretend_node
 from tests.support.user import git_repository
 
 pytestmark = pytest.mark.slow
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def user(tiny, tmp_path):
-    return with_pretend_slurm(tiny(tmp_path / "a: project"))
+    return with_a_pretend_node(tiny(tmp_path / "a: project"))
 
 
 def submit(user, *words):

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from tests.support.slurm import JOB
 from tests.support.user import User
 
 pytestmark = pytest.mark.slow
@@ -66,8 +67,8 @@ def test_values_arrive_as_they_are_written(mine, far_away, tmp_path):
         mine.write("bin/srun", '#!/bin/sh\nwhile [ "$1" != bash ]; do shift; done\nexec "$@"\n').chmod(0o755)
         printed = [
             mine("run", *flags, "--", "python", "-c", SHOW, A="mine").stdout,
-            mine("shell", *flags, "--", "python", "-c", SHOW, SLURM_JOB_ID="1", SLURMD_NODENAME="n").stdout,
-            mine.shell("sh", "-c", "PATH=$PWD/bin:$PATH SLURM_JOB_ID=1 bash job.sh | head -1").stdout,
+            mine("shell", *flags, "--", "python", "-c", SHOW, SLURM_JOB_ID=str(JOB), SLURMD_NODENAME="n").stdout,
+            mine.shell("sh", "-c", "PATH=$PWD/bin:$PATH bash job.sh | head -1", SLURM_JOB_ID=str(JOB)).stdout,
             mine.shell(tmp_path / "w/bin/python", "-c", SHOW).stdout,
         ]
     finally:

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.containers import require, running_registry
 from tests.support.server import Server
+from tests.support.slurm import JOB
 from tests.support.user import User
 from tests.support.wheels import wheel
 from torchkiln.system.assets import CONTAINERS
@@ -95,7 +96,7 @@ def test_a_squashfs_for_enroot(me, toolchain):
     script = me("submit", "--image", "cpu:sqsh", "--script-only", "--", "true", TORCHKILN_RUNTIME="enroot").stdout
     me.write("job.sh", script)
     me.write("slurm/srun", '#!/bin/sh\necho "$@"\n').chmod(0o755)
-    asked = me.shell("bash", "job.sh", SLURM_JOB_ID="1", PATH=f"{me.folder}/slurm:{os.defpath}").stdout
+    asked = me.shell("bash", "job.sh", SLURM_JOB_ID=str(JOB), PATH=f"{me.folder}/slurm:{os.defpath}").stdout
     assert f"--container-image={me.folder}/out/builds/cpu-" in asked
     assert re.search(f"--container-mounts=.*{me.folder}:{me.folder}", asked)
 

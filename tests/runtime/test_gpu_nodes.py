@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.support.slurm import with_pretend_slurm
+from tests.support.slurm import JOB, with_pretend_slurm
 from torchkiln.runtime.launch import LibraryLauncher
 from torchkiln.runtime.run_spec import ImageRef, RunSpec, RuntimeChoice
 
@@ -27,7 +27,7 @@ def stub_library(user, path):
 
 
 def run_job(user, *words, **env):
-    return user.shell("bash", user.json("submit", *words)["script"], SLURM_JOB_ID="1", **env).stdout
+    return user.shell("bash", user.json("submit", *words)["script"], SLURM_JOB_ID=str(JOB), **env).stdout
 
 
 def test_a_library_path_of_the_users_does_not_hide_the_driver(user, tmp_path):
@@ -64,7 +64,7 @@ def test_pyxis_gets_one_step_with_the_doctor_and_none_of_the_hosts_compilers(use
     user.write("train.py", "old")
     job = user.json("submit", "--image=cpu:sqsh", "--", "sh", "-c", 'echo "[$CC] $CXX $LD_LIBRARY_PATH"')
     user.write("train.py", "edited")
-    printed = user.shell("bash", job["script"], SLURM_JOB_ID="1", **HOST).stdout
+    printed = user.shell("bash", job["script"], SLURM_JOB_ID=str(JOB), **HOST).stdout
     assert printed.splitlines()[:3] == ["1", "checked", "[] the-sites /hook:/.singularity.d/libs"]
 
 

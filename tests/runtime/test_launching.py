@@ -10,6 +10,7 @@ import docker
 import pytest
 
 from tests.support.released import RELEASED
+from tests.support.slurm import JOB
 from tests.support.user import User
 from torchkiln.image.outputs.docker import DockerImage
 from torchkiln.image.store import find_image
@@ -58,7 +59,7 @@ def check_launch(me, far_away, command, image, **env):
 @pytest.mark.parametrize("image", ["cpu", "cpu:env"])
 @pytest.mark.parametrize("command", ["run", "shell"])
 def test_here_and_in_a_job(me, far_away, command, image):
-    check_launch(me, far_away, command, image, SLURM_JOB_ID="1", SLURMD_NODENAME="here")
+    check_launch(me, far_away, command, image, SLURM_JOB_ID=str(JOB), SLURMD_NODENAME="here")
 
 
 def test_in_docker(me, far_away, dockerd):

@@ -14,6 +14,7 @@ ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+FirstJobId={first_job}
 SlurmUser=root
 AuthInfo=socket={folder}/munge.sock,cred_expire=5
 StateSaveLocation={folder}/state
@@ -90,7 +91,9 @@ def running_slurm(folder, accounting=False):
     addresses = [free_address() for _ in range(3)]
     conf = folder / "slurm.conf"
     host = socket.gethostname().partition(".")[0]
-    conf.write_text(CONFIGURATION.format(host=host, folder=folder, ports=[port for _, port in addresses]))
+    ports = [port for _, port in addresses]
+    # A job's id names its folder in /tmp and its ranks' port, so clusters that run side by side must not share ids.
+    conf.write_text(CONFIGURATION.format(host=host, folder=folder, ports=ports, first_job=ports[0] * 1001))
     (folder / "gres.conf").write_text(f"Name=gpu Type=a100 File={folder}/gpu[0-3]\n")
     for number in range(4):
         os.mknod(folder / f"gpu{number}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
