@@ -26,6 +26,8 @@ from torchkiln.system.errors import KilnError, Unsatisfiable
 from torchkiln.system.text import Origin
 
 _BLOCK = re.compile(r"(?m)^(?=- name: )")
+# conda-lock is soon over, and collecting garbage would take a quarter of its time.
+_CONDA_LOCK = "import atexit, gc; gc.disable(); atexit.register(gc.freeze); import conda_lock; conda_lock.main()"
 
 
 class CondaProblem:
@@ -118,7 +120,7 @@ def _run_conda_lock(
         if project.mirrors.ca_bundle:
             env["MAMBA_SSL_VERIFY"] = project.mirrors.ca_bundle
         argv: process.Argv = [
-            *(sys.executable, "-m", "conda_lock", "lock", "--conda", micromamba, "--file", "environment.yml"),
+            *(sys.executable, "-c", _CONDA_LOCK, "lock", "--conda", micromamba, "--file", "environment.yml"),
             *("--virtual-package-spec", "virtual.yml", "--pypi_to_conda_lookup_file", f"file://{work}/names.json"),
         ]
         done = process.capture(argv, env=env | {"TMPDIR": temporary}, cwd=work)

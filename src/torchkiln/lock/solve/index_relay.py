@@ -130,16 +130,16 @@ class _Handler(BaseHTTPRequestHandler):
         is_whole = headers.get("Content-Length") == str(len(body)) or self.command == "HEAD"
         if status < 300 and headers and is_whole:
             self.relay.excerpts[key] = status, headers, body
-        self._start(status, headers)
+        self._start(status, headers, caching="no-cache")  # so uv keeps the metadata, for its later runs offline
         self.wfile.write(body)
 
     def _send(self, status: int, body: bytes = b"") -> None:
         self._start(status, {"Content-Type": "text/html", "Content-Length": str(len(body))})
         self.wfile.write(body)
 
-    def _start(self, status: int, headers: dict[str, str]) -> None:
+    def _start(self, status: int, headers: dict[str, str], caching: str = "no-store") -> None:
         self.send_response(status)
-        for name, value in {**headers, "Cache-Control": "no-store"}.items():
+        for name, value in {**headers, "Cache-Control": caching}.items():
             self.send_header(name, value)
         self.end_headers()
 

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import mkdtemp
@@ -31,7 +31,6 @@ from torchkiln.spec.model import LockedVersion, PipItem, Spec, applies
 from torchkiln.spec.rules import PREBUILT, is_the_flavors, pypi_name
 from torchkiln.system.errors import Unavailable, Unsatisfiable
 from torchkiln.system.process import ProcessResult
-from torchkiln.system.text import read_text
 
 
 @dataclass
@@ -51,6 +50,7 @@ class PipSolver:
     _unbuildable: list[Stub] = field(default_factory=list)
     _answers: list[tuple[PipProblem, Outcome]] = field(default_factory=list)
     _needs: list[tuple[Solution, dict[str, tuple[str, ...]]]] = field(default_factory=list)
+    _indexes: dict[str, Path] = field(default_factory=dict)
 
     def solve(self, problem: PipProblem) -> Outcome:
         """Return uv's solution or its conflict. uv runs once, or not at all if it has had this very problem before."""
@@ -72,7 +72,7 @@ class PipSolver:
             self._direct[item] = obtain(self.project, item, self.work, (*commits, *problem.kept))
         folder = Path(mkdtemp(dir=self.work))
         with self.project.reporter.stage("Solving the pip packages"):
-            done = self._compile(problem, folder)
+            done = self._compile(problem, folder, "pylock.toml", "--quiet")
         if done.code:
             return self._conflict(read_uv_failure(done, problem.items))
         # packaging.pylock would refuse the whole solution for one old sdist, such as a .tar.bz2.
@@ -100,14 +100,25 @@ class PipSolver:
             self._needs.append((solution, self._list_dependencies(solution)))
         return next((needs for known, needs in self._needs if known is solution), {})
 
+    def is_known_to_allow(self, solution: Solution, items: Sequence[PipItem]) -> bool:
+        """Return whether uv's cache alone shows that these items fit a solution, with none of its versions changed."""
+        return not self._list(solution, items, offline=True).code
+
+    def _list(self, solution: Solution, items: Sequence[PipItem] = (), *, offline: bool) -> ProcessResult:
+        """Have uv print a solution again. Offline, it spares asking a mirror for each page that it has just read."""
+        folder, problem = Path(mkdtemp(dir=self.work)), solution.problem
+        pins = [f"{package.name}=={package.version}" for package in solution.pip if not package.url]
+        (folder / "annotated.txt").write_text("\n".join(pins))
+        # Without the pins, uv would put another version in the place of one that it has not cached.
+        limits = [*problem.constraints, *(pins if offline else ())]
+        problem = replace(problem, items=[*problem.items, *items], constraints=limits)
+        return self._compile(problem, folder, "annotated.txt", "--annotation-style=line", *["--offline"] * offline)
+
     def _list_dependencies(self, solution: Solution) -> dict[str, tuple[str, ...]]:
-        folder = Path(mkdtemp(dir=self.work))
-        listing = folder / "annotated.txt"
-        listing.write_text("".join(f"{p.name}=={p.version}\n" for p in solution.pip if not p.url))
-        done = self._compile(solution.problem, folder, listing.name, "--annotation-style=line")
-        done.require("listing the dependencies")
+        if (done := self._list(solution, offline=True)).code:
+            done = self._list(solution, offline=False).require("listing the dependencies")
         needs = defaultdict(list)
-        for name, parents in re.findall(r"(?m)^([\w.-]+)[= ].*# via (.*)", read_text(listing, "uv's list")):
+        for name, parents in re.findall(r"(?m)^([\w.-]+)[= ].*# via (.*)", done.stdout):
             for parent in solution.wheels.keys() & parents.split(", "):
                 needs[parent].append(name)
         return {parent: tuple(children) for parent, children in sorted(needs.items())}
@@ -124,17 +135,14 @@ class PipSolver:
         packages = [{"name": name, "version": versions[name]} for name in valid if name[0].isalnum()]
         return tomli_w.dumps({"lock-version": "1.0", "created-by": "torchkiln", "packages": packages})
 
-    def _compile(self, problem: PipProblem, folder: Path, output: str = "pylock.toml", *options: str) -> ProcessResult:
+    def _compile(self, problem: PipProblem, folder: Path, output: str, *options: str) -> ProcessResult:
         direct = [self._direct[item] for item in problem.items if item.url]
         loose = self.others.own_loose_pages(problem.target, problem.items)
         pages = {name: links for name, links in loose.items() if not is_the_flavors(name)}
         pages |= {**self.others.routed_pages, **problem.pages}
-        for stub in (*problem.stubs, *(each.stub for each in direct if each.stub)):
-            pages[stub.name] = [write_stub(folder / "stubs", stub)]
-        for name, links in pages.items():
-            write_page(folder / "index" / name / "index.html", map(self._for_uv, links))
-        (folder / "index").mkdir(exist_ok=True)
-        write_page(folder / "links.html", map(self._for_uv, self.others.loose_files(without=pages)))
+        stubs = [*problem.stubs, *(each.stub for each in direct if each.stub)]
+        listed = {*pages, *(stub.name for stub in stubs)}
+        write_page(folder / "links.html", map(self._for_uv, self.others.loose_files(without=listed)))
         # uv decides the first lines first, so what is to move is not held back by a package that could move too.
         items = sorted(problem.items, key=lambda item: item.name not in self.upgraded)
         requirements = [self._direct[item].requirement if item.url else str(item) for item in items]
@@ -148,7 +156,7 @@ class PipSolver:
         (folder / "pylock.toml").write_text(self._preferences(problem), encoding="utf-8")
         arguments = [
             *("pip", "compile", "requirements.in", "--constraints", "limits.in", "--build-constraints", "build.in"),
-            *("--find-links", "links.html", "--no-sources", "--output-file", output, "--quiet", *options),
+            *("--find-links", "links.html", "--no-sources", "--output-file", output, *options),
             *("--python", sys.executable, "--python-version", problem.python),
             *("--python-platform", problem.target.uv_platform),
             *problem.cutoff.uv_options(),
@@ -159,8 +167,18 @@ class PipSolver:
             {"name": stub.name, "version": stub.version, "requires-dist": stub.requires} for stub in self._unbuildable
         ]
         relayed = [f"{self.relay.address}/simple"] if self.others.is_relayed else []
-        indexes = [(folder / "index").as_uri(), *relayed]
+        indexes = [self._local_index(pages, stubs).as_uri(), *relayed]
         return run_uv(self.project, arguments, folder, indexes=indexes, metadata=metadata)
+
+    def _local_index(self, pages: Mapping[str, Sequence[Link]], stubs: Sequence[Stub]) -> Path:
+        """Return a folder with these pages. Equal pages share one, since uv caches their metadata by its address."""
+        if (key := repr((pages, stubs))) not in self._indexes:
+            folder = Path(mkdtemp(dir=self.work))
+            (folder / "index").mkdir()
+            for name, links in {**pages, **{stub.name: [write_stub(folder / "stubs", stub)] for stub in stubs}}.items():
+                write_page(folder / "index" / name / "index.html", map(self._for_uv, links))
+            self._indexes[key] = folder / "index"
+        return self._indexes[key]
 
     def _for_uv(self, link: Link) -> Link:
         return link if link.url.startswith("file:") else self.relay.relayed(link)

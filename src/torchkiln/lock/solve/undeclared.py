@@ -31,6 +31,8 @@ def unproven(solved: Sequence[PipPackage], in_use: Sequence[LockedVersion | PipP
 def solve_with_extras(solver: PipSolver, problem: PipProblem, solution: Solution) -> Outcome:
     """Solve again with each unproven package's `torch` extra. Each package that has to go down gets a limit."""
     extras = [PipItem(package.name, "", Origin(""), ("pytorch", "torch")) for package in solution.unproven]
+    if solver.is_known_to_allow(solution, extras):
+        return Solution(problem, solution.pip)
     outcome = solver.solve(replace(problem, items=[*problem.items, *extras], kept=solution.pip))
     if not isinstance(outcome, Solution):
         return outcome
