@@ -7,7 +7,7 @@ import sys
 _ELSEWHERE = ("-t", "--target", "--prefix", "--root", "--dry-run", "-h", "--help")
 _HINT = """\
 hint: this image is read-only. Outside it, `torchkiln add PACKAGE` and `torchkiln build` put a package into it.
-      To only try one: python -m venv --system-site-packages .venv && .venv/bin/python -m pip install PACKAGE"""
+      To only try one: torchkiln run --with PACKAGE -- COMMAND"""
 
 
 def _advise() -> None:
