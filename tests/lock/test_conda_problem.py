@@ -45,6 +45,12 @@ def test_the_excerpts_give_the_lock_that_the_whole_channels_do(solve, server, mo
     assert solve() == (text, ["file", "http"])
 
 
+def test_the_whole_channels_are_read_if_conda_lock_fails_on_the_excerpts(solve, monkeypatch, tmp_path):
+    monkeypatch.setattr(Channels, "write_excerpts", lambda *_: [(tmp_path / "gone").as_uri()] * 2)
+    text, schemes = solve()
+    assert ("own-2-0.tar.bz2" in text, schemes) == (True, ["file", "http"])
+
+
 def test_a_channel_that_keeps_its_packages_elsewhere_is_read_whole(solve, server):
     listing = json.loads(server.files["/lab/linux-64/repodata.json"]) | {"repodata_version": 2}
     listing["info"]["base_url"] = f"{server.url}/store/linux-64"
