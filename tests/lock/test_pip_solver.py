@@ -37,3 +37,12 @@ def test_an_extra_that_refuses_the_torch_leads_to_a_release_that_is_not_cached(u
     assert pip_side(lock)["library"] == "1.0"
     assert "later releases need another torch" in said
     assert lock.record.needs == {"library": ("helper",), "torch": ("filelock",)}
+
+
+def test_a_cached_namesake_does_not_stand_in_for_a_private_package(user, server):
+    user.write("requirements.txt", "torch==2.4.1\nlibrary\n")
+    user.lock("cpu")
+    server.publish("/private", *wheel("library", "2.0", requires=["filelock"]))
+    user.write("requirements.txt", f"--extra-index-url {server.url}/private\ntorch==2.4.1\nlibrary\n")
+    lock, _ = user.lock("cpu", "--upgrade")
+    assert lock.record.needs["library"] == ("filelock",)

@@ -102,21 +102,26 @@ class PipSolver:
 
     def is_known_to_allow(self, solution: Solution, items: Sequence[PipItem]) -> bool:
         """Return whether uv's cache alone shows that these items fit a solution, with none of its versions changed."""
-        return not self._list(solution, items, offline=True).code
+        return self._list_from_cache(solution, items) is not None
 
-    def _list(self, solution: Solution, items: Sequence[PipItem] = (), *, offline: bool) -> ProcessResult:
-        """Have uv print a solution again. Offline, it spares asking a mirror for each page that it has just read."""
-        folder, problem = Path(mkdtemp(dir=self.work)), solution.problem
-        pins = [f"{package.name}=={package.version}" for package in solution.pip if not package.url]
-        (folder / "annotated.txt").write_text("\n".join(pins))
-        # Without the pins, uv would put another version in the place of one that it has not cached.
-        limits = [*problem.constraints, *(pins if offline else ())]
-        problem = replace(problem, items=[*problem.items, *items], constraints=limits)
-        return self._compile(problem, folder, "annotated.txt", "--annotation-style=line", *["--offline"] * offline)
+    def _list_from_cache(self, solution: Solution, items: Sequence[PipItem] = ()) -> ProcessResult | None:
+        """List a solution with further items, without asking a mirror again for each page. Return None if uv cannot."""
+        if self.others.is_relayed:  # offline, uv would pass over the relay and take PyPI's package of the same name
+            return None
+        # Without the pins, it would put another version in the place of one that it has not cached.
+        limits = [*solution.problem.constraints, *_pins(solution)]
+        problem = replace(solution.problem, items=[*solution.problem.items, *items], constraints=limits)
+        done = self._list(replace(solution, problem=problem), "--offline")
+        return None if done.code else done
+
+    def _list(self, solution: Solution, *options: str) -> ProcessResult:
+        """Have uv print a solution again, with what needs each package."""
+        folder = Path(mkdtemp(dir=self.work))
+        (folder / "annotated.txt").write_text("\n".join(_pins(solution)))
+        return self._compile(solution.problem, folder, "annotated.txt", "--annotation-style=line", *options)
 
     def _list_dependencies(self, solution: Solution) -> dict[str, tuple[str, ...]]:
-        if (done := self._list(solution, offline=True)).code:
-            done = self._list(solution, offline=False).require("listing the dependencies")
+        done = self._list_from_cache(solution) or self._list(solution).require("listing the dependencies")
         needs = defaultdict(list)
         for name, parents in re.findall(r"(?m)^([\w.-]+)[= ].*# via (.*)", done.stdout):
             for parent in solution.wheels.keys() & parents.split(", "):
@@ -239,6 +244,10 @@ class PipSolver:
     def _locate(self, place: dict[str, Any]) -> Path:
         # uv writes a path from the folder that it ran in, which is one below ours.
         return (self.work / "run" / place["path"]).resolve() if "path" in place else _path(place["url"])
+
+
+def _pins(solution: Solution) -> list[str]:
+    return [f"{package.name}=={package.version}" for package in solution.pip if not package.url]
 
 
 def _stored(url: str, name: str) -> str:
