@@ -58,7 +58,7 @@ def test_kernels_are_the_same_from_any_folder_and_are_compiled_once(user, tmp_pa
         return done.stderr, owner.json("inspect", "cu121")
 
     wheels = Path(os.environ["TORCHKILN_CACHE"], "wheels")
-    before = set(wheels.glob("*"))
+    before = set(wheels.glob("*/ops-*.whl"))  # the tests of other files add their own wheels meanwhile
     with_ops(user, f"import torch\n# {uuid4()}\n{KERNELS}")  # the comment makes it a source that no cache has
     user.write("ops/kernel.cu", "__global__ void kernel() {}\nvoid start() { kernel<<<1, 1>>>(); }\n")
     said, first = built(user, "--gpu-arch", "a100,9.0+PTX", CC="/no/gcc", CUDA_HOME="/no", CFLAGS="-nonsense")
@@ -69,8 +69,8 @@ def test_kernels_are_the_same_from_any_folder_and_are_compiled_once(user, tmp_pa
 
     other = User(tmp_path / "another project", **user.env)
     shutil.copytree(user.folder, other.folder, ignore=shutil.ignore_patterns("out"), dirs_exist_ok=True)
-    [ours] = set(wheels.glob("*/")) - before
-    shutil.rmtree(ours)
+    [ours] = set(wheels.glob("*/ops-*.whl")) - before
+    shutil.rmtree(ours.parent)
     said, second = built(other)
     assert "ops is built already" not in said
     assert (other.folder / "out/cu121.sif").read_bytes() == (user.folder / "out/cu121.sif").read_bytes()

@@ -23,7 +23,8 @@ def me(tiny, tmp_path):
     user.write("deep/er/file", "")
     (user.folder / "dangling").symlink_to(tmp_path / "later")
     (tmp_path / "bin").mkdir()
-    user.env |= {"DATA": str(user.folder / "deep"), "PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+    # The tests' own PATH may have a folder that others change meanwhile, as every login does with pyenv's shims.
+    user.env |= {"DATA": str(user.folder / "deep"), "PATH": f"{tmp_path}/bin:{os.defpath}"}
     user(*RUN)
     return user
 
