@@ -68,7 +68,8 @@ def test_submitit_checkpoints_and_requeues(sweeper):
 
 
 def test_hydra(sweeper):
-    sweeper("run", "--", *shown(sweeper, "python app.py"))
+    # This cluster can start a job before Hydra has made the folder for its log.
+    sweeper("run", "--", *shown(sweeper, "python app.py"), "+hydra.launcher.additional_parameters.begin=now+5")
     logs = "".join(path.read_text() for path in sweeper.folder.glob("multirun/*/*/.submitit/*/*.out"))
     assert sorted(re.findall(r"training with (\S+)", logs)) == ["0.01", "0.1"]
 
